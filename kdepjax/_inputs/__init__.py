@@ -1,0 +1,1 @@
+"""From what users pass (arrays, tables, labels, options, keys) to checked samples."""

@@ -1,0 +1,134 @@
+"""One column of host data, of any dtype, as numbers or label codes."""
+
+import datetime
+import decimal
+import hashlib
+import inspect
+import numbers
+import os
+import re
+import warnings
+from typing import Any, NamedTuple
+
+import narwhals as nw
+import numpy as np
+
+_NUMBER_AS_TEXT = re.compile(r"\s*[-+−]?[$€£]?\s*[.,]?\d[\d.,' \xa0]*([eE][-+]?\d+)?\s*[%$€£]?\s*")
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
+
+
+class Columns(NamedTuple):
+    """Columns of one dtype. `values` has shape (n, k); `missing` marks gaps that `values` cannot show as NaN."""
+
+    values: Any
+    are_labels: bool = False
+    missing: np.ndarray | None = None
+
+
+def read_series(series: nw.Series, place: str) -> Columns:
+    missing = np.array(series.is_null().to_numpy(), bool)
+    # Without its gaps, a nullable integer column converts exactly.
+    present = series.drop_nulls()
+    if series.dtype == nw.Datetime and getattr(series.dtype, "time_zone", None):
+        present = present.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
+    values = present.to_numpy()
+    if values.ndim != 1:
+        raise TypeError(f"{place} holds arrays ({series.dtype}); pass them as one array of shape (n, d)")
+    categorical = series.dtype in (nw.Categorical, nw.Enum)
+    return _with_gaps(_read_labels(values) if categorical else read_column(values, place), missing)
+
+
+def read_column(values: np.ndarray, place: str) -> Columns:
+    """Reads an array of shape (n,). `place` names it in messages."""
+    if isinstance(values, np.ma.MaskedArray):
+        return _with_gaps(read_column(values.compressed(), place), np.ma.getmaskarray(values))
+    kind = values.dtype.kind
+    if kind in "biuf":
+        return Columns(values[:, None])
+    if kind in "Mm":
+        if kind == "M":
+            values = values - np.datetime64(0, "s")
+        return Columns((values / np.timedelta64(1, "s"))[:, None])
+    if kind not in "OUST":
+        raise TypeError(f"{place} has dtype {values.dtype}; only real numbers, dates and labels are supported")
+    items = values.tolist()
+    missing = np.array([_is_missing(item) for item in items], bool)
+    return _with_gaps(
+        _read_objects([item for item, gap in zip(items, missing, strict=True) if not gap], place), missing
+    )
+
+
+def warn(message: str) -> None:
+    """Warns at the user's line, however deep in the package the cause is found."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER + os.sep):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UserWarning, stacklevel=level)
+
+
+def _is_missing(item: Any) -> bool:
+    if item is None or item is np.ma.masked or type(item).__name__ in ("NAType", "NaTType"):
+        return True
+    return isinstance(item, float | np.floating | decimal.Decimal | np.datetime64) and bool(item != item)
+
+
+def _with_gaps(present: Columns, missing: np.ndarray) -> Columns:
+    if not missing.any():
+        return present
+    values, gaps = np.zeros((len(missing), 1), present.values.dtype), missing[:, None].copy()
+    values[~missing] = present.values
+    if present.missing is not None:
+        gaps[~missing] = present.missing
+    return Columns(values, present.are_labels, gaps)
+
+
+def _read_objects(items: list[Any], place: str) -> Columns:
+    types = set(map(type, items))
+
+    def all_are(*classes: type) -> bool:
+        return all(issubclass(found, classes) for found in types)
+
+    if all_are(numbers.Integral, np.bool_):
+        whole = np.array(items)
+        return Columns((whole if whole.dtype.kind in "biu" else whole.astype(float))[:, None])
+    if all_are(numbers.Real, decimal.Decimal, np.bool_):
+        return Columns(np.array(items, float)[:, None])
+    if all_are(datetime.date, np.datetime64):
+        return read_column(np.array([_without_zone(item) for item in items], "datetime64[us]"), place)
+    if all_are(datetime.timedelta):
+        return read_column(np.array(items, "timedelta64[us]"), place)
+    if not all_are(str, bytes, numbers.Real, np.bool_):
+        names = ", ".join(sorted(found.__name__ for found in types))
+        raise TypeError(f"{place} holds values of type {names}; only real numbers, dates and labels are supported")
+    _warn_of_unlikely_labels(items, place)
+    return _read_labels(np.array(items, object))
+
+
+def _without_zone(moment: Any) -> Any:
+    return moment.astimezone(datetime.UTC).replace(tzinfo=None) if getattr(moment, "tzinfo", None) else moment
+
+
+def _warn_of_unlikely_labels(items: list[Any], place: str) -> None:
+    distinct = [str(item) for item in dict.fromkeys(items)]
+    numeric = [text for text in distinct if _NUMBER_AS_TEXT.fullmatch(text)]
+    if 2 * len(numeric) > len(distinct):
+        warn(
+            f"{place} holds numbers as text, such as {numeric[0]!r}, and is read as labels. "
+            "Convert it to numbers, or to a categorical if labels are meant."
+        )
+    elif len(distinct) == len(items) > 2:
+        warn(f"{place} is text whose values are all distinct: read as labels, it carries no information.")
+
+
+def _read_labels(values: np.ndarray) -> Columns:
+    """Codes are hashes, so that samples that are read apart agree on them with no shared vocabulary."""
+    items = values.tolist()
+    codes = {item: _code(item) for item in set(items)}
+    return Columns(np.array([codes[item] for item in items], np.int64)[:, None], are_labels=True)
+
+
+def _code(label: Any) -> int:
+    if isinstance(label, int | float) and abs(label) < 2**63 and label == int(label):
+        return int(label)
+    text = label if isinstance(label, bytes) else str(label).encode(errors="surrogatepass")
+    return int.from_bytes(hashlib.blake2b(text, digest_size=6).digest())

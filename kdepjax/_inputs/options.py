@@ -1,0 +1,88 @@
+"""Checks of keyword arguments. They use NumPy, because `jnp` would trace even constants under `jit`."""
+
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+Key = Array | np.ndarray | int
+"""A JAX key, old or new style, or a seed."""
+
+
+def is_concrete(value: Any) -> bool:
+    """Whether the host can read the value, as it cannot a tracer or an array spread over other hosts."""
+    if isinstance(value, jax.Array):
+        return not isinstance(value, jax.core.Tracer) and value.is_fully_addressable
+    return True
+
+
+def check_choice(name: str, value: Any, allowed: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in allowed:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}; got {value!r}")
+
+
+def as_count(name: str, value: Any, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a Python integer (it is static under jit), got {value!r}")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}")
+    return int(value)
+
+
+def as_static_number(name: str, value: Any) -> float:
+    if not is_concrete(value) or np.ndim(value) or np.asarray(value).dtype.kind not in "iuf":
+        raise TypeError(f"{name} must be a plain number (it is static under jit), got {value!r}")
+    return float(value)
+
+
+def as_probability(name: str, value: Any) -> Any:
+    """A number or array strictly between 0 and 1. A traced one outside that range becomes NaN."""
+    if not is_concrete(value):
+        return jnp.where((value > 0) & (value < 1), value, jnp.nan)
+    array = np.asarray(value)
+    if array.dtype.kind not in "iuf" or not np.all((array > 0) & (array < 1)):
+        raise ValueError(f"{name} must lie strictly between 0 and 1, got {value!r}")
+    return array.astype(float)
+
+
+def log_of_positive(name: str, value: Any, *, max_ndim: int = 0) -> Any:
+    """How positive parameters are stored. Concrete ones share one type, so that 1 and 1.0 share a compilation."""
+    traced = not all(map(is_concrete, jax.tree.leaves(value)))
+    array = jnp.asarray(value) if traced else np.asarray(value)
+    if not jnp.isdtype(array.dtype, ("integral", "real floating")) if traced else array.dtype.kind not in "iufV":
+        raise TypeError(f"{name} must be a positive number, got {value!r}")
+    if array.ndim > max_ndim or array.size == 0:
+        allowed = "one number, or one per column" if max_ndim else "one number"
+        raise ValueError(f"{name} must be {allowed}; got shape {array.shape}")
+    if traced:
+        array = array.astype(array.dtype if array.dtype in (jnp.float32, jnp.float64) else float)
+        return jnp.log(jnp.where((array > 0) & (array < jnp.inf), array, jnp.nan))
+    array = array.astype(np.float64)
+    if not np.all((array > 0) & (array < np.inf)):
+        raise ValueError(f"{name} must be positive and finite, got {value!r}")
+    return np.asarray(np.log(array))
+
+
+def as_key(key: Any, needed_by: str | None = None) -> Any:
+    """A new-style key. `needed_by` names what cannot do without one; otherwise None stays None."""
+    if key is None:
+        if needed_by:
+            raise ValueError(f"{needed_by} draws random numbers and needs a key: pass key=0, or a jax.random.key")
+        return None
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", ())
+    if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        if shape == ():
+            return key
+    elif dtype == np.uint32 and shape in ((2,), (4,)):
+        return jax.random.wrap_key_data(jnp.asarray(key))
+    elif type(key) is int or (dtype is not None and shape == () and jnp.issubdtype(dtype, jnp.integer)):
+        if not is_concrete(key):
+            return jax.random.key(key)
+        if not 0 <= int(key) < 2**31:
+            raise ValueError(f"a seed given as key must lie in [0, 2**31), got {key}")
+        return jax.random.key(int(key))
+    raise TypeError(f"key must be one JAX key or an integer seed (use jax.vmap for several), got {key!r}")

@@ -1,0 +1,182 @@
+"""Reads a call's data arguments together: their shapes must fit, and their gaps are refused or left out."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from kdepjax._inputs.options import check_choice, is_concrete
+from kdepjax._inputs.rounding import to_sample, working_dtype
+from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.variable import Data, Variable, read_variable
+
+NanPolicy = Literal["raise", "omit"]
+Names = tuple[Any, ...] | None
+
+
+class Reading(NamedTuple):
+    """One entry per argument. Column names stay out of the samples, where each new name would recompile."""
+
+    samples: list[Sample]
+    column_names: list[Names]
+    masks: list[Any]
+
+
+def read_paired(
+    data: Mapping[str, Data],
+    *,
+    minimum: int,
+    nan_policy: NanPolicy = "raise",
+    mask: Any = None,
+    may_be_empty: Collection[str] = (),
+) -> Reading:
+    """Variables observed on the same rows. Those named in `may_be_empty` need no column."""
+    variables = [read_variable(name, value) for name, value in data.items()]
+    shapes = _describe_shapes(variables)
+    variables, mask = _usable_rows(variables, "mask", mask, nan_policy, may_be_empty)
+    _check_enough_rows(variables[0], mask, minimum, shapes)
+    return _finish(variables, [mask] * len(variables))
+
+
+def read_unpaired(
+    data: Mapping[str, Data],
+    *,
+    minimum: int,
+    nan_policy: NanPolicy = "raise",
+    masks: Sequence[Any] | None = None,
+    companions: Sequence[Mapping[str, Data]] | None = None,
+    same_columns: bool = True,
+) -> Reading:
+    """Samples of one variable. Each may have companions on its own rows, which follow all samples in the result."""
+    samples = [read_variable(name, value) for name, value in data.items()]
+    shapes = _describe_shapes(samples)
+    if same_columns:
+        samples = [_match_columns(sample, samples[0]) for sample in samples]
+    kept, others, kept_masks = [], [], []
+    for sample, mask, extra in zip(samples, masks or [None] * len(data), companions or [{}] * len(data), strict=True):
+        variables = [sample, *(read_variable(name, value) for name, value in extra.items())]
+        variables, mask = _usable_rows(variables, f"mask_{sample.name}", mask, nan_policy)
+        _check_enough_rows(variables[0], mask, minimum, shapes)
+        kept.append(variables[0])
+        others.extend(variables[1:])
+        kept_masks.append(mask)
+    return _finish(kept + others, kept_masks)
+
+
+def read_samples_in_groups(x: Data, y: Data, groups: Data, nan_policy: NanPolicy) -> Reading:
+    """x, y and, if there are groups, those of x's rows and those of y's. They come as a pair, or one after another."""
+    x, y, companions = read_variable("x", x), read_variable("y", y), None
+    if groups is not None:
+        if not (isinstance(groups, tuple | list) and len(groups) == 2):
+            groups = read_variable("groups", groups)
+            if len(groups) != len(x) + len(y):
+                raise ValueError(f"groups must label the rows of x and then y, but {_describe_shapes([x, y, groups])}")
+            from_x = np.arange(len(groups)) < len(x)
+            groups = groups.rows(from_x), groups.rows(~from_x)
+        companions = [{"groups": part} for part in groups]
+    return read_unpaired({"x": x, "y": y}, minimum=2, nan_policy=nan_policy, companions=companions)
+
+
+def read_points(name: str, data: Data, like: Sample, column_names: Names) -> Sample:
+    """New rows with the columns of a sample that was read before."""
+    known = replace(read_variable("the sample", like), column_names=column_names)
+    variable = _match_columns(read_variable(name, data), known)
+    (variable,), _ = _usable_rows([variable], "mask", None, "raise")
+    _check_enough_rows(variable, None, 1, _describe_shapes([variable]))
+    return to_sample(variable, working_dtype([variable, known]))
+
+
+def _finish(variables: list[Variable], masks: list[Any]) -> Reading:
+    dtype = working_dtype([variable for variable in variables if variable.name != "groups"])
+    return Reading([to_sample(v, dtype) for v in variables], [v.column_names for v in variables], masks)
+
+
+def _describe_shapes(variables: Sequence[Variable]) -> str:
+    return " and ".join(f"{variable.name} has shape {variable.shape}" for variable in variables)
+
+
+def _usable_rows(
+    variables: list[Variable], mask_name: str, mask: Any, nan_policy: NanPolicy, may_be_empty: Collection[str] = ()
+) -> tuple[list[Variable], Any]:
+    check_choice("nan_policy", nan_policy, ("raise", "omit"))
+    if len({len(variable) for variable in variables}) > 1:
+        raise ValueError(f"paired data need the same number of rows, but {_describe_shapes(variables)}")
+    for variable in variables:
+        if variable.width == 0 and variable.name not in may_be_empty:
+            raise ValueError(f"{variable.name} has no column: its shape is {variable.shape}")
+    _check_same_row_order(variables)
+    mask = _read_mask(mask_name, mask, len(variables[0]))
+    if nan_policy == "omit" and not all(variable.is_concrete for variable in variables):
+        raise ValueError("nan_policy='omit' needs concrete values; under jit, vmap or grad leave rows out with mask=")
+
+    complete = np.ones(len(variables[0]), bool)
+    for variable in variables:
+        if not variable.is_concrete or variable.width == 0 or not (gaps := variable.gaps()).any():
+            continue
+        if nan_policy == "omit":
+            complete &= ~gaps.any(axis=1)
+        elif is_concrete(mask):
+            _refuse_gaps(variable, gaps if mask is None else gaps & mask[:, None])
+        else:  # which rows count is unknown here; a NaN among them shows in the result, but no other gap would
+            _refuse_gaps(variable, gaps & np.hstack([np.isfinite(block.values) for block in variable.blocks]))
+    if complete.all():
+        return variables, mask
+    return [variable.rows(complete) for variable in variables], None if mask is None else mask[complete]
+
+
+def _refuse_gaps(variable: Variable, gaps: np.ndarray) -> None:
+    if gaps.any():
+        row, column = np.argwhere(gaps)[0]
+        raise ValueError(
+            f"{variable.name} has a missing, NaN or infinite value at row {row}, {variable.describe_column(column)} "
+            f"({gaps.sum()} in all). Measures and tests leave such rows out with nan_policy='omit'."
+        )
+
+
+def _read_mask(name: str, mask: Any, n: int) -> Any:
+    if mask is None:
+        return None
+    mask = np.asarray(mask) if is_concrete(mask) else jnp.asarray(mask)
+    if mask.dtype != bool:
+        raise TypeError(f"{name} must be boolean, True for the rows to use; got dtype {mask.dtype}")
+    if mask.shape != (n,):
+        raise ValueError(f"{name} must have shape {(n,)}, one entry per row; got {mask.shape}")
+    return mask
+
+
+def _check_enough_rows(variable: Variable, mask: Any, minimum: int, shapes: str) -> None:
+    count = int(mask.sum()) if isinstance(mask, np.ndarray) else len(variable)
+    if count < minimum:
+        hint = " Observations go in rows: is it transposed?" if count == 1 and variable.width > 1 else ""
+        raise ValueError(f"at least {minimum} rows are needed, but {variable.name} has {count} usable; {shapes}.{hint}")
+
+
+def _check_same_row_order(variables: Sequence[Variable]) -> None:
+    indexed = [variable for variable in variables if variable.index is not None]
+    for other in indexed[1:]:
+        first = indexed[0]
+        if not first.index.equals(other.index) and set(first.index) == set(other.index):
+            raise ValueError(
+                f"the indexes of {first.name} and {other.name} hold the same labels in another order, and rows are "
+                f"paired by position. Align them with {other.name}.loc[{first.name}.index], or reset both indexes."
+            )
+
+
+def _match_columns(variable: Variable, first: Variable) -> Variable:
+    """Checks that both have the same columns. Tables with the same names in another order are matched by name."""
+    if (variable.shape[1:] or (1,)) != (first.shape[1:] or (1,)):
+        raise ValueError(f"the samples need the same columns, but {_describe_shapes([first, variable])}")
+    names, wanted = variable.column_names, first.column_names
+    if names and wanted and names != wanted and variable.width > 1:
+        if set(names) == set(wanted) and len(set(names)) == len(names):
+            variable = replace(variable, blocks=[variable.blocks[names.index(n)] for n in wanted], column_names=wanted)
+        elif set(names) & set(wanted):
+            raise ValueError(
+                f"the samples need the same columns, but {first.name} has {wanted}, {variable.name} {names}"
+            )
+    if unlike := set(variable.label_columns) ^ set(first.label_columns):
+        column = variable.describe_column(min(unlike))
+        raise TypeError(f"{column} holds labels in only one of {first.name} and {variable.name}, numbers in the other")
+    return variable

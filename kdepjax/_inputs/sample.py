@@ -1,0 +1,100 @@
+"""The one form in which data enters compiled code."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kdepjax._numerics.orders import scrambled
+from kdepjax._numerics.pytree import Pytree
+
+_ROWS_FOR_CENTRE = 31
+
+
+class Sample(Pytree):
+    """n observations of one variable, as floats.
+
+    Attributes:
+        parts: arrays of shape (n, d) that add up to the data. The first is the data rounded to the working dtype; any
+            others hold what rounding lost, so that timestamps keep their differences and identifiers stay distinct.
+        row_shape: the shape in which the user gave each row.
+        label_columns: the columns that hold codes, of which only equality matters.
+    """
+
+    def __init__(self, parts: Sequence[Any], row_shape: tuple[int, ...], label_columns: tuple[int, ...] = ()) -> None:
+        self.parts = tuple(parts)
+        self.row_shape = row_shape
+        self.label_columns = label_columns
+
+    @classmethod
+    def of(cls, rows: Array) -> "Sample":
+        return cls([rows.reshape(len(rows), -1)], rows.shape[1:] or (1,))
+
+    def __len__(self) -> int:
+        return len(self.parts[0])
+
+    def __getitem__(self, rows: Any) -> "Sample":
+        return self._replace(parts=tuple(part[rows] for part in self.parts))
+
+    @property
+    def dtype(self) -> Any:
+        return self.parts[0].dtype
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.row_shape)
+
+    @property
+    def number_columns(self) -> tuple[int, ...]:
+        labels = set(self.label_columns)
+        return tuple(column for column in range(self.width) if column not in labels)
+
+    @property
+    def values(self) -> Array:
+        """The rows in their own shape, as users' functions receive them."""
+        return self.parts[0].reshape(len(self), *self.row_shape)
+
+    def columns(self, chosen: Sequence[int]) -> "Sample":
+        if tuple(chosen) == tuple(range(self.width)):
+            return self._replace(row_shape=(self.width,))
+        labels = tuple(place for place, column in enumerate(chosen) if column in self.label_columns)
+        return Sample([part[:, np.array(chosen, int)] for part in self.parts], (len(chosen),), labels)
+
+    def identities(self) -> Array:
+        """Rows that are equal exactly where the user's rows were."""
+        return jnp.concatenate(self.parts, axis=1)
+
+    def centred_numbers(self) -> Array:
+        """The number columns at full precision, less a typical value of each, for uses that ignore shifts."""
+        first, *lost = self.columns(self.number_columns).parts
+        numbers = first - _typical_row(first)
+        for index, part in enumerate(lost):
+            numbers = (numbers - _typical_row(numbers) if index else numbers) + part
+        return numbers
+
+    def is_finite(self) -> Array:
+        return jnp.all(jnp.isfinite(self.parts[0]))
+
+    def is_constant(self) -> Array:
+        identities = self.identities()
+        return jnp.all(identities == identities[0])
+
+
+def stack_samples(samples: Sequence[Sample]) -> Sample:
+    """The rows of all samples, one after another, in the widest of their dtypes."""
+    dtype = np.result_type(*(sample.dtype for sample in samples))
+    depth = max(len(sample.parts) for sample in samples)
+    padded = [sample.parts + (jnp.zeros_like(sample.parts[0]),) * (depth - len(sample.parts)) for sample in samples]
+    parts = tuple(jnp.concatenate([part.astype(dtype) for part in level]) for level in zip(*padded, strict=True))
+    return samples[0]._replace(parts=parts)
+
+
+def _typical_row(rows: Array) -> Array:
+    """Column medians of a few rows: outliers would ruin a mean, and a full median is slow."""
+    few = jax.lax.stop_gradient(rows)[scrambled(len(rows))[:_ROWS_FOR_CENTRE]]
+    at_most = jnp.sum(few[:, None] <= few[None], axis=0)
+    return jnp.min(jnp.where(2 * at_most >= len(few), few, jnp.inf), axis=0)

@@ -1,0 +1,136 @@
+"""One argument as the user gave it, before its rows are chosen and its values rounded."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import narwhals as nw
+import numpy as np
+
+from kdepjax._inputs.columns import Columns, read_column, read_series
+from kdepjax._inputs.labels import Labels
+from kdepjax._inputs.options import is_concrete
+from kdepjax._inputs.sample import Sample
+
+Data = Any
+"""An array, a list, a table or a column of any library that narwhals knows, or `labels(...)`."""
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    shape: tuple[int, ...]
+    blocks: list[Columns]
+    column_names: tuple[Any, ...] | None = None
+    index: Any = None  # pandas' row labels
+    checked: Sample | None = None  # stands in for the blocks when a sample comes back through a user's statistic
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape[1:])
+
+    @property
+    def is_concrete(self) -> bool:
+        return self.checked is None and all(isinstance(block.values, np.ndarray) for block in self.blocks)
+
+    @property
+    def label_columns(self) -> tuple[int, ...]:
+        if self.checked is not None:
+            return self.checked.label_columns
+        flags = np.repeat([block.are_labels for block in self.blocks], [b.values.shape[1] for b in self.blocks])
+        return tuple(np.flatnonzero(flags).tolist())
+
+    def float_dtypes(self) -> list[Any]:
+        if self.checked is not None:
+            return [self.checked.dtype]
+        dtypes = [block.values.dtype for block in self.blocks if not block.are_labels]
+        return [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
+
+    def gaps(self) -> np.ndarray:
+        """Where a value is missing or infinite: shape (n, width). Needs concrete values."""
+        return np.hstack([~np.isfinite(b.values) | (False if b.missing is None else b.missing) for b in self.blocks])
+
+    def describe_column(self, column: int) -> str:
+        return f"column {self.column_names[column]!r}" if self.column_names else f"column {column}"
+
+    def rows(self, kept: np.ndarray) -> "Variable":
+        """The rows where `kept` holds."""
+        blocks = [
+            Columns(b.values[kept], b.are_labels, None if b.missing is None else b.missing[kept]) for b in self.blocks
+        ]
+        checked = None if self.checked is None else self.checked[kept]
+        return replace(self, shape=(int(kept.sum()), *self.shape[1:]), blocks=blocks, index=None, checked=checked)
+
+
+def read_variable(name: str, data: Data) -> Variable:
+    if isinstance(data, Variable):
+        return data
+    if isinstance(data, Sample):
+        return Variable(name, (len(data), *data.row_shape), [], checked=data)
+    if isinstance(data, Labels):
+        return _read_labels(name, data)
+    if not isinstance(data, np.ndarray | jax.Array | list | tuple):
+        if type(data).__module__.startswith("pandas") and not hasattr(data, "iloc") and hasattr(data, "dtype"):
+            data = nw.dependencies.get_pandas().Series(data)  # an index or an extension array
+            return replace(_read_table(name, data), index=None)
+        if nw.dependencies.is_into_dataframe(data) or nw.dependencies.is_into_series(data):
+            return _read_table(name, data)
+    return _read_array(name, data)
+
+
+def _read_labels(name: str, labels: Labels) -> Variable:
+    codes = labels.codes
+    if labels.n_classes is not None and not is_concrete(codes):
+        codes = jnp.where((codes >= 0) & (codes < labels.n_classes), codes.astype(float), jnp.nan)
+    variable = _read_array(name, codes)
+    return replace(variable, blocks=[block._replace(are_labels=True) for block in variable.blocks])
+
+
+def _read_table(name: str, table: Any) -> Variable:
+    if nw.dependencies.is_pandas_like_dataframe(table):  # by position, since pandas allows repeated names
+        series = [nw.from_native(table.iloc[:, at], series_only=True) for at in range(table.shape[1])]
+    else:
+        table = nw.from_native(table, eager_only=True, allow_series=True, pass_through=True)
+        if not isinstance(table, nw.Series | nw.DataFrame):
+            raise TypeError(f"{name} is a lazy table: collect it first")
+        series = [table] if isinstance(table, nw.Series) else list(table.iter_columns())
+    names = tuple(column.name for column in series)
+    blocks = [read_series(column, f"{name}, column {column.name!r}," if column.name else name) for column in series]
+    index = nw.maybe_get_index(series[0]) if series else None
+    return Variable(name, tuple(table.shape), blocks, None if names in ((None,), ("",)) else names, index)
+
+
+def _read_array(name: str, data: Any) -> Variable:
+    array = _as_array(name, data)
+    if array.ndim == 0:
+        hint = "; make a sparse matrix dense first" if hasattr(data, "toarray") else ""
+        raise TypeError(f"{name} must have one row per observation, got a single {type(data).__name__}{hint}")
+    flat = array.reshape(len(array), math.prod(array.shape[1:]))
+    if jnp.issubdtype(array.dtype, jnp.complexfloating):
+        raise TypeError(f"{name} has dtype {array.dtype}; pass the real and imaginary parts as two columns")
+    if jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4:
+        flat = flat.astype(np.float32)
+    if isinstance(flat, jax.Array) or (flat.dtype.kind in "biuf" and not isinstance(flat, np.ma.MaskedArray)):
+        return Variable(name, array.shape, [Columns(flat)])
+    places = [name] if array.ndim == 1 else [f"{name}, column {at}," for at in range(flat.shape[1])]
+    return Variable(name, array.shape, [read_column(flat[:, at], place) for at, place in enumerate(places)])
+
+
+def _as_array(name: str, data: Any) -> Any:
+    if isinstance(data, np.ma.MaskedArray):
+        return data
+    if not is_concrete(data):
+        return data
+    try:
+        array = np.asarray(data)
+    except jax.errors.TracerArrayConversionError:
+        return jnp.asarray(data)
+    except ValueError as error:
+        raise ValueError(f"the rows of {name} must all have the same shape") from error
+    # In a list, NumPy would turn the numbers and gaps that stand beside text into text.
+    return np.array(data, object) if array.dtype.kind in "US" and isinstance(data, list | tuple) else array

@@ -1,0 +1,42 @@
+"""Loops whose memory stays bounded, under `grad` too."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+BATCH_ELEMENTS = 2**21
+
+
+def batched_map(function: Callable[[Any], Any], items: Any, *, item_size: int) -> Any:
+    """`vmap(function)(items)`, a batch at a time. `item_size` is the number of values that one item works on."""
+    count = len(jax.tree.leaves(items)[0])
+    n_batches = -(-count // max(BATCH_ELEMENTS // item_size, 1))
+    if n_batches <= 1:
+        return jax.vmap(function)(items)
+    batch_size = -(-count // n_batches)
+    if batch_size == 1:
+        return jax.lax.map(jax.checkpoint(function), items)
+    # Repeating a few items is cheaper than compiling the function again for a shorter last batch.
+    batches = (jnp.arange(n_batches * batch_size) % count).reshape(n_batches, batch_size)
+
+    @jax.checkpoint
+    def run(batch: Array) -> Any:
+        return jax.vmap(function)(jax.tree.map(lambda leaf: leaf[batch], items))
+
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count], jax.lax.map(run, batches))
+
+
+def sum_over(function: Callable[[Any], Any], n_steps: int) -> Any:
+    """function(0) + … + function(n_steps − 1), holding one step in memory at a time."""
+    if n_steps == 1:
+        return function(0)
+    step = jax.checkpoint(function)
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, jnp.int32(0)))
+
+    def add(total: Any, index: Array) -> tuple[Any, None]:
+        return jax.tree.map(jnp.add, total, step(index)), None
+
+    return jax.lax.scan(add, zeros, jnp.arange(n_steps, dtype=jnp.int32))[0]

@@ -1,0 +1,88 @@
+"""A symmetric matrix by wrapped diagonals: diagonal d holds the pairs (i, i + d mod n), and d = 1 … n/2 hold all."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kdepjax._numerics.arithmetic import einsum
+from kdepjax._numerics.batching import sum_over
+from kdepjax._numerics.pairs import Pairs
+
+_ONE_BLOCK_ELEMENTS = 2_200_000  # a matrix this small is evaluated once and kept; a larger one is streamed
+_BLOCK_ELEMENTS = 2**19
+_FEWEST_DIAGONALS = 64
+_BAND_TILE = 256
+
+
+@dataclass(frozen=True)
+class Diagonals(Pairs):
+    """Diagonals first … first + coarse·fine − 1, of shape (coarse, fine, n).
+
+    Entry [a, b, i] pairs row i − b with row i + first + a·fine. So coarse + fine rotated copies of the rows give
+    coarse·fine diagonals by broadcasting alone. Each diagonal starts at its own row, but at the same one in every
+    matrix, which is all that products and cross-correlations need.
+    """
+
+    n: int
+    first: Array | int
+    coarse: int
+    fine: int
+
+    @classmethod
+    def at_least(cls, count: int, n: int) -> "Diagonals":
+        """The first `count` diagonals, and as few more as make a nearly square block."""
+        fine = math.isqrt(count - 1) + 1
+        return cls(n, 1, -(-count // fine), fine)
+
+    def offsets(self) -> Array:
+        return self.first + jnp.arange(self.coarse * self.fine, dtype=jnp.int32).reshape(self.coarse, self.fine, 1)
+
+    def counted_once(self, block: Array) -> Array:
+        """Halves diagonal n/2, which holds its pairs twice, and clears later ones, which repeat earlier ones."""
+        return block * (jnp.clip(self.n + 1 - 2 * self.offsets(), 0, 2).astype(block.dtype) / 2)
+
+    def row_sums(self, block: Array) -> Array:
+        """Adds each entry to both of its rows: shape (n,)."""
+        sums = jnp.concatenate([block.sum(axis=0), block.sum(axis=1)])
+        return jax.vmap(_rotate)(sums, -jnp.concatenate(self._shifts())).sum(axis=0)
+
+    def _shifts(self) -> tuple[Array, Array]:
+        return -jnp.arange(self.fine, dtype=jnp.int32), self.offsets()[:, 0, 0]
+
+    def _ends(self, columns: Array) -> tuple[Array, Array]:
+        left, right = (jax.vmap(_rotate, (None, 0), out_axes=-2)(columns, shifts) for shifts in self._shifts())
+        return left[..., None, :, :], right[..., :, None, :]
+
+    def _inner_products(self, rows: Array) -> Array:
+        # Multiply each tile of rows by the stretch of rows that its diagonals reach, then read off the band.
+        count = self.coarse * self.fine
+        height = min(count, _BAND_TILE)
+        starts = jnp.arange(0, self.n, height, dtype=jnp.int32)[:, None]
+        tiles = rows[(starts + jnp.arange(height)) % self.n]
+        reached = rows[(starts + self.first + jnp.arange(height + count - 1)) % self.n]
+        products = einsum("tid,tjd->tij", tiles, reached).reshape(-1, height + count - 1)
+        row, _ = self._ends(jnp.arange(self.n, dtype=jnp.int32))
+        return products[row, row % height + self.offsets() - self.first]
+
+
+def sum_over_diagonals(function: Callable[[Diagonals], Any], n: int) -> Any:
+    """The sum of `function` over blocks that together hold diagonals 1 … n/2, in O(n) memory."""
+    n_diagonals = max(n // 2, 1)
+    most = max(_BLOCK_ELEMENTS // n, _FEWEST_DIAGONALS)
+    n_steps = 1 if n * n_diagonals <= _ONE_BLOCK_ELEMENTS else -(-n_diagonals // most)
+    block = Diagonals.at_least(-(-n_diagonals // n_steps), n)
+    count = block.coarse * block.fine
+    return sum_over(
+        lambda step: function(Diagonals(n, 1 + step * count, block.coarse, block.fine)), -(-n_diagonals // count)
+    )
+
+
+def _rotate(values: Array, shift: Array) -> Array:
+    """values[..., (i + shift) % n], as one contiguous slice."""
+    n = values.shape[-1]
+    return jax.lax.dynamic_slice_in_dim(jnp.concatenate([values, values], axis=-1), shift % n, n, axis=-1)

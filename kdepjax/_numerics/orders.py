@@ -1,0 +1,39 @@
+"""Orders of rows: fixed, random, and random within groups."""
+
+from functools import lru_cache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+# Users often draw their data from the key that they then pass to a test, or from its splits.
+_PRIVATE_STREAMS = 0x6B646570
+
+
+@lru_cache(maxsize=16)
+def scrambled(n: int) -> np.ndarray:
+    """A fixed permutation with no pattern, for choices that must be keyless and yet ignore how rows are sorted."""
+    return np.random.RandomState(0).permutation(n).astype(np.int32)  # this generator's stream never changes
+
+
+def nth_key(key: Array, index: Array | int) -> Array:
+    """The key of one resample. It does not depend on how many are drawn, or in which batches."""
+    return jax.random.fold_in(key, _PRIVATE_STREAMS + index)
+
+
+def random_order(key: Array, n: int, groups: Array | None = None) -> Array:
+    """A uniform permutation of range(n) that keeps each row among those with an equal row of `groups`, (n, k)."""
+    order = jax.random.permutation(key, jnp.arange(n, dtype=jnp.int32))
+    if groups is None:
+        return order
+    return order.at[jnp.lexsort(groups.T)].set(order[jnp.lexsort(groups[order].T)])
+
+
+def kept_first(mask: Array) -> Array:
+    """The rows where `mask` holds, in order, then evenly spread repeats of them in place of the others."""
+    n, count = len(mask), jnp.sum(mask, dtype=jnp.int32)
+    place = jnp.arange(n, dtype=jnp.int32)
+    share = (place - count).astype(jnp.float32) / jnp.maximum(n - count, 1).astype(jnp.float32)
+    repeat = jnp.minimum((share * count.astype(jnp.float32)).astype(jnp.int32), count - 1)
+    return jnp.flatnonzero(mask, size=n)[jnp.where(place < count, place, repeat)]

@@ -1,0 +1,115 @@
+"""Blocks of pairs of rows: the places at which a symmetric n × n matrix is evaluated without being stored."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kdepjax._numerics.arithmetic import einsum, epsilon_of
+from kdepjax._numerics.batching import batched_map
+
+NARROW_WIDTH = 16  # up to this many columns, working pair by pair beats a matrix product
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pairs(ABC):
+    """A block of pairs (i, j). Each method takes `rows` of shape (n, ...) and works on (rows[i], rows[j])."""
+
+    order: Array | None = None
+
+    def through(self, order: Array) -> Self:
+        """The same pairs, taken from `rows[order]`."""
+        return replace(self, order=order if self.order is None else order[self.order])
+
+    def ends(self, rows: Array) -> tuple[Array, Array]:
+        """Both ends of each pair. The block's axes come last, where they vectorise, and broadcast together."""
+        return self._ends(jnp.moveaxis(self._ordered(rows), 0, -1))
+
+    def map(self, function: Callable[[Array, Array], Array], rows: Array) -> Array:
+        width = math.prod(rows.shape[1:])
+        if width > NARROW_WIDTH:
+            left, right = jnp.broadcast_arrays(*self.ends(jnp.arange(len(rows))))
+            both = (left.ravel(), right.ravel())
+            values = batched_map(lambda at: function(rows[at[0]], rows[at[1]]), both, item_size=8 * width)
+            return values.reshape(left.shape)
+        left, right = self.ends(rows)
+        return _broadcast_call(function, left, right, left.ndim - rows.ndim + 1)
+
+    def inner_products(self, rows: Array) -> Array:
+        if rows.shape[1] > NARROW_WIDTH:
+            return self._inner_products(self._ordered(rows))
+        left, right = self.ends(rows)
+        return jnp.sum(left * right, axis=0)
+
+    def squared_distances(self, rows: Array) -> Array:
+        """Wide rows must be centred, or their norms swamp their distances."""
+        if rows.shape[1] <= NARROW_WIDTH:
+            left, right = self.ends(rows)
+            return jnp.sum((left - right) ** 2, axis=0)
+        norms = jnp.add(*self.ends(jnp.sum(rows**2, axis=1)))
+        squared = norms - 2 * self.inner_products(rows)
+        # Equal rows come out as rounding noise, which a root would magnify.
+        return jnp.where(squared <= 16 * epsilon_of(rows) * norms, 0, squared)
+
+    def _ordered(self, rows: Array) -> Array:
+        return rows if self.order is None else rows[self.order]
+
+    @abstractmethod
+    def _ends(self, columns: Array) -> tuple[Array, Array]: ...
+
+    @abstractmethod
+    def _inner_products(self, rows: Array) -> Array: ...
+
+
+Entries = Callable[[Pairs], Array]
+"""A symmetric matrix, as the function that evaluates it on any block."""
+
+
+@dataclass(frozen=True)
+class Tile(Pairs):
+    """Every row in `left` with every row in `right`: shape (len(left), len(right)). Both are slices or indices."""
+
+    left: Any = ...
+    right: Any = ...
+
+    def _ends(self, columns: Array) -> tuple[Array, Array]:
+        return _pick(columns, self.left)[..., :, None], _pick(columns, self.right)[..., None, :]
+
+    def _inner_products(self, rows: Array) -> Array:
+        return einsum("id,jd->ij", rows[self.left], rows[self.right])
+
+
+@dataclass(frozen=True)
+class Matched(Pairs):
+    """Row left[k] with row right[k]: shape (len(left),). By default, each row with itself."""
+
+    left: Any = ...
+    right: Any = ...
+
+    def _ends(self, columns: Array) -> tuple[Array, Array]:
+        return _pick(columns, self.left), _pick(columns, self.right)
+
+    def _inner_products(self, rows: Array) -> Array:
+        return jnp.sum(rows[self.left] * rows[self.right], axis=1)
+
+
+def _pick(columns: Array, index: Any) -> Array:
+    return columns if index is ... else columns[..., index]
+
+
+def _broadcast_call(function: Callable[[Array, Array], Array], left: Array, right: Array, n_axes: int) -> Array:
+    """Maps over the last `n_axes` axes, without repeating an end along an axis where it has length 1."""
+    if n_axes == 0:
+        value = jnp.asarray(function(left, right))
+        if value.size != 1:
+            raise ValueError(f"a kernel or metric must return one number for a pair of rows, got shape {value.shape}")
+        return value.reshape(())
+    size = max(left.shape[-1], right.shape[-1])
+    axes = [-1 if end.shape[-1] == size else None for end in (left, right)]
+    ends = [end if axis else end[..., 0] for end, axis in zip((left, right), axes, strict=True)]
+    return jax.vmap(lambda a, b: _broadcast_call(function, a, b, n_axes - 1), axes, out_axes=-1)(*ends)
