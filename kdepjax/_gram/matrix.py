@@ -1,0 +1,94 @@
+"""A Gram matrix as a recipe for its entries."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from kdepjax._inputs.sample import Sample
+from kdepjax._numerics.arithmetic import nan_unless
+from kdepjax._numerics.diagonals import sum_over_diagonals
+from kdepjax._numerics.pairs import Entries, Matched, Pairs, Tile
+from kdepjax.kernels._base import Kernel
+
+STORED_ROWS = 1000  # up to here one dense tile is faster than streaming
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows that a matrix is summed over: the first `count` of n, or all. `dense` sums them as one tile."""
+
+    n: int
+    count: Array | None = None
+    dense: bool = False
+
+    def size(self, dtype: Any) -> Array:
+        return jnp.asarray(self.n if self.count is None else self.count, dtype)
+
+    def used(self, values: Array) -> Array:
+        return values if self.count is None else jnp.where(jnp.arange(self.n) < self.count, values, 0)
+
+    def mean(self, values: Array) -> Array:
+        return jnp.sum(self.used(values)) / self.size(values.dtype)
+
+    def off_diagonal_sum(self, entries: Entries) -> Array:
+        """Σ_{i≠j} M_ij."""
+        return self._sweep(entries, lambda block: block.sum(), lambda _, block: 2 * block.sum())
+
+    def off_diagonal_row_sums(self, entries: Entries) -> Array:
+        """Σ_{j≠i} M_ij for each i."""
+        return self._sweep(entries, lambda block: block.sum(axis=1), lambda pairs, block: pairs.row_sums(block))
+
+    def _sweep(self, entries: Entries, of_tile: Callable[..., Array], of_diagonals: Callable[..., Array]) -> Array:
+        def used_entries(pairs: Pairs) -> Array:
+            if self.count is None:
+                return entries(pairs)
+            return jnp.where(jnp.maximum(*pairs.ends(jnp.arange(self.n))) < self.count, entries(pairs), 0)
+
+        if self.dense:
+            return of_tile(jnp.where(jnp.eye(self.n, dtype=bool), 0, used_entries(Tile())))
+        return sum_over_diagonals(lambda pairs: of_diagonals(pairs, pairs.counted_once(used_entries(pairs))), self.n)
+
+
+@dataclass(frozen=True)
+class Gram:
+    """The matrix `scale · entries`, up to terms f(i) + f(j), which centring removes.
+
+    `scale` is 0 for constant data, so that rounding cannot pass for dependence, and NaN for data that is not finite.
+    """
+
+    entries: Entries
+    rows: Rows
+    scale: Array
+
+    @classmethod
+    def of(cls, kernel: Kernel, sample: Sample, count: Array | None = None) -> "Gram":
+        """The Gram matrix of a fitted kernel."""
+        scale = nan_unless(sample.is_finite(), (~sample.is_constant()).astype(sample.dtype))
+        return cls(kernel._entries(sample, for_centring=True), Rows(len(sample), count), scale)
+
+    def diagonal(self) -> Array:
+        return self.entries(Matched())
+
+    def times(self, factor: Array | float) -> "Gram":
+        return replace(self, scale=self.scale * factor)
+
+    def take(self, order: Array) -> "Gram":
+        """The Gram matrix of `sample[order]`."""
+        return replace(self, entries=lambda pairs: self.entries(pairs.through(order)))
+
+    def stored(self) -> "Gram":
+        """The same matrix, evaluated once and kept if it is small."""
+        n = self.rows.n
+        if n > STORED_ROWS or self.rows.dense:
+            return self
+        matrix = self.entries(Tile())
+
+        def entries(pairs: Pairs) -> Array:
+            if isinstance(pairs, Tile) and pairs.order is None and pairs.left is ... and pairs.right is ...:
+                return matrix
+            return matrix[pairs.ends(jnp.arange(n, dtype=jnp.int32))]
+
+        return Gram(entries, replace(self.rows, dense=True), self.scale)

@@ -1,0 +1,78 @@
+"""Bandwidths chosen from the data."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kdepjax._inputs.reading import NanPolicy, read_paired
+from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.variable import Data
+from kdepjax._numerics.arithmetic import nan_unless, positive_or_one, safe_sqrt
+from kdepjax._numerics.diagonals import Diagonals
+from kdepjax._numerics.median import middle_positives
+from kdepjax._numerics.orders import scrambled
+from kdepjax._numerics.pairs import Entries
+from kdepjax.kernels._geometry import safe_scale, squared_distances
+
+EXACT_MEDIAN_ROWS = 1000
+_SAMPLED_PAIRS = 2**16
+
+
+def median_bandwidth(x: Data, *, nan_policy: NanPolicy = "raise") -> Array:
+    """The median of the positive distances ‖x_i − x_j‖, i < j; 1 if there is none.
+
+    Exact up to 1,000 rows. Beyond that it is taken over a fixed set of pairs in which every row appears equally often.
+
+    Args:
+        x: shape (n,) or (n, ...).
+
+    Example:
+        >>> import kdepjax as kd
+        >>> print(kd.kernels.median_bandwidth([0.0, 0.0, 1.0, 4.0]))
+        3.0
+    """
+    return median_distance(read_paired({"x": x}, minimum=1, nan_policy=nan_policy).samples[0], None)
+
+
+@jax.jit
+def median_distance(sample: Sample, count: Array | None, spread: Array | float = 1.0) -> Array:
+    """The median positive ‖(a − b)/spread‖ among the first `count` rows, which the later ones repeat."""
+    n, scale = len(sample), safe_scale(sample, spread)
+    squared = squared_distances(sample, scale * spread)
+    if n <= EXACT_MEDIAN_ROWS:
+        middle = _middle_of_all_pairs(squared, n, count)
+    else:
+        pairs = Diagonals.at_least(-(-_SAMPLED_PAIRS // n), n).through(jnp.asarray(scrambled(n)))
+        middle = middle_positives(squared(pairs))
+        if count is not None:
+            exact = _middle_of_all_pairs(squared, EXACT_MEDIAN_ROWS, count)
+            middle = jnp.where(count <= EXACT_MEDIAN_ROWS, exact, middle)
+    return nan_unless(sample.is_finite(), positive_or_one(scale * safe_sqrt(middle).mean()))
+
+
+def per_column_bandwidth(sample: Sample, count: Array | None) -> Array:
+    """Each column's spread, times the median distance between rows in those units."""
+    spread = jnp.ones(sample.width, sample.dtype)
+    if sample.number_columns:
+        used = jnp.arange(len(sample)) < (len(sample) if count is None else count)
+        spreads = jax.vmap(_spread, (1, None))(sample.centred_numbers(), used)
+        spread = spread.at[np.array(sample.number_columns)].set(spreads)
+    return spread * median_distance(sample, count, spread)
+
+
+def _spread(column: Array, used: Array) -> Array:
+    """The median positive distance from the median: deaf to outliers, and positive on mostly tied data."""
+    n_used = jnp.sum(used)
+    ordered = jnp.sort(jnp.where(used, column, jnp.inf))
+    median = ordered[(n_used - 1) // 2] / 2 + ordered[n_used // 2] / 2
+    return positive_or_one(middle_positives(jnp.where(used, jnp.abs(column - median), 0)).mean())
+
+
+def _middle_of_all_pairs(squared: Entries, n: int, count: Array | None) -> Array:
+    pairs = Diagonals.at_least(max(n // 2, 1), n)
+    left, right = pairs.ends(jnp.arange(n, dtype=jnp.int32))
+    once = 2 * pairs.offsets() < n + (left < right).astype(jnp.int32)  # diagonal n/2 holds each of its pairs twice
+    if count is not None:
+        once &= jnp.maximum(left, right) < count
+    return middle_positives(jnp.where(once, squared(pairs.through(jnp.arange(n))), 0))

@@ -1,0 +1,250 @@
+"""The kernel interface and its algebra."""
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from kdepjax._inputs.options import is_concrete, log_of_positive
+from kdepjax._inputs.reading import Names, read_unpaired
+from kdepjax._inputs.sample import Sample, stack_samples
+from kdepjax._inputs.variable import Data
+from kdepjax._numerics.arithmetic import cast_floats, nan_unless
+from kdepjax._numerics.pairs import Entries, Tile
+from kdepjax._numerics.pytree import Pytree
+
+
+class Kernel(Pytree):
+    """A symmetric, positive semi-definite function k(a, b) of two rows, as an immutable pytree.
+
+    Subclass it and write `evaluate`. Attributes that hold floats or arrays are traced and can be learned; all others
+    are static. Kernels combine as `k1 + k2`, `k1 * k2`, `c * k` and `k.on(columns)`.
+
+    Example:
+        >>> import jax.numpy as jnp, kdepjax as kd
+        >>> class Cauchy(kd.kernels.Kernel):
+        ...     def __init__(self, width):
+        ...         self.width = width
+        ...     def evaluate(self, a, b):
+        ...         return 1 / (1 + jnp.sum((a - b) ** 2) / self.width**2)
+        >>> print(Cauchy(2.0)([0.0, 2.0]))
+        [[1.  0.5]
+         [0.5 1. ]]
+    """
+
+    __array_ufunc__ = None  # makes NumPy leave `number * kernel` to __rmul__
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "evaluate" in vars(cls) and "_entries" not in vars(cls):
+            # A subclass of a built-in kernel must get its own formula, not its parent's fast path.
+            cls._entries = Kernel._entries  # type: ignore[method-assign]
+
+    def evaluate(self, a: Array, b: Array) -> Array:
+        """k(a, b) for one pair of rows, each in its own shape."""
+        raise NotImplementedError(f"{type(self).__name__} must define evaluate(self, a, b)")
+
+    def __call__(self, x: Data, y: Data = None) -> Array:
+        """The Gram matrix k(x_i, y_j), of shape (len(x), len(y)). An unset bandwidth is fitted to all rows given."""
+        samples, names, _ = read_unpaired({"x": x} if y is None else {"x": x, "y": y}, minimum=1)
+        return _gram_matrix(self._checked(samples, names[0]), samples)
+
+    def fit(self, x: Data) -> Self:
+        """A copy with its bandwidths filled in from the rows of x. Those already set are kept."""
+        samples, names, _ = read_unpaired({"x": x}, minimum=1)
+        return _fit_builtin(self._checked(samples, names[0]), samples[0])
+
+    def on(self, columns: int | str | slice | Sequence[int | str]) -> "Kernel":
+        """This kernel on some columns of each row, chosen by position or, in a table, by name."""
+        return OnColumns(self, columns)
+
+    def __add__(self, other: "Kernel") -> "Kernel":
+        return Sum(self, other) if isinstance(other, Kernel) else NotImplemented
+
+    def __radd__(self, other: int) -> "Kernel":
+        return self if type(other) is int and other == 0 else NotImplemented  # where Python's sum() starts
+
+    def __mul__(self, other: "Kernel | ArrayLike") -> "Kernel":
+        return Product(self, other) if isinstance(other, Kernel) else Scaled(self, other)
+
+    def __rmul__(self, other: ArrayLike) -> "Kernel":
+        return Scaled(self, other)
+
+    def __repr__(self) -> str:
+        shown = {name.removeprefix("log_"): None for name in self._attributes() if not name.startswith("_")}
+        values = {name: getattr(self, name, getattr(self, f"log_{name}", None)) for name in shown}
+        arguments = (f"{name}={describe(value)}" for name, value in sorted(values.items()) if value is not None)
+        return f"{type(self).__name__}({', '.join(arguments)})"
+
+    def _checked(self, samples: Sequence[Sample], column_names: Names) -> Self:
+        """On the host: checks what needs concrete values, and turns column names into positions."""
+        return self
+
+    def _fit(self, sample: Sample, count: Array | None) -> Self:
+        """Fills in bandwidths. If there is a `count`, rows from there on are padding that repeats earlier rows."""
+        return self
+
+    def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
+        """The Gram matrix. If `for_centring`, it may be off by any f(a) + f(b), where that gains precision."""
+        rows = user_rows(sample)
+        return lambda pairs: pairs.map(self.evaluate, rows).astype(sample.dtype)
+
+
+class BlockKernel(Kernel):
+    """A kernel that is defined on whole blocks of pairs, from which its value on one pair follows."""
+
+    def evaluate(self, a: Array, b: Array) -> Array:
+        rows = jnp.stack([jnp.asarray(a), jnp.asarray(b)])
+        sample = Sample.of(rows if jnp.issubdtype(rows.dtype, jnp.floating) else rows.astype(float))
+        kernel = cast_floats(self, sample.dtype)
+        return kernel._entries(sample, for_centring=False)(Tile(slice(1), slice(1, 2)))[0, 0]
+
+    def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
+        raise NotImplementedError
+
+
+class _Combination(BlockKernel):
+    _symbol: ClassVar[str]
+    _operation: ClassVar[Callable[[Array, Array], Array]]
+
+    def __init__(self, *kernels: Kernel) -> None:
+        nested = (kernel.kernels if isinstance(kernel, type(self)) else (kernel,) for kernel in kernels)
+        self.kernels: tuple[Kernel, ...] = sum(nested, ())
+
+    def __repr__(self) -> str:
+        return "(" + f" {self._symbol} ".join(map(repr, self.kernels)) + ")"
+
+    def _checked(self, samples: Sequence[Sample], column_names: Names) -> Self:
+        return self._replace(kernels=tuple(kernel._checked(samples, column_names) for kernel in self.kernels))
+
+    def _fit(self, sample: Sample, count: Array | None) -> Self:
+        return self._replace(kernels=tuple(fit_kernel(kernel, sample, count) for kernel in self.kernels))
+
+    def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
+        # Centring removes f(a) + f(b) from each term of a sum, but not from a factor.
+        terms = [k._entries(sample, for_centring=for_centring and isinstance(self, Sum)) for k in self.kernels]
+        return lambda pairs: reduce(type(self)._operation, (term(pairs) for term in terms))
+
+
+class Sum(_Combination):
+    """k₁(a, b) + k₂(a, b) + …, written `k1 + k2`. The terms are in `kernels`."""
+
+    _symbol, _operation = "+", operator.add
+
+
+class Product(_Combination):
+    """k₁(a, b) · k₂(a, b) · …, written `k1 * k2`. The factors are in `kernels`."""
+
+    _symbol, _operation = "*", operator.mul
+
+
+class Scaled(BlockKernel):
+    """weight · kernel(a, b), written `weight * kernel`."""
+
+    def __init__(self, kernel: Kernel, weight: ArrayLike) -> None:
+        self.kernel = kernel
+        self.log_weight = log_of_positive("a kernel's weight", weight)
+
+    @property
+    def weight(self) -> Array:
+        return jnp.exp(self.log_weight)
+
+    def __repr__(self) -> str:
+        return f"{describe(self.weight)} * {self.kernel!r}"
+
+    def _checked(self, samples: Sequence[Sample], column_names: Names) -> Self:
+        return self._replace(kernel=self.kernel._checked(samples, column_names))
+
+    def _fit(self, sample: Sample, count: Array | None) -> Self:
+        return self._replace(kernel=fit_kernel(self.kernel, sample, count))
+
+    def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
+        entries = self.kernel._entries(sample, for_centring=for_centring)
+        return lambda pairs: self.weight * entries(pairs)
+
+
+class OnColumns(BlockKernel):
+    """kernel(a[columns], b[columns]), written `kernel.on(columns)`."""
+
+    def __init__(self, kernel: Kernel, columns: Any) -> None:
+        self.kernel = kernel
+        self.columns: Any
+        if isinstance(columns, slice):  # not hashable before Python 3.12
+            self.columns = {"start": columns.start, "stop": columns.stop, "step": columns.step}
+            return
+        chosen = [columns] if np.ndim(columns) == 0 else list(columns)
+        if not chosen or not all(np.asarray(column).dtype.kind in "iuU" for column in chosen):
+            raise TypeError(f"on() takes a slice, or one or more column positions or names; got {columns!r}")
+        self.columns = tuple(np.asarray(column).item() for column in chosen)
+
+    def __repr__(self) -> str:
+        return f"{self.kernel!r}.on({self.columns!r})"
+
+    def _positions(self, width: int, column_names: Names = None) -> tuple[int, ...]:
+        if isinstance(self.columns, dict):
+            if positions := tuple(range(width)[self.columns["start"] : self.columns["stop"] : self.columns["step"]]):
+                return positions
+            raise ValueError(f"the kernel's slice {self.columns} selects none of the data's {width} columns")
+        for column in self.columns:
+            if column not in (column_names or ()) if isinstance(column, str) else not -width <= column < width:
+                raise ValueError(
+                    f"the kernel is on column {column!r}, but the data has {column_names or width} columns"
+                )
+        return tuple((column_names or ()).index(c) if isinstance(c, str) else c % width for c in self.columns)
+
+    def _checked(self, samples: Sequence[Sample], column_names: Names) -> Self:
+        positions = self._positions(samples[0].width, column_names)
+        names = column_names and tuple(column_names[position] for position in positions)
+        kernel = self.kernel._checked([sample.columns(positions) for sample in samples], names)
+        return self._replace(kernel=kernel, columns=positions)
+
+    def _fit(self, sample: Sample, count: Array | None) -> Self:
+        return self._replace(kernel=fit_kernel(self.kernel, sample.columns(self._positions(sample.width)), count))
+
+    def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
+        return self.kernel._entries(sample.columns(self._positions(sample.width)), for_centring=for_centring)
+
+
+def fit_kernel(kernel: Kernel, sample: Sample, count: Array | None = None) -> Kernel:
+    """The kernel with its bandwidths filled in and its parameters in the sample's dtype."""
+    if type(kernel).fit is Kernel.fit:
+        return cast_floats(kernel._fit(sample, count), sample.dtype)
+    if count is not None:
+        raise TypeError(f"{type(kernel).__name__} has its own fit(), which cannot leave masked rows out")
+    return cast_floats(kernel.fit(user_rows(sample)), sample.dtype)
+
+
+def user_rows(sample: Sample) -> Array:
+    """What users' kernels, metrics and networks receive: floats, or integer codes if every column is a label."""
+    if sample.number_columns:
+        return sample.values
+    # Codes wider than 32 bits are hashes, whose low bits serve as well.
+    low_bits = [jnp.fmod(part, 2.0**31).astype(jnp.int32) for part in sample.parts]
+    return reduce(operator.add, low_bits).reshape(sample.values.shape)
+
+
+def describe(value: Any) -> str:
+    """A short text for a parameter."""
+    if isinstance(value, jax.Array | np.ndarray | float) and is_concrete(value):
+        if np.size(value) > 8:
+            return f"<array of shape {np.shape(value)}>"
+        return np.array2string(np.asarray(value), separator=", ", formatter={"float_kind": "{:.4g}".format})
+    return getattr(value, "__name__", None) or ("..." if isinstance(value, dict | list) else repr(value))
+
+
+@jax.jit
+def _fit_builtin(kernel: Kernel, sample: Sample) -> Any:
+    return cast_floats(kernel._fit(sample, None), sample.dtype)
+
+
+@jax.jit
+def _gram_matrix(kernel: Kernel, samples: list[Sample]) -> Array:
+    pooled, n = stack_samples(samples), len(samples[0])
+    tile = Tile(slice(n), slice(len(pooled) - len(samples[-1]), None))
+    return nan_unless(pooled.is_finite(), fit_kernel(kernel, pooled)._entries(pooled, for_centring=False)(tile))

@@ -1,0 +1,22 @@
+"""The kernel that a function uses when it is given None."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from kdepjax._inputs.reading import Names
+from kdepjax._inputs.sample import Sample
+from kdepjax.kernels._base import Kernel
+from kdepjax.kernels._discrete import Delta
+from kdepjax.kernels._radial import Gaussian
+
+
+def resolve_kernel(name: str, kernel: Any, samples: Sequence[Sample], column_names: Names) -> Kernel:
+    """The user's kernel, checked against the samples; for None, Gaussian on numbers times Delta on labels."""
+    if isinstance(kernel, Kernel):
+        return kernel._checked(samples, column_names)
+    if kernel is not None:
+        raise TypeError(f"{name} must be a kernel such as kd.kernels.Gaussian(), or None; got {kernel!r}")
+    numbers, labels = samples[0].number_columns, samples[0].label_columns
+    if numbers and labels:
+        return Gaussian().on(numbers) * Delta().on(labels)
+    return Gaussian() if numbers else Delta()

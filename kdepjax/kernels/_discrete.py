@@ -1,0 +1,83 @@
+"""Kernels on labels and on row numbers."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kdepjax._inputs.options import is_concrete
+from kdepjax._inputs.reading import Names
+from kdepjax._inputs.sample import Sample
+from kdepjax._numerics.arithmetic import nan_unless
+from kdepjax._numerics.pairs import Entries
+from kdepjax.kernels._base import BlockKernel
+
+_ASYMMETRY = 1e-5  # of the largest entry: what computing a symmetric matrix in float32 may leave
+
+
+class Delta(BlockKernel):
+    """k(a, b) = 1 where the rows are equal, else 0. The default for labels.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> print(kd.kernels.Delta()(["a", "b", "a"], ["a"]).ravel())
+        [1. 0. 1.]
+    """
+
+    def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
+        rows = sample.identities()
+        return lambda pairs: pairs.map(lambda a, b: jnp.all(a == b), rows).astype(sample.dtype)
+
+
+class Precomputed(BlockKernel):
+    """k(a, b) = matrix[a, b]: the data are row numbers. For graphs, strings and trees.
+
+    Args:
+        matrix: square and symmetric.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> print(kd.kernels.Precomputed([[2.0, 1.0], [1.0, 3.0]])([1, 1, 0], [1]).ravel())
+        [3. 3. 1.]
+    """
+
+    def __init__(self, matrix: Any) -> None:
+        matrix = np.array(matrix) if is_concrete(matrix) else matrix
+        if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or matrix.size == 0:
+            raise ValueError(f"a Precomputed matrix must be square, got shape {matrix.shape}")
+        if matrix.dtype.kind not in "biufV":
+            raise TypeError(f"a Precomputed matrix must hold real numbers, got dtype {matrix.dtype}")
+        self.matrix = matrix if matrix.dtype.kind == "f" else matrix.astype(float)
+        if is_concrete(matrix):
+            if not np.isfinite(self.matrix).all():
+                row, column = np.argwhere(~np.isfinite(self.matrix))[0]
+                raise ValueError(f"the Precomputed matrix is NaN or infinite at row {row}, column {column}")
+            if not _is_symmetric(self.matrix):
+                raise ValueError("a Precomputed matrix must be symmetric; (matrix + matrix.T) / 2 is")
+
+    def _checked(self, samples: Sequence[Sample], column_names: Names) -> Self:
+        for sample in samples:
+            if is_concrete(rows := sample.parts[0]) and not (valid := self._are_row_numbers(sample)).all():
+                raise ValueError(
+                    f"with a Precomputed kernel the data are row numbers in range({len(self.matrix)}), "
+                    f"but row {np.argmin(valid)} is {rows[np.argmin(valid), 0]:g}, outside the matrix"
+                )
+        return self
+
+    def _are_row_numbers(self, sample: Sample) -> Any:
+        if sample.width != 1:
+            raise ValueError(f"with a Precomputed kernel the data are one column of row numbers, not {sample.width}")
+        rows = sample.parts[0][:, 0]
+        return (rows >= 0) & (rows < len(self.matrix)) & (rows == rows.round())
+
+    def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
+        valid = jnp.all(self._are_row_numbers(sample)) & _is_symmetric(jax.lax.stop_gradient(self.matrix))
+        matrix = nan_unless(valid, (self.matrix + self.matrix.T) / 2)
+        rows = sample.parts[0][:, 0].astype(jnp.int32)
+        return lambda pairs: matrix[pairs.ends(rows)]
+
+
+def _is_symmetric(matrix: Any) -> Any:
+    return abs(matrix - matrix.T).max() <= _ASYMMETRY * abs(matrix).max()

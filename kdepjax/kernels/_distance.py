@@ -1,0 +1,71 @@
+"""The kernel that turns HSIC into distance covariance, and MMD into energy distance."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kdepjax._inputs.options import as_static_number
+from kdepjax._inputs.sample import Sample
+from kdepjax._numerics.arithmetic import safe_power
+from kdepjax._numerics.pairs import Entries
+from kdepjax.kernels._base import BlockKernel, user_rows
+from kdepjax.kernels._geometry import safe_scale, squared_distances
+
+Metric = Callable[[Array, Array], Array]
+
+
+class Distance(BlockKernel):
+    """k(a, b) = ½[ρ(a, 0) + ρ(b, 0) − ρ(a, b)], with ρ = metric^exponent.
+
+    Args:
+        exponent: in (0, 2]. At 2, only means and linear dependence are seen.
+        metric: a JAX function of two rows, Euclidean if None. ρ must have negative type: Σ c_i c_j ρ(z_i, z_j) ≤ 0
+            whenever Σ c_i = 0. Permutation tests keep their level even if it has not.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> print(kd.kernels.Distance()([1.0, 3.0]))
+        [[1. 1.]
+         [1. 3.]]
+    """
+
+    _static = ("exponent",)
+
+    def __init__(self, exponent: float = 1.0, *, metric: Metric | None = None) -> None:
+        self.exponent = as_static_number("exponent", exponent)
+        if not 0 < self.exponent <= 2:
+            raise ValueError(f"exponent must lie in (0, 2], got {exponent!r}")
+        if metric is not None and not callable(metric):
+            raise TypeError(f"metric must be a function of two rows, or None for the Euclidean one; got {metric!r}")
+        self.metric = metric
+
+    def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
+        powered = self._powered_distances(sample)
+        if for_centring:
+            return lambda pairs: powered(pairs) / -2
+        from_origin = self._from_origin(sample)
+        return lambda pairs: (jnp.add(*pairs.ends(from_origin)) - powered(pairs)) / 2
+
+    def _powered_distances(self, sample: Sample) -> Entries:
+        if self.metric is not None:
+            rows = user_rows(sample)
+            return lambda pairs: pairs.map(lambda a, b: self._powered_metric(a, b, sample), rows)
+        scale = safe_scale(sample)
+        squared = squared_distances(sample, scale)
+        return lambda pairs: scale**self.exponent * safe_power(squared(pairs), self.exponent / 2)
+
+    def _from_origin(self, sample: Sample) -> Array:
+        if self.metric is not None:
+            return jax.vmap(lambda row: self._powered_metric(row, jnp.zeros_like(row), sample))(user_rows(sample))
+        squared = jnp.sum(sample.columns(sample.number_columns).values ** 2, axis=1) + len(sample.label_columns) / 2
+        return safe_power(squared, self.exponent / 2)
+
+    def _powered_metric(self, a: Array, b: Array, sample: Sample) -> Array:
+        assert self.metric is not None
+        # A user's norm has a NaN gradient at equal rows; selecting, unlike multiplying, stops it.
+        equal = jnp.all(a == b)
+        a, b = (jnp.where(equal, jax.lax.stop_gradient(row), row) for row in (a, b))
+        distance = jnp.where(equal, 0, jnp.squeeze(self.metric(a, b)).astype(sample.dtype))
+        return safe_power(distance, self.exponent)

@@ -1,0 +1,71 @@
+"""Kernels of the inner product a·b."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from kdepjax._inputs.options import as_count, is_concrete, log_of_positive
+from kdepjax._inputs.sample import Sample
+from kdepjax._numerics.pairs import Entries
+from kdepjax.kernels._base import BlockKernel
+from kdepjax.kernels._geometry import inner_products
+
+
+class Linear(BlockKernel):
+    """k(a, b) = a·b. It sees means and linear dependence only.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> print(kd.kernels.Linear()([[1, 2]], [[3, 4]]))
+        [[11.]]
+    """
+
+    def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
+        return inner_products(sample, centred=for_centring)
+
+
+class Polynomial(BlockKernel):
+    """k(a, b) = (a·b + offset)^degree, for offset ≥ 0. It sees moments up to that degree.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> print(kd.kernels.Polynomial(2)([[1, 2]], [[3, 4]]))
+        [[144.]]
+    """
+
+    def __init__(self, degree: int = 2, *, offset: ArrayLike = 1.0) -> None:
+        self.degree = as_count("degree", degree)
+        if is_concrete(offset):
+            self.log_offset = None if np.array_equal(offset, 0) else log_of_positive("a non-zero offset", offset)
+        else:
+            self.log_offset = jnp.log(offset)
+
+    @property
+    def offset(self) -> Array | float:
+        return 0.0 if self.log_offset is None else jnp.exp(self.log_offset)
+
+    def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
+        products = inner_products(sample, centred=False)
+        return lambda pairs: (products(pairs) + self.offset) ** self.degree
+
+
+class Exponential(BlockKernel):
+    """k(a, b) = exp(scale · a·b). Its mean embedding is the moment generating function.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> print(f"{kd.kernels.Exponential(0.5)([1.0], [2.0])[0, 0]:.4f}")
+        2.7183
+    """
+
+    def __init__(self, scale: ArrayLike = 1.0) -> None:
+        self.log_scale = log_of_positive("scale", scale)
+
+    @property
+    def scale(self) -> Array:
+        return jnp.exp(self.log_scale)
+
+    def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
+        products = inner_products(sample, centred=False)
+        return lambda pairs: (jnp.expm1 if for_centring else jnp.exp)(self.scale * products(pairs))

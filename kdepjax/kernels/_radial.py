@@ -1,0 +1,158 @@
+"""Kernels that fall with the distance r = ‖(a − b)/bandwidth‖."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from kdepjax._inputs.options import as_static_number, log_of_positive
+from kdepjax._inputs.sample import Sample
+from kdepjax._numerics.arithmetic import exp_minus, safe_sqrt
+from kdepjax._numerics.pairs import Entries
+from kdepjax.kernels._bandwidth import median_distance, per_column_bandwidth
+from kdepjax.kernels._base import BlockKernel
+from kdepjax.kernels._geometry import scaled_numbers, squared_distances
+
+Bandwidth = ArrayLike | Sequence[float] | str
+_RULES = {"median": median_distance, "per_column": per_column_bandwidth}
+
+
+class Radial(BlockKernel):
+    """The bandwidth is a number, one number per column, "median", or "per_column" (see `docs/kernels.md`)."""
+
+    def __init__(self, bandwidth: Bandwidth = "median") -> None:
+        if isinstance(bandwidth, str) and bandwidth not in _RULES:
+            raise ValueError(f"bandwidth must be positive numbers, 'median' or 'per_column'; got {bandwidth!r}")
+        self._rule = bandwidth if isinstance(bandwidth, str) else None
+        self.log_bandwidth = None if self._rule else log_of_positive("bandwidth", bandwidth, max_ndim=1)
+
+    @property
+    def bandwidth(self) -> Any:
+        """The bandwidth, or the name of its rule until the kernel is fitted."""
+        return self._rule if self.log_bandwidth is None else jnp.exp(self.log_bandwidth)
+
+    @abstractmethod
+    def _log_profile(self, squared: Array) -> Array:
+        """log k as a function of r²."""
+
+    def _fit(self, sample: Sample, count: Array | None) -> Self:
+        if self._rule:
+            return self._replace(_rule=None, log_bandwidth=jnp.log(_RULES[self._rule](sample, count)))
+        self._bandwidth_for(sample)
+        return self
+
+    def _bandwidth_for(self, sample: Sample) -> Array:
+        if self._rule:
+            raise ValueError(f"{self!r} has no bandwidth yet: give it one, or call .fit(x) first")
+        if self.bandwidth.shape not in ((), (sample.width,)):
+            raise ValueError(f"the bandwidth has length {len(self.bandwidth)}, but the data has {sample.width} columns")
+        return self.bandwidth
+
+    def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
+        bandwidth = self._bandwidth_for(sample)
+        squared = squared_distances(sample, bandwidth)
+        if not for_centring:
+            return lambda pairs: jnp.exp(self._log_profile(squared(pairs)))
+        # Floats are dense near 0, so a wide kernel is best held as k − 1 and a narrow one as k.
+        from_centre = jnp.sum(scaled_numbers(sample, bandwidth) ** 2, axis=1)
+        is_wide = jnp.mean(from_centre < 1, dtype=sample.dtype) > 0.5
+        return lambda pairs: exp_minus(self._log_profile(squared(pairs)), is_wide)
+
+
+class Gaussian(Radial):
+    """k(a, b) = exp(−r²/2), with r = ‖(a − b)/bandwidth‖.
+
+    Args:
+        bandwidth: a number, one number per column, "median", or "per_column".
+
+    Example:
+        >>> import kdepjax as kd
+        >>> kd.kernels.Gaussian().fit([0.0, 1.0, 3.0])
+        Gaussian(bandwidth=2)
+    """
+
+    def _log_profile(self, squared: Array) -> Array:
+        return -squared / 2
+
+
+class Laplace(Radial):
+    """k(a, b) = exp(−r), with r = ‖(a − b)/bandwidth‖ in the Euclidean norm.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> print(f"{kd.kernels.Laplace(5.0)([[0, 0]], [[3, 4]])[0, 0]:.4f}")
+        0.3679
+    """
+
+    def _log_profile(self, squared: Array) -> Array:
+        return -safe_sqrt(squared)
+
+
+class RationalQuadratic(Radial):
+    """k(a, b) = (1 + r²/(2·alpha))^(−alpha), with r = ‖(a − b)/bandwidth‖.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> print(f"{kd.kernels.RationalQuadratic(1.0, alpha=2.0)([0.0], [2.0])[0, 0]:.4f}")
+        0.2500
+    """
+
+    def __init__(self, bandwidth: Bandwidth = "median", *, alpha: ArrayLike = 1.0) -> None:
+        super().__init__(bandwidth)
+        self.log_alpha = log_of_positive("alpha", alpha)
+
+    @property
+    def alpha(self) -> Array:
+        return jnp.exp(self.log_alpha)
+
+    def _log_profile(self, squared: Array) -> Array:
+        return -self.alpha * jnp.log1p(squared / (2 * self.alpha))
+
+
+class Matern(Radial):
+    """k(a, b) = 2^(1−ν)/Γ(ν) · s^ν K_ν(s), with s = √(2ν)·‖(a − b)/bandwidth‖.
+
+    ν = 0.5, 1.5, 2.5 and infinity have closed forms. Any other ν > 0 is integrated numerically, a hundred times slower.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> print(f"{kd.kernels.Matern(1.0, nu=1.5)([0.0], [1.0])[0, 0]:.4f}")
+        0.4834
+    """
+
+    _static = ("nu",)
+
+    def __init__(self, bandwidth: Bandwidth = "median", *, nu: float = 1.5) -> None:
+        super().__init__(bandwidth)
+        self.nu = as_static_number("nu", nu)
+        if not self.nu > 0:
+            raise ValueError(f"nu must be positive, got {nu!r}")
+
+    def _log_profile(self, squared: Array) -> Array:
+        if self.nu == math.inf:
+            return -squared / 2
+        if self.nu not in (0.5, 1.5, 2.5):
+            return _log_matern_by_quadrature(squared, self.nu)
+        s = math.sqrt(2 * self.nu) * safe_sqrt(squared)
+        return -s if self.nu == 0.5 else jnp.log1p(s if self.nu == 1.5 else s + s**2 / 3) - s
+
+
+def _log_matern_by_quadrature(squared: Array, nu: float) -> Array:
+    """Matérn is the mean of exp(−r²/(2u)) over u ~ Gamma(ν, 1/ν). The trapezoid rule in log u converges fast."""
+    step = min(0.25, 0.5 / math.sqrt(nu))
+    log_u = np.arange(-40 / nu - 9 / math.sqrt(nu), math.log1p(80 / nu + 9 / math.sqrt(nu)), step)
+    weights = np.exp(nu * (log_u - np.expm1(log_u)))
+    nodes = np.stack([np.exp(np.minimum(-log_u, 80)) / 2, weights / weights.sum()], axis=1)
+
+    @jax.checkpoint
+    def add(total: Array, node: Array) -> tuple[Array, None]:
+        return total + node[1] * jnp.exp(-node[0] * squared), None
+
+    total, _ = jax.lax.scan(add, jnp.zeros_like(squared), jnp.asarray(nodes, squared.dtype))
+    return jnp.where(squared == 0, 0, jnp.log(jnp.clip(total, jnp.finfo(total.dtype).tiny, 1)))
