@@ -1,0 +1,43 @@
+"""Kernel measures and tests of dependence, on JAX."""
+
+from kdepjax import kernels, operators
+from kdepjax._inference.general import bootstrap, permutation_test
+from kdepjax._inference.independence import dcov_test, hsic_test
+from kdepjax._inference.two_sample import energy_test, mmd_test
+from kdepjax._inputs.labels import labels
+from kdepjax._measures.distance import dcor2, dcov2, energy_distance, partial_dcor
+from kdepjax._measures.embeddings import hsic_witness, mean_embedding, mmd_witness
+from kdepjax._measures.hsic import cka, hsic
+from kdepjax._measures.intervals import Interval, hsic_interval, mmd2_interval
+from kdepjax._measures.mmd import mmd2
+from kdepjax._nulls.result import TestResult
+from kdepjax.operators import RKHSFunction
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Interval",
+    "RKHSFunction",
+    "TestResult",
+    "bootstrap",
+    "cka",
+    "dcor2",
+    "dcov2",
+    "dcov_test",
+    "energy_distance",
+    "energy_test",
+    "hsic",
+    "hsic_interval",
+    "hsic_test",
+    "hsic_witness",
+    "kernels",
+    "labels",
+    "mean_embedding",
+    "mmd2",
+    "mmd2_interval",
+    "mmd_test",
+    "mmd_witness",
+    "operators",
+    "partial_dcor",
+    "permutation_test",
+]

@@ -1,0 +1,1 @@
+"""The tests: a measure joined to a null distribution."""

@@ -1,0 +1,191 @@
+"""Permutation tests and bootstraps of any JAX statistic."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
+
+from kdepjax._inputs.columns import warn
+from kdepjax._inputs.options import Key, as_count, as_key, as_probability, check_choice
+from kdepjax._inputs.reading import NanPolicy, read_paired, read_samples_in_groups, read_unpaired
+from kdepjax._inputs.sample import Sample, stack_samples
+from kdepjax._inputs.variable import Data
+from kdepjax._measures.intervals import Interval
+from kdepjax._nulls.ranking import rank_observed
+from kdepjax._nulls.result import INDEPENDENT, SAME_DISTRIBUTION, TestResult
+from kdepjax._numerics.arithmetic import nan_unless
+from kdepjax._numerics.batching import batched_map
+from kdepjax._numerics.orders import nth_key, random_order
+
+Statistic = Callable[..., ArrayLike]
+_HYPOTHESES = {
+    "pairings": INDEPENDENT,
+    "independent": SAME_DISTRIBUTION,
+    "samples": "x and y are exchangeable within each pair",
+}
+
+
+def permutation_test(
+    statistic: Statistic,
+    x: Data,
+    y: Data,
+    *,
+    key: Key,
+    permutation_type: Literal["pairings", "independent", "samples"] = "pairings",
+    n_resamples: int = 999,
+    groups: Data = None,
+    nan_policy: NanPolicy = "raise",
+) -> TestResult:
+    """An exact test with p = (1 + #{T* ≥ T})/(1 + n_resamples), for T = statistic(x, y).
+
+    Large values speak against the null hypothesis: for a two-sided test, return an absolute value. The statistic is
+    compiled once per function object, so define it outside loops.
+
+    Args:
+        statistic: a pure JAX function of two arrays that returns one number. Data that holds labels arrives in a
+            form that this package's measures accept.
+        x, y: shape (n,) or (n, ...). Their lengths may differ for "independent".
+        permutation_type: as in SciPy. "pairings" permutes y's rows, "independent" exchanges rows between the samples,
+            and "samples" swaps x_i with y_i at random.
+        groups: as in `hsic_test` for "pairings", and as in `mmd_test` for "independent".
+
+    Example:
+        >>> import jax.numpy as jnp, kdepjax as kd
+        >>> def gap(x, y):
+        ...     return jnp.abs(x.mean() - y.mean())
+        >>> result = kd.permutation_test(gap, range(20), range(15, 40), key=0, permutation_type="independent")
+        >>> print(f"{result.pvalue:.3f}")
+        0.001
+    """
+    check_choice("permutation_type", permutation_type, _HYPOTHESES)
+    if permutation_type == "independent":
+        samples = read_samples_in_groups(x, y, groups, nan_policy).samples
+    else:
+        data = {"x": x, "y": y} | ({} if groups is None else {"groups": groups})
+        samples = read_paired(data, minimum=2, nan_policy=nan_policy).samples
+    if permutation_type == "samples":
+        if groups is not None:
+            raise ValueError("permutation_type='samples' swaps within pairs, so groups= has no meaning for it")
+        read_unpaired({"x": samples[0], "y": samples[1]}, minimum=2)  # swapping needs the same columns
+    key, n_resamples = as_key(key, "permutation_test"), as_count("n_resamples", n_resamples)
+    call = _on_samples(statistic, samples[:2], (x, y))
+    return _permutation_test(call, samples, key, permutation_type, n_resamples)
+
+
+def bootstrap(
+    statistic: Statistic,
+    *samples: Data,
+    key: Key,
+    paired: bool = True,
+    n_resamples: int = 999,
+    confidence_level: ArrayLike = 0.95,
+    nan_policy: NanPolicy = "raise",
+) -> Interval:
+    """The percentile interval of statistic(*samples), from rows drawn with replacement.
+
+    Repeated rows look like dependence to a kernel, so for HSIC and MMD prefer `hsic_interval` and `mmd2_interval`.
+
+    Args:
+        statistic: a pure JAX function that returns a number or an array; the interval's fields have its shape.
+        samples: one or more, each of shape (n,) or (n, ...).
+        paired: whether all samples share their drawn rows. If not, their lengths may differ.
+
+    Example:
+        >>> import jax.numpy as jnp, kdepjax as kd
+        >>> interval = kd.bootstrap(jnp.mean, range(101), key=0)
+        >>> print(f"{interval.estimate:.0f} ± {interval.standard_error:.0f}")
+        50 ± 3
+    """
+    if not samples:
+        raise TypeError("bootstrap needs at least one sample after the statistic")
+    data = {f"samples[{index}]": sample for index, sample in enumerate(samples)}
+    reader = read_paired if paired else partial(read_unpaired, same_columns=False)
+    checked = reader(data, minimum=2, nan_policy=nan_policy).samples
+    key, level = as_key(key, "bootstrap"), as_probability("confidence_level", confidence_level)
+    call = _on_samples(statistic, checked, samples)
+    return _bootstrap(call, checked, key, level, bool(paired), as_count("n_resamples", n_resamples, 2))
+
+
+def _on_samples(statistic: Statistic, samples: list[Sample], originals: tuple[Data, ...]) -> Partial:
+    """The statistic as a pytree that takes samples, and hands them on in the shapes that the user gave."""
+    if not callable(statistic):
+        raise TypeError(f"statistic must be a function, got {type(statistic).__name__}")
+    for sample in samples:
+        _warn_if_rounding_hurts(sample)
+    if jax.tree.leaves(statistic) == [statistic]:  # a plain function, not a pytree that carries arrays
+        statistic = Partial(statistic if isinstance(statistic, Hashable) else statistic.__call__)
+    # A tuple of None and () has no leaves, so which samples are flat stays static.
+    flat = tuple(None if len(getattr(data, "shape", None) or np.shape(data[:1])) == 1 else () for data in originals)
+    return Partial(_call, statistic, flat)
+
+
+def _call(statistic: Statistic, flat: tuple[Any, ...], *samples: Sample) -> Array:
+    arguments = [
+        sample if sample.label_columns else sample.values[:, 0] if shape is None else sample.values
+        for sample, shape in zip(samples, flat, strict=True)
+    ]
+    return jnp.asarray(statistic(*arguments)).astype(samples[0].dtype)
+
+
+def _warn_if_rounding_hurts(sample: Sample) -> None:
+    rounded, *lost = sample.parts
+    if not lost or not isinstance(rounded, np.ndarray) or sample.label_columns:
+        return
+    if np.any(np.ptp(lost[0], axis=0) > 1e-3 * np.ptp(rounded, axis=0)):
+        warn(f"the data loses its differences when rounded to {rounded.dtype} for the statistic: centre it first")
+
+
+@partial(jax.jit, static_argnames=("kind", "n_resamples"))
+def _permutation_test(statistic: Partial, samples: list[Sample], key: Array, kind: str, n_resamples: int) -> TestResult:
+    x, y, *groups = samples
+    m, labels = len(x), stack_samples(groups).identities() if groups else None
+    n_used = m + len(y) if kind == "independent" else m
+
+    def resampled(index: Array) -> Array:
+        if kind == "samples":
+            swap = jax.random.bernoulli(nth_key(key, index), shape=(m,)) & (index > 0)
+            order = (jnp.arange(2 * m) + jnp.where(jnp.tile(swap, 2), m, 0)) % (2 * m)
+        else:
+            order = jnp.where(index > 0, random_order(nth_key(key, index), n_used, labels), jnp.arange(n_used))
+        if kind == "pairings":
+            return statistic(x, y[order])
+        pooled = stack_samples([x, y])[order]
+        return statistic(pooled[:m], pooled[m:])
+
+    values = _resample(resampled, n_resamples, samples, n_used)
+    if values[0].size != 1:
+        raise ValueError(f"statistic must return one number, got shape {values.shape[1:]}")
+    hypothesis = _HYPOTHESES[kind] + " within each group" * bool(groups)
+    method = f"Permutation test, {kind}"
+    return TestResult(rank_observed(values.ravel()), method=method, null_hypothesis=hypothesis, n_used=n_used)
+
+
+@partial(jax.jit, static_argnames=("paired", "n_resamples"))
+def _bootstrap(
+    statistic: Partial, samples: list[Sample], key: Array, level: Array, paired: bool, n_resamples: int
+) -> Interval:
+    def resampled(index: Array) -> Array:
+        def draw(sample: Sample, key: Array) -> Sample:
+            n = len(sample)
+            return sample[jnp.where(index > 0, jax.random.randint(key, (n,), 0, n), jnp.arange(n))]
+
+        keys = jax.random.split(nth_key(key, index), len(samples))
+        return statistic(*(draw(sample, keys[0 if paired else place]) for place, sample in enumerate(samples)))
+
+    values = _resample(resampled, n_resamples, samples, sum(map(len, samples)))
+    tail = ((1 - level) / 2).astype(values.dtype)
+    low, high = (jnp.quantile(values[1:], share, axis=0) for share in (tail, 1 - tail))
+    return Interval(values[0], jnp.std(values[1:], axis=0, ddof=1), low, high)
+
+
+def _resample(statistic: Callable[[Array], Array], n_resamples: int, samples: list[Sample], n: int) -> Array:
+    """The statistic of the data and then of each resample, by one compiled function so that ties round alike."""
+    # Batches are sized for a statistic that compares all pairs of rows.
+    values = batched_map(statistic, jnp.arange(n_resamples + 1), item_size=n * (n + max(s.width for s in samples)))
+    return nan_unless(jnp.all(jnp.stack([sample.is_finite() for sample in samples])), values)

@@ -1,0 +1,125 @@
+"""Tests of whether x and y are independent."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+from jax import Array
+
+from kdepjax._gram.centred import FEWEST_ROWS, Estimator
+from kdepjax._gram.matrix import Gram
+from kdepjax._inputs.options import Key
+from kdepjax._inputs.reading import NanPolicy, read_paired
+from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.variable import Data
+from kdepjax._measures.distance import DCOV_PER_HSIC
+from kdepjax._nulls.problem import Problem
+from kdepjax._nulls.result import INDEPENDENT, TestResult
+from kdepjax._nulls.table import Calibration, NullName
+from kdepjax.kernels import Distance, Kernel
+from kdepjax.kernels._base import fit_kernel
+from kdepjax.kernels._defaults import resolve_kernel
+from kdepjax.kernels._distance import Metric
+
+
+def hsic_test(
+    x: Data,
+    y: Data,
+    *,
+    key: Key | None = None,
+    kernel_x: Kernel | None = None,
+    kernel_y: Kernel | None = None,
+    estimator: Estimator = "biased",
+    null: NullName = "permutation",
+    n_resamples: int = 999,
+    groups: Data = None,
+    nan_policy: NanPolicy = "raise",
+) -> TestResult:
+    """Tests whether x and y are independent, by HSIC = tr(HKH · HLH)/n².
+
+    The rows must be independent of each other: on autocorrelated series, true nulls are rejected far too often.
+
+    Args:
+        x, y: paired observations, of shape (n,) or (n, ...).
+        key: a JAX key or a seed. The "gamma" and "saddlepoint" nulls need none.
+        kernel_x, kernel_y, estimator, nan_policy: as in `hsic`.
+        null: "permutation" is exact. "bootstrap", "gamma", "spectral" and "saddlepoint" are approximate.
+        n_resamples: the fewest resamples to draw. Permutations come n at a time.
+        groups: labels of shape (n,). Rows are permuted only within a group, which tests independence given the group.
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> x = np.linspace(-1, 1, 100)
+        >>> kd.hsic_test(x, x**2, key=0)
+        HSIC test, biased estimator, permutation null (100 rows, 999 resamples)
+          null hypothesis: x and y are independent
+          statistic:       0.03164
+          pvalue:          0.001
+    """
+    calibration = Calibration.checked(null, estimator, n_resamples, groups is not None)
+    return _test(x, y, (kernel_x, kernel_y), groups, key, nan_policy, calibration, "HSIC", 1.0)
+
+
+def dcov_test(
+    x: Data,
+    y: Data,
+    *,
+    key: Key | None = None,
+    exponent: float = 1.0,
+    metric_x: Metric | None = None,
+    metric_y: Metric | None = None,
+    estimator: Estimator = "biased",
+    null: NullName = "permutation",
+    n_resamples: int = 999,
+    groups: Data = None,
+    nan_policy: NanPolicy = "raise",
+) -> TestResult:
+    """Tests whether x and y are independent, by the squared distance covariance Σ (HAH ∘ HBH)/n².
+
+    x and y have shape (n,) or (n, ...), and their rows must be independent of each other, as those of a time series
+    are not. `exponent` and the metrics are as in `dcov2`; the other arguments are as in `hsic_test`.
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> x = np.linspace(-1, 1, 100)
+        >>> print(f"{kd.dcov_test(x, x**2, key=0).pvalue:.3f}")
+        0.001
+    """
+    calibration = Calibration.checked(null, estimator, n_resamples, groups is not None)
+    kernels = Distance(exponent, metric=metric_x), Distance(exponent, metric=metric_y)
+    return _test(x, y, kernels, groups, key, nan_policy, calibration, "Distance covariance", DCOV_PER_HSIC)
+
+
+def _test(
+    x: Data,
+    y: Data,
+    kernels: Sequence[Any],
+    groups: Data,
+    key: Key | None,
+    nan_policy: NanPolicy,
+    calibration: Calibration,
+    name: str,
+    factor: float,
+) -> TestResult:
+    data = {"x": x, "y": y} | ({} if groups is None else {"groups": groups})
+    samples, names, _ = read_paired(data, minimum=FEWEST_ROWS[calibration.estimator], nan_policy=nan_policy)
+    kernels = [resolve_kernel(f"kernel_{v}", kernels[i], [samples[i]], names[i]) for i, v in enumerate("xy")]
+    calibration.check_rows(len(samples[0]))
+    return _compiled_test(kernels, samples, calibration.key(key), calibration, name, factor)
+
+
+@partial(jax.jit, static_argnames=("calibration", "name", "factor"))
+def _compiled_test(
+    kernels: list[Kernel], samples: list[Sample], key: Array | None, calibration: Calibration, name: str, factor: float
+) -> TestResult:
+    x, y, *groups = samples
+    kernel_x, kernel_y = fit_kernel(kernels[0], x), fit_kernel(kernels[1], y)
+    problem = Problem([Gram.of(kernel_x, x).times(factor)], [Gram.of(kernel_y, y)], calibration.estimator)
+    return TestResult(
+        calibration.run(problem.within(groups), key),
+        method=calibration.describe(name),
+        null_hypothesis=INDEPENDENT + " within each group" * bool(groups),
+        n_used=len(x),
+        kernels=(kernel_x, kernel_y),
+    )

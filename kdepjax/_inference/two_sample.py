@@ -1,0 +1,133 @@
+"""Tests of whether two samples have the same distribution."""
+
+from functools import partial
+from typing import Any, Literal
+
+import jax
+from jax import Array
+
+from kdepjax._gram.centred import Estimator
+from kdepjax._gram.matrix import Gram
+from kdepjax._inference.linear_mmd import linear_mmd_test
+from kdepjax._inputs.options import Key, check_choice
+from kdepjax._inputs.reading import NanPolicy, read_samples_in_groups
+from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.variable import Data
+from kdepjax._measures.distance import ENERGY_PER_MMD
+from kdepjax._measures.mmd import MMDEstimator, membership_gram, pool
+from kdepjax._nulls.problem import Problem
+from kdepjax._nulls.result import SAME_DISTRIBUTION, TestResult
+from kdepjax._nulls.table import Calibration, NullName
+from kdepjax.kernels import Distance, Kernel
+from kdepjax.kernels._base import fit_kernel
+from kdepjax.kernels._defaults import resolve_kernel
+from kdepjax.kernels._distance import Metric
+
+
+def mmd_test(
+    x: Data,
+    y: Data,
+    *,
+    key: Key | None = None,
+    kernel: Kernel | None = None,
+    estimator: MMDEstimator = "biased",
+    null: NullName | Literal["normal"] | None = None,
+    n_resamples: int = 999,
+    groups: Data = None,
+    nan_policy: NanPolicy = "raise",
+) -> TestResult:
+    """Tests whether two samples have the same distribution, by MMD² = mean K_xx + mean K_yy − 2 mean K_xy.
+
+    The rows must be independent of each other: on autocorrelated series, true nulls are rejected far too often.
+
+    Args:
+        x, y: two samples, of shapes (m, ...) and (n, ...).
+        key: a JAX key or a seed. The "gamma", "saddlepoint" and "normal" nulls need none.
+        kernel, estimator, nan_policy: as in `mmd2`. For the linear estimator the rows are shuffled first: as
+            `mmd2` does with the same key, or in a fixed way if there is none.
+        null: "permutation", the default, is exact. "bootstrap", "gamma", "spectral" and "saddlepoint" are approximate.
+            The linear estimator takes "normal", its default, and "permutation".
+        n_resamples: the fewest resamples to draw. Permutations come m + n at a time.
+        groups: labels for x's rows and then y's, of shape (m + n,) or as a pair. Rows move only within a group.
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> x = np.linspace(-1, 1, 100)
+        >>> print(f"{kd.mmd_test(x, 3 * x, key=0).pvalue:.3f}")
+        0.001
+    """
+    check_choice("estimator", estimator, ("biased", "unbiased", "linear"))
+    if estimator == "linear":
+        if groups is not None:
+            raise ValueError("groups= needs the 'biased' or 'unbiased' estimator, not 'linear'")
+        return linear_mmd_test(x, y, kernel, key, "normal" if null is None else null, n_resamples, nan_policy)
+    calibration = Calibration.checked(
+        "permutation" if null is None else null, estimator, n_resamples, groups is not None
+    )
+    return _test(x, y, kernel, groups, key, nan_policy, calibration, "MMD", 1.0)
+
+
+def energy_test(
+    x: Data,
+    y: Data,
+    *,
+    key: Key | None = None,
+    exponent: float = 1.0,
+    metric: Metric | None = None,
+    estimator: Estimator = "biased",
+    null: NullName | None = None,
+    n_resamples: int = 999,
+    groups: Data = None,
+    nan_policy: NanPolicy = "raise",
+) -> TestResult:
+    """Tests whether two samples have the same distribution, by 2 mean ρ(x, y) − mean ρ(x, x′) − mean ρ(y, y′).
+
+    x and y have shapes (m, ...) and (n, ...), and their rows must be independent of each other, as those of a time
+    series are not. `exponent` and `metric` are as in `energy_distance`; the other arguments are as in `mmd_test`.
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> x = np.linspace(-1, 1, 100)
+        >>> print(f"{kd.energy_test(x, 3 * x, key=0).pvalue:.3f}")
+        0.001
+    """
+    calibration = Calibration.checked(
+        "permutation" if null is None else null, estimator, n_resamples, groups is not None
+    )
+    return _test(
+        x, y, Distance(exponent, metric=metric), groups, key, nan_policy, calibration, "Energy", ENERGY_PER_MMD
+    )
+
+
+def _test(
+    x: Data,
+    y: Data,
+    kernel: Any,
+    groups: Data,
+    key: Key | None,
+    nan_policy: NanPolicy,
+    calibration: Calibration,
+    name: str,
+    factor: float,
+) -> TestResult:
+    samples, names, _ = read_samples_in_groups(x, y, groups, nan_policy)
+    kernel = resolve_kernel("kernel", kernel, samples[:2], names[0])
+    calibration.check_rows(len(samples[0]) + len(samples[1]))
+    return _compiled_test(kernel, samples, calibration.key(key), calibration, name, factor)
+
+
+@partial(jax.jit, static_argnames=("calibration", "name", "factor"))
+def _compiled_test(
+    kernel: Kernel, samples: list[Sample], key: Array | None, calibration: Calibration, name: str, factor: float
+) -> TestResult:
+    (pooled, from_x, _), groups = pool(samples[:2], [None, None]), samples[2:]
+    kernel = fit_kernel(kernel, pooled)
+    membership = membership_gram(from_x, None, calibration.estimator).times(factor)
+    problem = Problem([Gram.of(kernel, pooled)], [membership], calibration.estimator, y_is_design=True)
+    return TestResult(
+        calibration.run(problem.within(groups), key),
+        method=calibration.describe(name),
+        null_hypothesis=SAME_DISTRIBUTION + " within each group" * bool(groups),
+        n_used=len(pooled),
+        kernels=(kernel,),
+    )

@@ -1,0 +1,1 @@
+"""The measures, each about as short as its formula."""

@@ -1,0 +1,130 @@
+"""Distance covariance and energy distance: HSIC and MMD under `Distance` kernels."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kdepjax._gram.centred import FEWEST_ROWS, Estimator, centre, correlation
+from kdepjax._inputs.options import check_choice
+from kdepjax._inputs.reading import NanPolicy
+from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.variable import Data
+from kdepjax._measures.arguments import fitted_grams, read_two_samples, read_with_kernels
+from kdepjax._measures.hsic import cka, compiled_hsic
+from kdepjax._measures.mmd import compiled_mmd2
+from kdepjax._numerics.arithmetic import epsilon_of, safe_divide, safe_sqrt
+from kdepjax.kernels import Distance, Kernel
+from kdepjax.kernels._distance import Metric
+
+DCOV_PER_HSIC = 4.0
+ENERGY_PER_MMD = 2.0
+
+
+def dcov2(
+    x: Data,
+    y: Data,
+    *,
+    exponent: float = 1.0,
+    metric_x: Metric | None = None,
+    metric_y: Metric | None = None,
+    estimator: Estimator = "biased",
+    mask: Any = None,
+    nan_policy: NanPolicy = "raise",
+) -> Array:
+    """Squared distance covariance, Σ (HAH ∘ HBH)/n², for A_ij = metric_x(x_i, x_j)^exponent and B likewise.
+
+    Args:
+        x, y: paired observations, of shape (n,) or (n, ...). Different labels lie 1 apart.
+        exponent: in (0, 2]. Smaller ones see finer structure and bear heavier tails; 2 sees only linear dependence.
+        metric_x, metric_y: JAX functions of two rows, of negative type. Euclidean by default.
+        estimator, mask, nan_policy: as in `hsic`.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> print(f"{kd.dcov2([0, 1], [0, 2]):.2f}")
+        0.50
+    """
+    distances = Distance(exponent, metric=metric_x), Distance(exponent, metric=metric_y)
+    kernels, data = read_with_kernels({"x": x, "y": y}, distances, estimator, nan_policy, mask)
+    return compiled_hsic(kernels, data.samples, data.masks[0], estimator, DCOV_PER_HSIC)
+
+
+def dcor2(
+    x: Data,
+    y: Data,
+    *,
+    exponent: float = 1.0,
+    metric_x: Metric | None = None,
+    metric_y: Metric | None = None,
+    estimator: Estimator = "biased",
+    mask: Any = None,
+    nan_policy: NanPolicy = "raise",
+) -> Array:
+    """Squared distance correlation, dCov²(x, y) / √(dCov²(x, x) · dCov²(y, y)); 0 if x or y is constant.
+
+    The arguments are those of `dcov2`, with x and y of shape (n,) or (n, ...).
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> x = np.linspace(-1, 1, 100)
+        >>> print(f"{kd.dcor2(x, x**2):.3f}")
+        0.242
+    """
+    kernel_x, kernel_y = Distance(exponent, metric=metric_x), Distance(exponent, metric=metric_y)
+    return cka(x, y, kernel_x=kernel_x, kernel_y=kernel_y, estimator=estimator, mask=mask, nan_policy=nan_policy)
+
+
+def partial_dcor(x: Data, y: Data, z: Data, *, nan_policy: NanPolicy = "raise") -> Array:
+    """Partial distance correlation, (R_xy − R_xz·R_yz) / √((1 − R_xz²)(1 − R_yz²)), with R the unbiased `dcor2`.
+
+    **0 does not mean conditional independence**, and conditional independence does not give 0.
+
+    Args:
+        x, y, z: paired observations, of shape (n,) or (n, ...), with n ≥ 4.
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> x = np.linspace(-1, 1, 100)
+        >>> print(kd.partial_dcor(x, x**2, x))
+        0.0
+    """
+    kernels, data = read_with_kernels({"x": x, "y": y, "z": z}, [Distance()] * 3, "unbiased", nan_policy)
+    return _partial_dcor(kernels, data.samples)
+
+
+def energy_distance(
+    x: Data,
+    y: Data,
+    *,
+    exponent: float = 1.0,
+    metric: Metric | None = None,
+    estimator: Estimator = "biased",
+    nan_policy: NanPolicy = "raise",
+) -> Array:
+    """Energy distance, 2 mean ρ(x_i, y_j) − mean ρ(x_i, x_j) − mean ρ(y_i, y_j), with ρ = metric^exponent.
+
+    Args:
+        x, y: two samples, of shapes (m, ...) and (n, ...).
+        exponent: in (0, 2].
+        metric: a JAX function of two rows, of negative type. Euclidean by default.
+        estimator: "biased", or "unbiased", which leaves out i = j within each sample and may be negative.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> print(f"{kd.energy_distance([0, 0], [3, 3, 3]):.2f}")
+        6.00
+    """
+    check_choice("estimator", estimator, FEWEST_ROWS)
+    kernel, data = read_two_samples(x, y, Distance(exponent, metric=metric), nan_policy)
+    return compiled_mmd2(kernel, data.samples, data.masks, estimator, ENERGY_PER_MMD)
+
+
+@jax.jit
+def _partial_dcor(kernels: list[Kernel], samples: list[Sample]) -> Array:
+    x, y, z = (centre(gram, "unbiased") for gram in fitted_grams(kernels, samples))
+    xy, xz, yz = correlation(x, y), correlation(x, z), correlation(y, z)
+    unexplained = 1 - jnp.stack([xz, yz]) ** 2
+    unexplained = jnp.where(unexplained <= 64 * epsilon_of(xy), 0, unexplained)  # z determines x or y
+    return safe_divide(xy - xz * yz, safe_sqrt(unexplained.prod()))

@@ -1,0 +1,131 @@
+"""Kernel means, and the witness functions that show where two distributions differ."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kdepjax._inputs.reading import NanPolicy, read_paired
+from kdepjax._inputs.sample import Sample, stack_samples
+from kdepjax._inputs.variable import Data
+from kdepjax._measures.arguments import read_two_samples, read_with_kernels
+from kdepjax._numerics.arithmetic import nan_unless
+from kdepjax._numerics.batching import batched_map
+from kdepjax._numerics.pytree import Pytree
+from kdepjax.kernels import Kernel
+from kdepjax.kernels._base import fit_kernel
+from kdepjax.kernels._defaults import resolve_kernel
+from kdepjax.operators import RKHSFunction
+from kdepjax.operators._function import kernel_rows
+
+
+def mean_embedding(
+    x: Data, *, kernel: Kernel | None, weights: Data = None, nan_policy: NanPolicy = "raise"
+) -> RKHSFunction:
+    """The kernel mean Σ_i weights_i · k(·, x_i).
+
+    Args:
+        x: shape (n,) or (n, ...).
+        kernel: an unset bandwidth is fitted to x. To compare embeddings, give them one fitted kernel.
+        weights: shape (n,), used as they are. By default 1/n each.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> share = kd.mean_embedding(["a", "b", "a", "a"], kernel=kd.kernels.Delta())
+        >>> print(share(["a", "b", "c", "a"]))
+        [0.75 0.25 0.   0.75]
+    """
+    arguments = {"x": x} if weights is None else {"x": x, "weights": weights}
+    (sample, *given), names, _ = read_paired(arguments, minimum=1, nan_policy=nan_policy)
+    if given and (given[0].width != 1 or given[0].label_columns):
+        raise ValueError(f"weights must be one number per row, of shape {(len(sample),)}")
+    kernel = resolve_kernel("kernel", kernel, [sample], names[0])
+    return _embed(kernel, sample, given[0].parts[0][:, 0] if given else None)._replace(_column_names=names[0])
+
+
+def mmd_witness(x: Data, y: Data, *, kernel: Kernel | None = None, nan_policy: NanPolicy = "raise") -> RKHSFunction:
+    """f = mean_i k(·, x_i) − mean_j k(·, y_j): positive where x has more mass. Its squared norm is the biased MMD².
+
+    The arguments are those of `mmd2`, with x and y of shapes (m, ...) and (n, ...).
+
+    Example:
+        >>> import kdepjax as kd
+        >>> witness = kd.mmd_witness([0.0, 0.1, 0.2], [2.0, 2.1])
+        >>> print(witness([0.0, 2.0]) > 0)
+        [ True False]
+    """
+    kernel, data = read_two_samples(x, y, kernel, nan_policy)
+    return _mmd_witness(kernel, data.samples)._replace(_column_names=data.column_names[0])
+
+
+class HSICWitness(Pytree):
+    """What `hsic_witness` returns: call it on paired points. `kernel_x` and `kernel_y` are the fitted kernels."""
+
+    def __init__(self, mean_x: RKHSFunction, mean_y: RKHSFunction) -> None:
+        self._mean_x = mean_x
+        self._mean_y = mean_y
+
+    @property
+    def kernel_x(self) -> Kernel:
+        return self._mean_x.kernel
+
+    @property
+    def kernel_y(self) -> Kernel:
+        return self._mean_y.kernel
+
+    def __call__(self, x_points: Data, y_points: Data) -> Array:
+        x, y = self._mean_x._read("x_points", x_points), self._mean_y._read("y_points", y_points)
+        if len(x) != len(y):
+            raise ValueError(f"the points are pairs, but have shapes {x.values.shape} and {y.values.shape}")
+        return _evaluate_hsic_witness(self, x, y)
+
+    def __repr__(self) -> str:
+        return f"HSICWitness(kernel_x={self.kernel_x!r}, kernel_y={self.kernel_y!r})"
+
+
+def hsic_witness(
+    x: Data,
+    y: Data,
+    *,
+    kernel_x: Kernel | None = None,
+    kernel_y: Kernel | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> HSICWitness:
+    """f(a, b) = mean_i[k(x_i, a) l(y_i, b)] − mean_i k(x_i, a) · mean_i l(y_i, b).
+
+    It is positive at pairs that are more common than under independence. The arguments are those of `hsic`. The result
+    takes x and y points with m rows each, and returns shape (m,).
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> x = np.linspace(-1, 1, 50)
+        >>> print(kd.hsic_witness(x, x)([1.0, 1.0], [1.0, -1.0]) > 0)
+        [ True False]
+    """
+    kernels, data = read_with_kernels({"x": x, "y": y}, (kernel_x, kernel_y), "biased", nan_policy)
+    means = zip(kernels, data.samples, data.column_names, strict=True)
+    return HSICWitness(*(_embed(k, sample, None)._replace(_column_names=names) for k, sample, names in means))
+
+
+@jax.jit
+def _embed(kernel: Kernel, sample: Sample, weights: Array | None) -> RKHSFunction:
+    weights = jnp.full(len(sample), 1 / len(sample), sample.dtype) if weights is None else weights
+    return RKHSFunction(fit_kernel(kernel, sample), sample, nan_unless(sample.is_finite(), weights))
+
+
+@jax.jit
+def _mmd_witness(kernel: Kernel, samples: list[Sample]) -> RKHSFunction:
+    x, y = samples
+    weights = jnp.concatenate([jnp.full(len(x), 1 / len(x), x.dtype), jnp.full(len(y), -1 / len(y), x.dtype)])
+    return _embed(kernel, stack_samples(samples), weights)
+
+
+@jax.jit
+def _evaluate_hsic_witness(witness: HSICWitness, x: Sample, y: Sample) -> Array:
+    f, g = witness._mean_x, witness._mean_y
+    row_x, row_y = kernel_rows(f.kernel, f._sample, x), kernel_rows(g.kernel, g._sample, y)
+
+    def covariance(point: Array) -> Array:
+        a, b = row_x(point), row_y(point)
+        return jnp.mean((a - jnp.sum(f.weights * a)) * (b - jnp.sum(g.weights * b)))
+
+    return batched_map(covariance, jnp.arange(len(x)), item_size=2 * len(f._sample))

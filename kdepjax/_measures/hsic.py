@@ -1,0 +1,82 @@
+"""The Hilbert-Schmidt independence criterion and its normalised form."""
+
+from functools import partial
+from typing import Any
+
+import jax
+from jax import Array
+
+from kdepjax._gram.centred import Estimator, centre, correlation, inner
+from kdepjax._inputs.reading import NanPolicy
+from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.variable import Data
+from kdepjax._measures.arguments import fitted_grams, read_with_kernels
+from kdepjax.kernels import Kernel
+
+
+def hsic(
+    x: Data,
+    y: Data,
+    *,
+    kernel_x: Kernel | None = None,
+    kernel_y: Kernel | None = None,
+    estimator: Estimator = "biased",
+    mask: Any = None,
+    nan_policy: NanPolicy = "raise",
+) -> Array:
+    """HSIC = tr(HKH · HLH)/n², for the Gram matrices K of x and L of y, and H = I − 11ᵀ/n.
+
+    Takes O(n²) time and O(n) memory, under `grad` too.
+
+    Args:
+        x, y: paired observations, of shape (n,) or (n, ...).
+        kernel_x, kernel_y: by default Gaussian with the median bandwidth, and Delta for labels.
+        estimator: "biased", or "unbiased", which may be negative and needs 4 rows.
+        mask: booleans of shape (n,), true for the rows to use. It may be traced.
+        nan_policy: "raise", or "omit" to leave out rows with a missing or infinite value.
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> x = np.linspace(-1, 1, 100)
+        >>> print(f"{kd.hsic(x, x**2):.4f}")
+        0.0316
+    """
+    kernels, data = read_with_kernels({"x": x, "y": y}, (kernel_x, kernel_y), estimator, nan_policy, mask)
+    return compiled_hsic(kernels, data.samples, data.masks[0], estimator)
+
+
+def cka(
+    x: Data,
+    y: Data,
+    *,
+    kernel_x: Kernel | None = None,
+    kernel_y: Kernel | None = None,
+    estimator: Estimator = "unbiased",
+    mask: Any = None,
+    nan_policy: NanPolicy = "raise",
+) -> Array:
+    """Centred kernel alignment, HSIC(x, y) / √(HSIC(x, x) · HSIC(y, y)); 0 if x or y is constant.
+
+    The arguments are those of `hsic`, with x and y of shape (n,) or (n, ...). The default estimator is the unbiased
+    one, because the biased one is near 1 for independent variables with many columns.
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> x = np.linspace(-1, 1, 100)
+        >>> print(f"{kd.cka(x, 5 - 3 * x):.3f}")
+        1.000
+    """
+    kernels, data = read_with_kernels({"x": x, "y": y}, (kernel_x, kernel_y), estimator, nan_policy, mask)
+    return _cka(kernels, data.samples, data.masks[0], estimator)
+
+
+@partial(jax.jit, static_argnames=("estimator", "factor"))
+def compiled_hsic(
+    kernels: list[Kernel], samples: list[Sample], mask: Array | None, estimator: Estimator, factor: float = 1.0
+) -> Array:
+    return factor * inner(*(centre(gram, estimator) for gram in fitted_grams(kernels, samples, mask)))
+
+
+@partial(jax.jit, static_argnames="estimator")
+def _cka(kernels: list[Kernel], samples: list[Sample], mask: Array | None, estimator: Estimator) -> Array:
+    return correlation(*(centre(gram, estimator) for gram in fitted_grams(kernels, samples, mask)))

@@ -1,0 +1,120 @@
+"""The maximum mean discrepancy, as HSIC between the pooled rows and the sample that each came from."""
+
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kdepjax._gram.centred import Estimator, centre, inner
+from kdepjax._gram.matrix import Gram
+from kdepjax._inputs.options import Key, as_key, check_choice
+from kdepjax._inputs.reading import NanPolicy
+from kdepjax._inputs.sample import Sample, stack_samples
+from kdepjax._inputs.variable import Data
+from kdepjax._measures.arguments import drop_masked, read_two_samples
+from kdepjax._numerics.arithmetic import nan_unless
+from kdepjax._numerics.orders import kept_first, nth_key, random_order
+from kdepjax._numerics.pairs import Matched
+from kdepjax.kernels import Kernel, Linear
+from kdepjax.kernels._base import fit_kernel
+
+MMDEstimator = Literal["biased", "unbiased", "linear"]
+
+
+def mmd2(
+    x: Data,
+    y: Data,
+    *,
+    kernel: Kernel | None = None,
+    estimator: MMDEstimator = "biased",
+    key: Key | None = None,
+    mask_x: Any = None,
+    mask_y: Any = None,
+    nan_policy: NanPolicy = "raise",
+) -> Array:
+    """MMD² = mean K_xx + mean K_yy − 2 mean K_xy: the squared distance between two samples' kernel means.
+
+    Args:
+        x, y: two samples, of shapes (m, ...) and (n, ...).
+        kernel: by default Gaussian with the pooled rows' median bandwidth, and Delta for labels.
+        estimator: "biased"; "unbiased", which leaves out the diagonals of K_xx and K_yy and may be negative; or
+            "linear", the mean of k(x₁, x₂) + k(y₁, y₂) − k(x₁, y₂) − k(x₂, y₁) over consecutive pairs of rows,
+            which takes O(n) time and uses min(m, n) rows of each sample.
+        key: shuffles the rows before the linear estimator pairs them. Pass one unless they are in random order.
+        mask_x, mask_y: booleans of shapes (m,) and (n,), true for the rows to use. They may be traced.
+        nan_policy: "raise", or "omit" to leave out rows with a missing or infinite value.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> print(f"{kd.mmd2([0.0, 2.0], [3.0, 4.0, 5.0], kernel=kd.kernels.Linear()):.2f}")
+        9.00
+    """
+    check_choice("estimator", estimator, ("biased", "unbiased", "linear"))
+    kernel, data = read_two_samples(x, y, kernel, nan_policy, (mask_x, mask_y))
+    if estimator == "linear":
+        return _linear_mmd2(kernel, data.samples, data.masks, as_key(key))
+    return compiled_mmd2(kernel, data.samples, data.masks, estimator)
+
+
+def pool(samples: list[Sample], masks: list[Any]) -> tuple[Sample, Sample, Array | None]:
+    """The pooled rows, 1 for those from x and 0 for those from y, and their count if any are masked."""
+    pooled = stack_samples(samples)
+    from_x = Sample.of((jnp.arange(len(pooled)) < len(samples[0])).astype(pooled.dtype))
+    mask = None if all(mask is None for mask in masks) else jnp.concatenate(list(map(_mask_or_all, samples, masks)))
+    (pooled, from_x), count = drop_masked([pooled, from_x], mask)
+    return pooled, from_x, count
+
+
+def membership_gram(from_x: Sample, count: Array | None, estimator: Estimator) -> Gram:
+    """The matrix whose HSIC with the pooled rows' Gram matrix is MMD²."""
+    gram = Gram.of(Linear(), from_x, count)
+    total, m = gram.rows.size(from_x.dtype), jnp.sum(gram.rows.used(from_x.values[:, 0]))
+    n = total - m
+    if estimator == "biased":
+        factor = (total / m * total / n) ** 2
+    else:
+        factor = total / m * (total - 1) / (m - 1) * (total - 2) / n * (total - 3) / (n - 1)
+    return gram.times(nan_unless(jnp.minimum(m, n) >= 2, factor))
+
+
+@partial(jax.jit, static_argnames=("estimator", "factor"))
+def compiled_mmd2(
+    kernel: Kernel, samples: list[Sample], masks: list[Any], estimator: Estimator, factor: float = 1.0
+) -> Array:
+    pooled, from_x, count = pool(samples, masks)
+    grams = Gram.of(fit_kernel(kernel, pooled, count), pooled, count), membership_gram(from_x, count, estimator)
+    return factor * inner(*(centre(gram.stored(), estimator) for gram in grams))
+
+
+def linear_terms(gram: Gram, x_rows: Array, y_rows: Array) -> Array:
+    """h for each two consecutive `x_rows` and `y_rows` of the pooled matrix."""
+    end = min(len(x_rows), len(y_rows)) // 2 * 2
+    x1, x2, y1, y2 = x_rows[:end:2], x_rows[1:end:2], y_rows[:end:2], y_rows[1:end:2]
+    k = gram.entries
+    return gram.scale * ((k(Matched(x1, x2)) + k(Matched(y1, y2))) - (k(Matched(x1, y2)) + k(Matched(x2, y1))))
+
+
+def shuffled_rows(samples: list[Sample], key: Array | None) -> list[Array]:
+    if key is None:
+        return [jnp.arange(len(sample)) for sample in samples]
+    return [random_order(nth_key(key, -1 - index), len(sample)) for index, sample in enumerate(samples)]
+
+
+@jax.jit
+def _linear_mmd2(kernel: Kernel, samples: list[Sample], masks: list[Any], key: Array | None) -> Array:
+    pooled, _, count = pool(samples, masks)
+    gram = Gram.of(fit_kernel(kernel, pooled, count), pooled, count)
+    x_rows, y_rows = shuffled_rows(samples, key)
+    if count is None:
+        return jnp.mean(linear_terms(gram, x_rows, len(x_rows) + y_rows))
+    # The used rows now stand first in the pool: m from x, then those from y.
+    m = jnp.sum(_mask_or_all(samples[0], masks[0]), dtype=jnp.int32)
+    x_rows, y_rows = x_rows[kept_first(x_rows < m)], y_rows[kept_first(y_rows < count - m)]
+    terms = linear_terms(gram, x_rows, m + y_rows)
+    return jnp.mean(terms, where=jnp.arange(len(terms)) < jnp.minimum(m, count - m) // 2)
+
+
+def _mask_or_all(sample: Sample, mask: Array | None) -> Array:
+    return jnp.ones(len(sample), bool) if mask is None else mask

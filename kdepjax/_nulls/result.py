@@ -1,0 +1,79 @@
+"""What every test returns."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from kdepjax._inputs.options import as_probability
+from kdepjax._nulls.laws import Law, Resampled, Verdict
+from kdepjax._numerics.pytree import Pytree
+from kdepjax.kernels._base import describe
+
+INDEPENDENT = "x and y are independent"
+SAME_DISTRIBUTION = "the samples have the same distribution"
+
+
+class TestResult(Pytree):
+    """The outcome of a test, as a pytree. Under `vmap` its arrays gain a leading axis.
+
+    Attributes:
+        statistic: the observed value; large ones speak against the null hypothesis.
+        pvalue: NaN if traced data was not finite.
+        n_used: the number of rows tested, over all samples.
+        kernels: a tuple of the kernels as used, bandwidths filled in: (x's, y's), or one for pooled samples.
+        method: the statistic and its null distribution, in words.
+        null_hypothesis: in words.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> result = kd.hsic_test(range(50), range(50), key=0)
+        >>> print(f"{result.pvalue:.3f}", result.n_resamples, result.statistic > result.critical_value(0.05))
+        0.001 999 True
+    """
+
+    __test__ = False  # not for pytest to collect
+
+    def __init__(
+        self, verdict: Verdict, *, method: str, null_hypothesis: str, n_used: int, kernels: tuple[Any, ...] = ()
+    ) -> None:
+        self.statistic, self.pvalue, self._law = verdict
+        self.method = method
+        self.null_hypothesis = null_hypothesis
+        self.n_used = n_used
+        self.kernels = kernels
+
+    @property
+    def null_distribution(self) -> Array | None:
+        """The resampled statistics, of shape (n_resamples,); None for a null in closed form."""
+        return self._law.values if isinstance(self._law, Resampled) else None
+
+    @property
+    def n_resamples(self) -> int:
+        """How many resamples were drawn, which may exceed the number asked for; 0 for a null in closed form."""
+        return 0 if self.null_distribution is None else self.null_distribution.shape[-1]
+
+    def critical_value(self, alpha: ArrayLike = 0.05) -> Array:
+        """The test rejects at level alpha if the statistic exceeds this. Infinite if resamples are too few for that."""
+        return _critical_value(self._law, self.pvalue, jnp.asarray(as_probability("alpha", alpha), self.pvalue.dtype))
+
+    def _details(self) -> dict[str, Any]:
+        return {"statistic": self.statistic, "pvalue": self.pvalue}
+
+    def __repr__(self) -> str:
+        resamples = f", {self.n_resamples} resamples" if np.ndim(self.null_distribution) else ""
+        details = {"null hypothesis": self.null_hypothesis} | {k: describe(v) for k, v in self._details().items()}
+        lines = (f"  {name + ':':<17}{text}" for name, text in details.items())
+        return "\n".join([f"{self.method} ({self.n_used} rows{resamples})", *lines])
+
+
+@jax.jit
+def _critical_value(law: Law, pvalue: Array, alpha: Array) -> Array:
+    if pvalue.ndim:
+        return jax.vmap(_critical_value, (0, 0, None))(law, pvalue, alpha)
+    if alpha.ndim:
+        return jax.vmap(_critical_value, (None, None, 0))(law, pvalue, alpha)
+    return jnp.where(jnp.isnan(pvalue), jnp.nan, law.critical_value(alpha))

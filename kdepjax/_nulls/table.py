@@ -1,0 +1,68 @@
+"""The null distributions of HSIC, and what each allows."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+from kdepjax._gram.centred import FEWEST_ROWS
+from kdepjax._inputs.options import as_count, as_key, check_choice
+from kdepjax._nulls.asymptotic import gamma_null, saddlepoint_null, spectral_null
+from kdepjax._nulls.laws import Verdict
+from kdepjax._nulls.problem import Problem
+from kdepjax._nulls.resampling import bootstrap_null, permutation_null
+
+NullName = Literal["permutation", "bootstrap", "gamma", "spectral", "saddlepoint"]
+DENSE_ROWS = 8000  # the most for which an n × n matrix is factorised
+
+
+class Null(NamedTuple):
+    run: Callable[[Problem, Any, int], Verdict]
+    draws: bool = False  # needs a key
+    takes_groups: bool = False
+    fewest_rows: int = 2
+    dense: bool = False
+
+
+NULLS = {
+    "permutation": Null(permutation_null, draws=True, takes_groups=True),
+    "bootstrap": Null(bootstrap_null, draws=True),
+    "gamma": Null(gamma_null, fewest_rows=6),
+    "spectral": Null(spectral_null, draws=True, dense=True),
+    "saddlepoint": Null(saddlepoint_null, dense=True),
+}
+
+
+class Calibration(NamedTuple):
+    """A test's static options."""
+
+    null: str
+    estimator: Any
+    n_resamples: int
+
+    @classmethod
+    def checked(cls, null: str, estimator: str, n_resamples: int, has_groups: bool) -> "Calibration":
+        check_choice("estimator", estimator, FEWEST_ROWS)
+        check_choice("null", null, NULLS)
+        if has_groups and not NULLS[null].takes_groups:
+            raise ValueError(f"groups= restricts permutations, so it needs null='permutation', not {null!r}")
+        n_resamples = as_count("n_resamples", n_resamples)
+        return cls(null, estimator, n_resamples if NULLS[null].draws else 0)
+
+    def key(self, key: Any) -> Any:
+        key = as_key(key, f"null={self.null!r}" if NULLS[self.null].draws else None)
+        return key if NULLS[self.null].draws else None
+
+    def check_rows(self, n: int) -> None:
+        null = NULLS[self.null]
+        if n < null.fewest_rows:
+            raise ValueError(f"null={self.null!r} needs at least {null.fewest_rows} rows, got {n}")
+        if null.dense and n > DENSE_ROWS:
+            raise ValueError(
+                f"null={self.null!r} factorises n × n matrices, up to a limit of {DENSE_ROWS} rows; got {n}. "
+                "The 'permutation' and 'gamma' nulls take any n."
+            )
+
+    def run(self, problem: Problem, key: Any) -> Verdict:
+        return NULLS[self.null].run(problem, key, self.n_resamples)
+
+    def describe(self, statistic: str) -> str:
+        return f"{statistic} test, {self.estimator} estimator, {self.null} null"

@@ -1,0 +1,118 @@
+"""A weighted sum of kernel functions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from kdepjax._inputs.options import is_concrete
+from kdepjax._inputs.reading import Names, read_points
+from kdepjax._inputs.sample import Sample, stack_samples
+from kdepjax._inputs.variable import Data
+from kdepjax._numerics.arithmetic import cast_floats, einsum, nan_unless, safe_sqrt
+from kdepjax._numerics.batching import batched_map
+from kdepjax._numerics.pairs import Tile
+from kdepjax._numerics.pytree import Pytree
+from kdepjax.kernels._base import Kernel
+
+
+class RKHSFunction(Pytree):
+    """f = Σ_i weights_i · k(·, x_i), as `mean_embedding` and `mmd_witness` return it.
+
+    `f(points)` has shape (len(points),). `f + g`, `f - g`, `c * f`, `f.inner(g)` and `f.norm()` need one `f.kernel`.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> f = kd.mean_embedding([1.0, 3.0], kernel=kd.kernels.Linear())
+        >>> print((2 * f)([1.0, 10.0]), f.norm())
+        [ 4. 40.] 2.0
+    """
+
+    __array_ufunc__ = None  # makes NumPy leave `number * f` to __rmul__
+
+    def __init__(self, kernel: Kernel, sample: Sample, weights: Array, column_names: Names = None) -> None:
+        self.kernel = kernel
+        self.weights = weights
+        self._sample = sample
+        self._column_names = column_names
+
+    def __call__(self, points: Data) -> Array:
+        return _evaluate(self.kernel, self._sample, self.weights, self._read("points", points))
+
+    def __add__(self, other: "RKHSFunction") -> "RKHSFunction":
+        if not isinstance(other, RKHSFunction):
+            return NotImplemented
+        weights = nan_unless(self._shares_space(other), jnp.concatenate([self.weights, other.weights]))
+        return self._replace(_sample=stack_samples([self._sample, self._rows_of(other)]), weights=weights)
+
+    def __sub__(self, other: "RKHSFunction") -> "RKHSFunction":
+        return self + -other
+
+    def __neg__(self) -> "RKHSFunction":
+        return self._replace(weights=-self.weights)
+
+    def __mul__(self, factor: ArrayLike) -> "RKHSFunction":
+        if isinstance(factor, RKHSFunction) or np.ndim(factor):
+            raise TypeError("an RKHS function can only be multiplied by one number")
+        return self._replace(weights=self.weights * jnp.asarray(factor, self.weights.dtype))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> "RKHSFunction":
+        return self * (1 / divisor)
+
+    def inner(self, other: "RKHSFunction") -> Array:
+        """⟨f, g⟩ = Σ_ij f.weights_i · g.weights_j · k(x_i, y_j)."""
+        shares_space = self._shares_space(other)
+        values = _evaluate(self.kernel, self._sample, self.weights, self._rows_of(other))
+        return nan_unless(shares_space, einsum("i,i->", values, other.weights.astype(values.dtype)))
+
+    def norm(self) -> Array:
+        """√⟨f, f⟩."""
+        return safe_sqrt(self.inner(self))
+
+    def __repr__(self) -> str:
+        return f"RKHSFunction(kernel={self.kernel!r}, {np.shape(self.weights)[-1]} terms)"
+
+    def _read(self, name: str, points: Data) -> Sample:
+        sample = read_points(name, points, self._sample, self._column_names)
+        self.kernel._checked([sample], self._column_names)
+        return sample
+
+    def _rows_of(self, other: "RKHSFunction") -> Sample:
+        mine, theirs = self._column_names, other._column_names
+        if mine and theirs and mine != theirs and set(mine) == set(theirs):
+            return self._read("the other function's data", other._sample.columns([theirs.index(n) for n in mine]))
+        return self._read("the other function's data", other._sample)
+
+    def _shares_space(self, other: "RKHSFunction") -> Any:
+        """Raises if the kernels are known to differ. If that depends on traced values, returns the condition."""
+        (mine, structure), (theirs, other_structure) = map(jax.tree.flatten, (self.kernel, other.kernel))
+        same: Any = structure == other_structure and list(map(np.shape, mine)) == list(map(np.shape, theirs))
+        for a, b in zip(mine, theirs, strict=True) if same else ():
+            library = np if is_concrete(a) and is_concrete(b) else jnp
+            same = same & library.allclose(a, b, rtol=1e-6, atol=1e-6, equal_nan=True)
+        if is_concrete(same) and not same:
+            raise ValueError(
+                f"the functions have different kernels, {self.kernel!r} and {other.kernel!r}. "
+                "Fit one kernel first, as in kernel.fit(pooled_rows), and use it for both."
+            )
+        return same
+
+
+def kernel_rows(kernel: Kernel, sample: Sample, points: Sample) -> Callable[[Array], Array]:
+    """The function from j to the vector k(points_j, sample_i) over i."""
+    both, n = stack_samples([sample, points]), len(sample)
+    entries = cast_floats(kernel, both.dtype)._entries(both, for_centring=False)
+    finite = jnp.all(jnp.isfinite(points.parts[0]), axis=1)
+    return lambda j: nan_unless(finite[j], entries(Tile(n + j[None], slice(n)))[0])
+
+
+@jax.jit
+def _evaluate(kernel: Kernel, sample: Sample, weights: Array, points: Sample) -> Array:
+    row = kernel_rows(kernel, sample, points)
+    return batched_map(lambda j: einsum("i,i->", row(j), weights), jnp.arange(len(points)), item_size=len(sample))
