@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kdepjax._inputs.sample import Sample
-from kdepjax._numerics.arithmetic import nan_unless
+from kdepjax._numerics.arithmetic import nan_unless, sum_by_layers
 from kdepjax._numerics.diagonals import sum_over_diagonals
 from kdepjax._numerics.pairs import Entries, Matched, Pairs, Tile
 from kdepjax.kernels._base import Kernel
@@ -35,7 +35,7 @@ class Rows:
 
     def off_diagonal_sum(self, entries: Entries) -> Array:
         """Σ_{i≠j} M_ij."""
-        return self._sweep(entries, lambda block: block.sum(), lambda _, block: 2 * block.sum())
+        return self._sweep(entries, jnp.sum, lambda _, block: 2 * sum_by_layers(block))
 
     def off_diagonal_row_sums(self, entries: Entries) -> Array:
         """Σ_{j≠i} M_ij for each i."""

@@ -1,5 +1,6 @@
 """Elementary operations with safe gradients and full precision. All of them let NaN through."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,11 +9,17 @@ from jax import Array
 from jax.typing import ArrayLike
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
 def safe_power(base: Array, exponent: float) -> Array:
     """base**exponent, with value and gradient 0 where base ≤ 0."""
-    vanishes = base <= 0
-    base = jnp.where(vanishes, 1, base)
-    return jnp.where(vanishes, 0, jnp.sqrt(base) if exponent == 0.5 else base if exponent == 1 else base**exponent)
+    base = jnp.maximum(base, 0)
+    return jnp.sqrt(base) if exponent == 0.5 else base if exponent == 1 else base**exponent
+
+
+@safe_power.defjvp
+def _safe_power_jvp(exponent: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    power = safe_power(primals[0], exponent)
+    return power, tangents[0] * (exponent * power / positive_or_one(primals[0]))
 
 
 def safe_sqrt(value: Array) -> Array:
@@ -50,11 +57,29 @@ def cast_floats(tree: Any, dtype: Any) -> Any:
     return jax.tree.map(cast, tree)
 
 
+@jax.custom_jvp
+def sum_of_squares(values: Array) -> Array:
+    """Over the first axis. XLA hands a plain sum to a library and stores it; this one stays fused with its use."""
+    return jax.lax.reduce(values**2, jnp.zeros((), values.dtype), lambda a, b: jnp.abs(a) + b, (0,))
+
+
+sum_of_squares.defjvps(lambda change, _, values: 2 * jnp.sum(values * change, axis=0))
+
+
+def sum_by_layers(values: Array) -> Array:
+    """`values.sum()`, several times faster on CPU: XLA vectorises a sum over a short first axis, and no other."""
+    return jax.lax.optimization_barrier(values.sum(axis=0, dtype=values.dtype)).sum(dtype=values.dtype)
+
+
+@jax.custom_jvp
 def exp_minus(exponent: Array, one: Array) -> Array:
-    """exp(exponent), less 1 without cancellation if `one` is true. The exponent is at most 0."""
+    """exp(exponent) − one without cancellation, where `one` is 0 or 1 and the exponent is at most 0."""
     if exponent.dtype != jnp.float32:
-        return jnp.where(one, jnp.expm1(exponent), jnp.exp(exponent))
+        return jnp.where(one == 1, jnp.expm1(exponent), jnp.exp(exponent))
     # Five Taylor terms near 0 cost half of what XLA's expm1 does, in the innermost loop of every test.
-    t = jnp.maximum(exponent, -1 / 8)
+    t = exponent
     series = t * (1 + t * (1 / 2 + t * (1 / 6 + t * (1 / 24 + t / 120))))
-    return jnp.where(exponent > jnp.where(one, -1 / 8, 1), series, jnp.exp(exponent) - one.astype(exponent.dtype))
+    return jnp.where(t > 1 - 9 / 8 * one, series, jnp.exp(t) - one)
+
+
+exp_minus.defjvps(lambda change, value, _, one: change * (value + one), None)

@@ -7,14 +7,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kdepjax._numerics.arithmetic import einsum
 from kdepjax._numerics.batching import sum_over
 from kdepjax._numerics.pairs import Pairs
 
-_ONE_BLOCK_ELEMENTS = 2_200_000  # a matrix this small is evaluated once and kept; a larger one is streamed
-_BLOCK_ELEMENTS = 2**19
+_BLOCK_ELEMENTS = 2**19  # about a core's cache
 _FEWEST_DIAGONALS = 64
 _BAND_TILE = 256
 
@@ -39,20 +39,24 @@ class Diagonals(Pairs):
         fine = math.isqrt(count - 1) + 1
         return cls(n, 1, -(-count // fine), fine)
 
-    def offsets(self) -> Array:
-        return self.first + jnp.arange(self.coarse * self.fine, dtype=jnp.int32).reshape(self.coarse, self.fine, 1)
+    def offsets(self) -> Any:
+        """Shape (coarse, fine, 1). A NumPy array in a static block, which spares XLA from compiling its arithmetic."""
+        return self.first + np.arange(self.coarse * self.fine, dtype=np.int32).reshape(self.coarse, self.fine, 1)
 
     def counted_once(self, block: Array) -> Array:
         """Halves diagonal n/2, which holds its pairs twice, and clears later ones, which repeat earlier ones."""
-        return block * (jnp.clip(self.n + 1 - 2 * self.offsets(), 0, 2).astype(block.dtype) / 2)
+        return block * ((self.n + 1 - 2 * self.offsets()).clip(0, 2).astype(block.dtype) / 2)
 
     def row_sums(self, block: Array) -> Array:
         """Adds each entry to both of its rows: shape (n,)."""
-        sums = jnp.concatenate([block.sum(axis=0), block.sum(axis=1)])
-        return jax.vmap(_rotate)(sums, -jnp.concatenate(self._shifts())).sum(axis=0)
+        # Both sums as one matrix product: XLA would fuse plain ones with the kernel, into a scalar loop.
+        selector = np.vstack([np.tile(np.eye(self.fine), self.coarse), np.eye(self.coarse).repeat(self.fine, axis=1)])
+        sums = einsum("sd,dn->sn", jnp.asarray(selector, block.dtype), block.reshape(-1, self.n))
+        sides = zip(jnp.split(sums, [self.fine]), self._shifts(), strict=True)
+        return jnp.add(*(jax.vmap(_rotate)(side, -shifts % self.n).sum(axis=0) for side, shifts in sides))
 
-    def _shifts(self) -> tuple[Array, Array]:
-        return -jnp.arange(self.fine, dtype=jnp.int32), self.offsets()[:, 0, 0]
+    def _shifts(self) -> tuple[Any, Any]:
+        return -np.arange(self.fine, dtype=np.int32) % self.n, self.offsets()[:, 0, 0] % self.n
 
     def _ends(self, columns: Array) -> tuple[Array, Array]:
         left, right = (jax.vmap(_rotate, (None, 0), out_axes=-2)(columns, shifts) for shifts in self._shifts())
@@ -74,7 +78,7 @@ def sum_over_diagonals(function: Callable[[Diagonals], Any], n: int) -> Any:
     """The sum of `function` over blocks that together hold diagonals 1 … n/2, in O(n) memory."""
     n_diagonals = max(n // 2, 1)
     most = max(_BLOCK_ELEMENTS // n, _FEWEST_DIAGONALS)
-    n_steps = 1 if n * n_diagonals <= _ONE_BLOCK_ELEMENTS else -(-n_diagonals // most)
+    n_steps = -(-n_diagonals // most)
     block = Diagonals.at_least(-(-n_diagonals // n_steps), n)
     count = block.coarse * block.fine
     return sum_over(
@@ -83,6 +87,6 @@ def sum_over_diagonals(function: Callable[[Diagonals], Any], n: int) -> Any:
 
 
 def _rotate(values: Array, shift: Array) -> Array:
-    """values[..., (i + shift) % n], as one contiguous slice."""
-    n = values.shape[-1]
-    return jax.lax.dynamic_slice_in_dim(jnp.concatenate([values, values], axis=-1), shift % n, n, axis=-1)
+    """values[..., (i + shift) % n] for a shift in range(n), as one contiguous slice."""
+    twice = jnp.concatenate([values, values], axis=-1)
+    return jax.lax.dynamic_slice_in_dim(twice, shift, values.shape[-1], axis=-1, allow_negative_indices=False)

@@ -2,7 +2,10 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+
+from kdepjax._numerics.arithmetic import sum_by_layers
 
 
 @jax.custom_jvp
@@ -13,20 +16,22 @@ def middle_positives(values: Array) -> Array:
     """
     n_bits = 8 * values.dtype.itemsize
     integer = jnp.dtype(f"int{n_bits}")
-    bits = jax.lax.bitcast_convert_type(jnp.where(values > 0, values, 0).ravel(), integer)
+    bits = jax.lax.bitcast_convert_type(values, integer)
 
-    def count_from(threshold: Array) -> Array:
-        return jnp.sum(bits >= threshold, dtype=integer)
+    def count_from(threshold: Array | int) -> Array:
+        return sum_by_layers((bits >= threshold).astype(integer))
 
-    n_positive = count_from(jnp.ones((), integer))
+    n_positive, zero = count_from(1), jnp.zeros((), integer)
 
-    def try_bit(step: Array, found: Array) -> Array:
-        candidate = found | (1 << (n_bits - 2 - step)).astype(integer)
-        return jnp.where(count_from(candidate) > n_positive // 2, candidate, found)
+    def try_bit(state: tuple[Array, Array], bit: Array) -> tuple[tuple[Array, Array], None]:
+        found, n_above = state
+        count = count_from(found + bit)
+        fits = 2 * count > n_positive
+        return (jnp.where(fits, found + bit, found), jnp.where(fits, n_above, count)), None
 
-    lower = jax.lax.fori_loop(0, n_bits - 1, try_bit, jnp.zeros((), integer))
-    following = jnp.min(jnp.where(bits > lower, bits, jnp.iinfo(integer).max))
-    upper = jnp.where((n_positive > 0) & (2 * count_from(lower + 1) == n_positive), following, lower)
+    (lower, n_above), _ = jax.lax.scan(try_bit, (zero, zero), 1 << np.arange(n_bits - 2, -1, -1, dtype=integer))
+    following = jnp.where(bits > lower, bits, jnp.iinfo(integer).max).min(axis=0).min()
+    upper = jnp.where((n_positive > 0) & (2 * n_above == n_positive), following, lower)
     return jax.lax.bitcast_convert_type(jnp.stack([lower, upper]), values.dtype)
 
 

@@ -24,10 +24,11 @@ def nth_key(key: Array, index: Array | int) -> Array:
 
 def random_order(key: Array, n: int, groups: Array | None = None) -> Array:
     """A uniform permutation of range(n) that keeps each row among those with an equal row of `groups`, (n, k)."""
-    order = jax.random.permutation(key, jnp.arange(n, dtype=jnp.int32))
-    if groups is None:
-        return order
-    return order.at[jnp.lexsort(groups.T)].set(order[jnp.lexsort(groups[order].T)])
+    # One sort by 64 random bits. jax.random.permutation sorts repeatedly, and takes three times as long to compile.
+    draws = list(jax.random.bits(key, (2, n), jnp.uint32))
+    rows, labels = jnp.arange(n, dtype=jnp.int32), [] if groups is None else list(groups.T)
+    order = jax.lax.sort([*labels, *draws, rows], num_keys=len(labels) + 2, is_stable=False)[-1]
+    return rows.at[jax.lax.sort([*labels, rows], num_keys=len(labels))[-1]].set(order) if labels else order
 
 
 def kept_first(mask: Array) -> Array:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kdepjax._numerics.arithmetic import einsum, epsilon_of
+from kdepjax._numerics.arithmetic import einsum, epsilon_of, sum_of_squares
 from kdepjax._numerics.batching import batched_map
 
 NARROW_WIDTH = 16  # up to this many columns, working pair by pair beats a matrix product
@@ -49,12 +49,14 @@ class Pairs(ABC):
     def squared_distances(self, rows: Array) -> Array:
         """Wide rows must be centred, or their norms swamp their distances."""
         if rows.shape[1] <= NARROW_WIDTH:
-            left, right = self.ends(rows)
-            return jnp.sum((left - right) ** 2, axis=0)
+            return self._squared_differences(rows)
         norms = jnp.add(*self.ends(jnp.sum(rows**2, axis=1)))
         squared = norms - 2 * self.inner_products(rows)
         # Equal rows come out as rounding noise, which a root would magnify.
         return jnp.where(squared <= 16 * epsilon_of(rows) * norms, 0, squared)
+
+    def _squared_differences(self, rows: Array) -> Array:
+        return sum_of_squares(jnp.subtract(*self.ends(rows)))
 
     def _ordered(self, rows: Array) -> Array:
         return rows if self.order is None else rows[self.order]
@@ -83,6 +85,10 @@ class Tile(Pairs):
     def _inner_products(self, rows: Array) -> Array:
         return einsum("id,jd->ij", rows[self.left], rows[self.right])
 
+    def _squared_differences(self, rows: Array) -> Array:
+        rows = self._ordered(rows)
+        return _squared_differences(rows[self.left], rows[self.right])
+
 
 @dataclass(frozen=True)
 class Matched(Pairs):
@@ -96,6 +102,21 @@ class Matched(Pairs):
 
     def _inner_products(self, rows: Array) -> Array:
         return jnp.sum(rows[self.left] * rows[self.right], axis=1)
+
+
+@jax.custom_jvp
+def _squared_differences(left: Array, right: Array) -> Array:
+    return sum_of_squares(left.T[:, :, None] - right.T[:, None, :])
+
+
+@_squared_differences.defjvp
+def _squared_differences_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """2(a − b)·(da − db) by thin matrix products, whose transposes are far cheaper than those of differences."""
+    (a, b), (da, db) = primals, tangents
+    ones_a, ones_b = jnp.ones_like(a[:, :1]), jnp.ones_like(b[:, :1])
+    moved_a = einsum("id,jd->ij", jnp.hstack([da, jnp.sum(a * da, 1, keepdims=True)]), jnp.hstack([-b, ones_b]))
+    moved_b = einsum("id,jd->ij", jnp.hstack([-a, ones_a]), jnp.hstack([db, jnp.sum(b * db, 1, keepdims=True)]))
+    return _squared_differences(a, b), 2 * (moved_a + moved_b)
 
 
 def _pick(columns: Array, index: Any) -> Array:

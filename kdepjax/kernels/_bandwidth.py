@@ -71,8 +71,7 @@ def _spread(column: Array, used: Array) -> Array:
 
 def _middle_of_all_pairs(squared: Entries, n: int, count: Array | None) -> Array:
     pairs = Diagonals.at_least(max(n // 2, 1), n)
-    left, right = pairs.ends(jnp.arange(n, dtype=jnp.int32))
-    once = 2 * pairs.offsets() < n + (left < right).astype(jnp.int32)  # diagonal n/2 holds each of its pairs twice
+    once = 2 * pairs.offsets() < n + (jnp.arange(n) < n // 2).astype(jnp.int32)  # diagonal n/2 holds its pairs twice
     if count is not None:
-        once &= jnp.maximum(left, right) < count
+        once &= jnp.maximum(*pairs.ends(jnp.arange(n))) < count
     return middle_positives(jnp.where(once, squared(pairs.through(jnp.arange(n))), 0))

@@ -61,7 +61,7 @@ class Radial(BlockKernel):
             return lambda pairs: jnp.exp(self._log_profile(squared(pairs)))
         # Floats are dense near 0, so a wide kernel is best held as k − 1 and a narrow one as k.
         from_centre = jnp.sum(scaled_numbers(sample, bandwidth) ** 2, axis=1)
-        is_wide = jnp.mean(from_centre < 1, dtype=sample.dtype) > 0.5
+        is_wide = (jnp.mean(from_centre < 1, dtype=sample.dtype) > 0.5).astype(sample.dtype)
         return lambda pairs: exp_minus(self._log_profile(squared(pairs)), is_wide)
 
 
