@@ -1,0 +1,39 @@
+import jax
+import numpy as np
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains an entry whenever XLA compiles something."""
+    events = []
+
+    def record(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            events.append(duration)
+
+    jax.monitoring.register_event_duration_secs_listener(record)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(record)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_compiled_code():
+    """Each compiled function holds memory maps, of which Linux allows a process only so many."""
+    yield
+    jax.clear_caches()

@@ -1,0 +1,64 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+import kdepjax as kd
+from tests import dense
+from tests.dense import near
+
+
+def covariance(x, y):
+    return ((x - x.mean()) * y).mean()
+
+
+def gap(x, y):
+    return x.mean() - y.mean()
+
+
+@pytest.mark.parametrize(("kind", "statistic"), [("pairings", covariance), ("independent", gap), ("samples", gap)])
+def test_pvalues_match_scipys_enumeration(kind, statistic):
+    x, y = np.array([3.0, 5, 4, 9, 5]), np.array([1.0, 6, 2, 5, 4])
+    exact = stats.permutation_test((x, y), statistic, permutation_type=kind, n_resamples=np.inf, alternative="greater")
+    result = kd.permutation_test(statistic, x, y, key=0, permutation_type=kind, n_resamples=9999)
+    assert result.statistic == near(exact.statistic, rel=1e-5)
+    assert result.pvalue == near(exact.pvalue, abs=4 * np.sqrt(exact.pvalue / 9999))
+
+
+def test_labels_reach_a_measure_as_labels(rng):
+    x, y = rng.normal(size=30), np.repeat(["a", "b", "c"], 10)
+    result = kd.permutation_test(kd.hsic, x, y, key=0, groups=y, n_resamples=19)
+    assert result.statistic == near(dense.hsic(dense.gaussian(x), dense.delta(y)), rel=1e-4)
+    assert result.pvalue == 1  # no permutation within the groups changes y
+
+
+def test_a_nan_statistic_is_not_significant():
+    assert np.isnan(kd.permutation_test(lambda x, y: jnp.log(-x.sum()), [1, 2], [3, 4], key=0).pvalue)
+
+
+def test_a_statistic_must_return_one_number():
+    with pytest.raises(ValueError, match="one number"):
+        kd.permutation_test(jnp.add, [1, 2], [3, 4], key=0)
+
+
+def test_data_that_rounding_would_flatten_gets_a_warning():
+    with pytest.warns(UserWarning, match="centre it first"):
+        kd.permutation_test(covariance, 1.7e9 + np.arange(5.0), np.arange(5.0), key=0)
+
+
+@pytest.mark.parametrize("paired", [True, False])
+def test_the_bootstrap_error_of_a_mean_matches_theory(paired, rng):
+    x, noise = rng.normal(size=(2, 200))
+    y = x + 0.3 * noise
+    interval = kd.bootstrap(gap, x, y, key=0, paired=paired, n_resamples=2000)
+    error = np.sqrt((np.var(x - y) if paired else x.var() + y.var()) / 200)
+    assert interval.standard_error == near(error, rel=4 / np.sqrt(2 * 2000))
+    assert interval.high - interval.low == near(2 * 1.96 * error, rel=0.1)
+
+
+def test_a_statistic_may_close_over_traced_values_and_return_arrays(rng):
+    x = rng.normal(size=(20, 2))
+    interval = jax.jit(lambda factor: kd.bootstrap(lambda x: factor * x.mean(0), x, key=0))(3.0)
+    np.testing.assert_allclose(interval.estimate, 3 * x.mean(0), rtol=1e-4)
+    assert interval.low.shape == (2,)

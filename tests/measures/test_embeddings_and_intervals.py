@@ -1,0 +1,70 @@
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import kdepjax as kd
+from kdepjax.kernels import Exponential, Gaussian, Linear
+from tests import dense
+from tests.dense import near
+
+
+def test_the_mmd_witness_is_the_difference_of_embeddings(rng, float64):
+    x, y, points = rng.normal(size=12), rng.normal(1, size=7), rng.normal(size=5)
+    witness, width = kd.mmd_witness(x, y), dense.median(np.append(x, y))
+    expected = dense.gaussian(points, x, width).mean(1) - dense.gaussian(points, y, width).mean(1)
+    difference = kd.mean_embedding(x, kernel=witness.kernel) - kd.mean_embedding(y, kernel=Gaussian(width))
+    np.testing.assert_allclose(witness(points), expected)
+    np.testing.assert_allclose((np.float64(3) * difference)(points), 3 * expected)
+    assert witness.norm() ** 2 == near(dense.mmd2(dense.gaussian(np.append(x, y)), 12))
+
+
+def test_a_weighted_exponential_embedding_is_the_moment_generating_function():
+    embedding = kd.mean_embedding([0, 1], kernel=Exponential(), weights=[0.7, 0.3])
+    np.testing.assert_allclose(embedding([0.5, 2]), 0.7 + 0.3 * np.exp([0.5, 2]), rtol=1e-6)
+
+
+def test_mixing_kernels_is_an_error_or_under_a_trace_nan():
+    def gap(width):
+        return (kd.mean_embedding([0, 1], kernel=Gaussian(1)) - kd.mean_embedding([2], kernel=Gaussian(width))).norm()
+
+    with pytest.raises(ValueError, match="different kernels"):
+        gap(2.0)
+    assert np.isnan(jax.jit(gap)(2.0))
+    assert jax.jit(gap)(1.0) > 0
+
+
+def test_a_witness_reads_new_tables_as_it_read_its_own():
+    x = pd.DataFrame({"time": 1.7e9 + np.arange(4.0), "kind": list("aabb")})
+    witness = kd.mmd_witness(x, x.assign(kind=list("bbaa")))
+    points = pd.DataFrame({"kind": list("abca"), "time": [1.7e9, 1.7e9, 1.7e9, 1.7e9 + 3]})
+    np.testing.assert_array_equal(np.sign(witness(points)), [1, -1, 0, -1])
+
+
+def test_the_hsic_witness_averages_to_hsic(rng, float64):
+    x, y = rng.normal(size=(2, 10))
+    witness = kd.hsic_witness(x, y)
+    gap = witness(x, y).mean() - witness(np.repeat(x, 10), np.tile(y, 10)).mean()
+    assert gap == near(dense.hsic(dense.gaussian(x), dense.gaussian(y)))
+
+
+def test_standard_errors_match_their_formulas(rng, float64):
+    x, y = rng.normal(size=(2, 30))
+    product = dense.centred(dense.gaussian(x)) * dense.centred(dense.gaussian(y))
+    interval = kd.hsic_interval(x, y, confidence_level=0.9)
+    assert interval.standard_error == near(np.sqrt(4 * product.mean(1).var() / 30))
+    assert interval.high - interval.estimate == near(stats.norm.ppf(0.95) * interval.standard_error)
+    k = dense.gaussian(np.append(x, y[:11]))
+    witness = k[:, :30].mean(1) - k[:, 30:].mean(1)
+    expected = np.sqrt(4 * witness[:30].var() / 30 + 4 * witness[30:].var() / 11)
+    assert kd.mmd2_interval(x, y[:11], estimator="unbiased").standard_error == near(expected)
+
+
+def test_intervals_cover_the_population_value(rng):
+    x, noise = rng.normal(size=(2, 400, 300))
+    hsic = jax.vmap(lambda x, y: kd.hsic_interval(x, y, kernel_x=Linear(), kernel_y=Linear()))(x, x + noise)
+    mmd = jax.vmap(lambda x, y: kd.mmd2_interval(x, y, kernel=Linear()))(x, noise + 1)
+    low, high = stats.binom.interval(0.999, 400, 0.95)
+    for interval in (hsic, mmd):  # the squared covariance, and the squared gap between the means, are 1
+        assert low <= np.sum((interval.low < 1) & (interval.high > 1)) <= high

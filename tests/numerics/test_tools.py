@@ -1,0 +1,55 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from scipy import stats
+
+from kdepjax._numerics.arithmetic import exp_minus
+from kdepjax._numerics.batching import BATCH_ELEMENTS, batched_map
+from kdepjax._numerics.diagonals import sum_over_diagonals
+from kdepjax._numerics.median import middle_positives
+from kdepjax._numerics.orders import random_order
+
+middle = jax.jit(middle_positives)
+
+
+@given(arrays(np.float32, 12, elements=st.sampled_from([0, 1, 2]) | st.floats(2.0**-60, 2.0**60, width=32)))
+def test_middle_positives_are_the_middle_order_statistics(values):
+    positive = np.sort(values[values > 0])
+    expected = positive[[(len(positive) - 1) // 2, len(positive) // 2]] if len(positive) else [0, 0]
+    np.testing.assert_array_equal(middle(values), expected)
+
+
+@pytest.mark.parametrize("one", [0.0, 1.0])
+def test_exp_minus_keeps_relative_precision(one):
+    t = -np.geomspace(1e-20, 80, 2000).astype(np.float32)
+    expected = (np.expm1 if one else np.exp)(t.astype(float))
+    np.testing.assert_allclose(exp_minus(jnp.asarray(t), jnp.float32(one)), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("per_batch", [1, 3, 100])
+def test_batched_map_equals_vmap(per_batch):
+    squares = batched_map(jnp.square, jnp.arange(10), item_size=BATCH_ELEMENTS // per_batch)
+    np.testing.assert_array_equal(squares, np.arange(10) ** 2)
+
+
+@pytest.mark.parametrize(("n", "width"), [(2, 1), (3, 20), (10, 20), (1500, 2), (1501, 20)])
+def test_diagonals_hold_every_pair_once(n, width, rng):
+    x = rng.integers(-3, 4, (n, width)).astype(np.float32)
+
+    def row_sums(rows):
+        return sum_over_diagonals(lambda pairs: pairs.row_sums(pairs.counted_once(pairs.inner_products(rows))), n)
+
+    np.testing.assert_array_equal(jax.jit(row_sums)(x), x @ x.sum(0) - (x**2).sum(1))
+
+
+def test_random_orders_are_uniform_within_groups():
+    groups = jnp.array([7.0, 2, 7, 2, 7, 0])[:, None]
+    orders = jax.jit(jax.vmap(lambda key: random_order(key, 6, groups)))(jax.random.split(jax.random.key(0), 6000))
+    distinct, counts = np.unique(orders, axis=0, return_counts=True)
+    assert len(distinct) == 3 * 2 * 2
+    assert (groups[distinct] == groups).all()
+    assert stats.chisquare(counts).pvalue > 1e-3

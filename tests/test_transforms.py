@@ -1,0 +1,90 @@
+"""Every public function under jit, vmap and grad, in float32 and float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import kdepjax as kd
+from kdepjax.kernels import Deep, Distance, Gaussian, Laplace, Matern
+from tests.dense import near
+
+
+def covariance(x, y):
+    return jnp.sum((x - x.mean(0)) * y)
+
+
+def norm_of_difference(a, b):
+    return jnp.linalg.norm(a - b)
+
+
+MEASURES = {
+    "hsic": kd.hsic,
+    "cka": lambda x, y: kd.cka(x, y, kernel_x=Laplace("per_column"), kernel_y=Matern()),
+    "dcov2": lambda x, y: kd.dcov2(x, y, metric_x=norm_of_difference, exponent=1.5),
+    "dcor2": kd.dcor2,
+    "partial_dcor": lambda x, y: kd.partial_dcor(x, y, x[:, 0] * y[:, 1]),
+    "mmd2": lambda x, y: kd.mmd2(x, y, kernel=Deep(lambda w, v: jnp.tanh(w * v), 0.5, Gaussian()) + Distance()),
+    "linear mmd2": lambda x, y: kd.mmd2(x, y, estimator="linear"),
+    "energy_distance": kd.energy_distance,
+    "mean_embedding": lambda x, y: kd.mean_embedding(x, kernel=Gaussian())(y).sum(),
+    "mmd_witness": lambda x, y: kd.mmd_witness(x, y).norm(),
+    "hsic_witness": lambda x, y: kd.hsic_witness(x, y)(y, x).sum(),
+    "hsic_interval": lambda x, y: kd.hsic_interval(x, y).high,
+    "mmd2_interval": lambda x, y: kd.mmd2_interval(x, y).high,
+    "median_bandwidth": lambda x, y: kd.kernels.median_bandwidth(x),
+    "bootstrap": lambda x, y: kd.bootstrap(covariance, x, y, key=0).estimate,
+}
+TESTS = {
+    "hsic_test": lambda x, y: kd.hsic_test(x, y, key=0).pvalue,
+    "dcov_test": lambda x, y: kd.dcov_test(x, y, null="saddlepoint").pvalue,
+    "mmd_test": lambda x, y: kd.mmd_test(x, y, null="gamma").pvalue,
+    "energy_test": lambda x, y: kd.energy_test(x, y, key=0).pvalue,
+    "permutation_test": lambda x, y: kd.permutation_test(covariance, x, y, key=0).pvalue,
+}
+EVERYTHING = MEASURES | TESTS
+
+
+@pytest.fixture
+def data(rng):
+    x, y = rng.normal(size=(2, 24, 2))
+    x[1] = x[0]  # at duplicate rows the gradient of a distance is 0/0
+    return x, y + 0.3 * x**2
+
+
+@pytest.mark.parametrize("name", EVERYTHING)
+def test_jit_and_vmap_in_float32_match_a_plain_call_in_float64(name, data, float64):
+    function, (x, y) = EVERYTHING[name], data
+    expected = function(x, y)
+    batch = np.array([x, x, x], np.float32)
+    batch[1, 3, 0], batch[2, 3, 0] = np.nan, np.inf
+    values = jax.jit(jax.vmap(function, (0, None)))(batch, y.astype(np.float32))
+    assert (expected.dtype, values.dtype) == (np.float64, np.float32)
+    assert values[0] == near(expected, rel=1e-3)
+    assert np.isnan(values[1:]).all()
+
+
+def assert_gradient(function, x, direction):
+    value_and_grad, step = jax.jit(jax.value_and_grad(function)), 1e-6
+    gradient = value_and_grad(x)[1]
+    slope = (value_and_grad(x + step * direction)[0] - value_and_grad(x - step * direction)[0]) / (2 * step)
+    assert np.isfinite(gradient).all()
+    assert np.sum(gradient * direction) == near(slope, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", MEASURES)
+def test_gradients_match_finite_differences(name, data, rng, float64):
+    x, y = data
+    direction = rng.normal(size=x.shape)
+    direction[1] = direction[0]
+    assert_gradient(lambda x: MEASURES[name](x, y), x, direction)
+
+
+@pytest.mark.parametrize("width", [2, 20])
+def test_streamed_gradients_match_finite_differences(width, rng, float64):
+    x, y, direction = rng.normal(size=(3, 1100, width))
+    assert_gradient(lambda x: kd.hsic(x, y, kernel_y=Distance()), x, direction / 100)
+
+
+def test_second_derivatives_in_the_bandwidth(data, float64):
+    assert_gradient(jax.grad(lambda width: kd.hsic(*data, kernel_x=Gaussian(width))), 1.3, 1.0)
