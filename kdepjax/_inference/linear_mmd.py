@@ -19,7 +19,7 @@ from kdepjax._nulls.ranking import rank_observed
 from kdepjax._nulls.result import SAME_DISTRIBUTION, TestResult
 from kdepjax._numerics.arithmetic import epsilon_of, positive_or_one, safe_divide, safe_sqrt
 from kdepjax._numerics.batching import batched_map
-from kdepjax._numerics.orders import nth_key, random_order, scrambled
+from kdepjax._numerics.orders import nth_key, random_order
 from kdepjax.kernels import Kernel
 from kdepjax.kernels._base import fit_kernel
 
@@ -35,10 +35,10 @@ def linear_mmd_test(
     return _compiled_test(kernel, data.samples, key, null, n_resamples)
 
 
-def keyless_rows(samples: list[Sample]) -> tuple[Array, Array]:
-    """Both samples' rows in the pool, in unrelated fixed orders: two sorted samples must not be paired rank by rank."""
-    m, order = len(samples[0]), scrambled(sum(map(len, samples)))
-    return jnp.asarray(order[order < m]), jnp.asarray(order[order >= m])
+def _key_from(sample: Sample) -> Array:
+    """A checksum as the key. One fixed shuffle would not do: it pairs the same ranks in every sorted sample."""
+    bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(sample.parts[0]).astype(jnp.float32), jnp.uint32)
+    return jax.random.key(jnp.sum(bits, dtype=jnp.uint32))
 
 
 @partial(jax.jit, static_argnames=("null", "n_resamples"))
@@ -46,12 +46,8 @@ def _compiled_test(kernel: Kernel, samples: list[Sample], key: Any, null: str, n
     pooled, m = stack_samples(samples), len(samples[0])
     kernel = fit_kernel(kernel, pooled)
     gram = Gram.of(kernel, pooled)
-    if key is None:
-        x_rows, y_rows = keyless_rows(samples)
-    else:
-        x_rows, y_rows = shuffled_rows(samples, key)
-        y_rows += m
-    terms = linear_terms(gram, x_rows, y_rows)
+    x_rows, y_rows = shuffled_rows(samples, _key_from(pooled) if key is None else key)
+    terms = linear_terms(gram, x_rows, m + y_rows)
 
     def permuted(index: Array) -> Array:
         return jnp.mean(linear_terms(gram, *jnp.split(random_order(nth_key(key, index), len(pooled)), [m])))

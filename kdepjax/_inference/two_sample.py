@@ -44,7 +44,7 @@ def mmd_test(
         x, y: two samples, of shapes (m, ...) and (n, ...).
         key: a JAX key or a seed. The "gamma", "saddlepoint" and "normal" nulls need none.
         kernel, estimator, nan_policy: as in `mmd2`. For the linear estimator the rows are shuffled first: as
-            `mmd2` does with the same key, or in a fixed way if there is none.
+            `mmd2` does with the same key, or by a checksum of the data if there is none.
         null: "permutation", the default, is exact. "bootstrap", "gamma", "spectral" and "saddlepoint" are approximate.
             The linear estimator takes "normal", its default, and "permutation".
         n_resamples: the fewest resamples to draw. Permutations come m + n at a time.

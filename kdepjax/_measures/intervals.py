@@ -92,7 +92,7 @@ def hsic_and_error(grams: list[Gram], estimator: Estimator) -> tuple[Array, Arra
 
 def mmd2_and_error(kernel: Kernel, samples: list[Sample], estimator: Estimator) -> tuple[Array, Array]:
     pooled, from_x, _ = pool(samples, [None, None])
-    a = centre(*fitted_grams([kernel], [pooled]), estimator)
+    a = centre(fitted_grams([kernel], [pooled])[0], estimator)
     b, b_biased = (centre(membership_gram(from_x, None, kind).stored(), kind) for kind in (estimator, "biased"))
     # Row i's mean is the witness there, less a constant, times N/m in x and −N/n in y.
     means, size = _row_means_of_product(a, b_biased)

@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -64,7 +63,7 @@ class TestResult(Pytree):
         return {"statistic": self.statistic, "pvalue": self.pvalue}
 
     def __repr__(self) -> str:
-        resamples = f", {self.n_resamples} resamples" if np.ndim(self.null_distribution) else ""
+        resamples = f", {self.n_resamples} resamples" if self.n_resamples else ""
         details = {"null hypothesis": self.null_hypothesis} | {k: describe(v) for k, v in self._details().items()}
         lines = (f"  {name + ':':<17}{text}" for name, text in details.items())
         return "\n".join([f"{self.method} ({self.n_used} rows{resamples})", *lines])

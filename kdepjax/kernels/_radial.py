@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
@@ -20,7 +20,7 @@ from kdepjax.kernels._base import BlockKernel
 from kdepjax.kernels._geometry import scaled_numbers, squared_distances
 
 Bandwidth = ArrayLike | Sequence[float] | str
-_RULES = {"median": median_distance, "per_column": per_column_bandwidth}
+_RULES: dict[str, Callable[..., Array]] = {"median": median_distance, "per_column": per_column_bandwidth}
 
 
 class Radial(BlockKernel):

@@ -91,8 +91,8 @@ class RKHSFunction(Pytree):
 
     def _shares_space(self, other: "RKHSFunction") -> Any:
         """Raises if the kernels are known to differ. If that depends on traced values, returns the condition."""
-        (mine, structure), (theirs, other_structure) = map(jax.tree.flatten, (self.kernel, other.kernel))
-        same: Any = structure == other_structure and list(map(np.shape, mine)) == list(map(np.shape, theirs))
+        mine, theirs = jax.tree.leaves(self.kernel), jax.tree.leaves(other.kernel)
+        same: Any = _layout(self.kernel) == _layout(other.kernel)
         for a, b in zip(mine, theirs, strict=True) if same else ():
             library = np if is_concrete(a) and is_concrete(b) else jnp
             same = same & library.allclose(a, b, rtol=1e-6, atol=1e-6, equal_nan=True)
@@ -102,6 +102,10 @@ class RKHSFunction(Pytree):
                 "Fit one kernel first, as in kernel.fit(pooled_rows), and use it for both."
             )
         return same
+
+
+def _layout(kernel: Kernel) -> tuple[Any, ...]:
+    return jax.tree.structure(kernel), *map(np.shape, jax.tree.leaves(kernel))
 
 
 def kernel_rows(kernel: Kernel, sample: Sample, points: Sample) -> Callable[[Array], Array]:
