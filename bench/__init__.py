@@ -1,0 +1,1 @@
+"""Speed, memory, level and power, measured beside the peers. Run `python -m bench`."""

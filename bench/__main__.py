@@ -1,0 +1,44 @@
+"""Runs the named tables, or all, and writes each into docs/benchmarks.md."""
+
+import argparse
+import platform
+import re
+from importlib.metadata import version
+from os import cpu_count
+from pathlib import Path
+
+from bench import core
+
+TABLES = {"speed": core.speed, "nulls": core.nulls}
+PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
+
+
+def machine() -> str:
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    processor = model[1] if model else platform.processor()
+    return f"{cpu_count()} cores of {processor}, Python {platform.python_version()}, JAX {version('jax')}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="*", metavar="table", help=", ".join(TABLES))
+    parser.add_argument("--print-only", action="store_true", help="leave the docs as they are")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.tables) - set(TABLES):
+        parser.error(f"no such table: {', '.join(unknown)}")
+    for name in arguments.tables or TABLES:
+        lines = []
+        for cells in TABLES[name]():
+            lines.append("| " + " | ".join(cells) + " |")
+            print(lines[-1], flush=True)
+        lines.insert(1, "|" + " --- |" * len(cells))
+        if not arguments.print_only:
+            start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
+            before, rest = PAGE.read_text().split(start)
+            table = "\n".join([start, *lines, "", f"`python -m bench {name}`, on {machine()}.", end])
+            PAGE.write_text(before + table + rest.split(end)[1])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,154 @@
+"""The exact tests beside dcor, hyppo and R's energy, and the level of each null distribution."""
+
+import shutil
+import subprocess
+from collections.abc import Callable
+from functools import partial
+
+import dcor
+import jax
+import jax.numpy as jnp
+import numpy as np
+from hyppo.independence import Dcorr, Hsic
+from scipy.spatial.distance import pdist
+
+import kdepjax as kd
+from bench.measure import (
+    SPEED_HEADER,
+    Clock,
+    Table,
+    against,
+    in_fresh_process,
+    memory,
+    normal_pair,
+    scaled,
+    seconds,
+    side_by_side,
+    speedup,
+    times,
+    warm,
+)
+
+
+def speed() -> Table:
+    yield SPEED_HEADER
+    yield from _independence()
+    yield from _two_samples()
+    yield from _large()
+    yield from _gradients()
+
+
+def dcor_test(x: np.ndarray, y: np.ndarray, timed: int = 100) -> Clock:
+    return scaled(lambda count: dcor.independence.distance_covariance_test(x, y, num_resamples=count), timed)
+
+
+def _independence() -> Table:
+    x, y = normal_pair(2000)
+    ours = [warm(partial(test, x, y, key=0)) for test in (kd.hsic_test, kd.dcov_test)]
+    cold = partial(in_fresh_process, "once(lambda: kd.hsic_test(x, y, key=0))", "x, y = normal_pair(2000)")
+    hsic, dcov, first, peer = side_by_side(*ours, cold, dcor_test(x, y), rounds=5)
+    yield speedup("`hsic_test`, n = 2,000", hsic, "dcor", peer, 1000)
+    yield speedup("`dcov_test`, n = 2,000", dcov, "dcor", peer, 1000)
+    yield speedup("`hsic_test`, first call, with compilation", first, "dcor", peer, 15)
+    for name, time, test in (("hsic_test", hsic, Hsic()), ("dcov_test", dcov, Dcorr())):
+        clock = scaled(lambda count, test=test: test.test(x, y, reps=count, auto=False), 10)
+        yield speedup(f"`{name}`, n = 2,000", time, f"hyppo `{type(test).__name__}`", clock())
+    if r_seconds := _r_energy():
+        yield speedup("`dcov_test`, n = 2,000", dcov, "R energy", r_seconds)
+
+    for case, (x, y), target in (
+        ("float64", normal_pair(2000, dtype="float64"), None),
+        ("prime n = 2,003", normal_pair(2003), None),
+        ("d = 512", normal_pair(2000, 512), 150),
+    ):
+        with jax.enable_x64(x.dtype == np.float64):
+            hsic, peer = side_by_side(warm(partial(kd.hsic_test, x, y, key=0)), dcor_test(x, y))
+        yield speedup(f"`hsic_test`, {case}", hsic, "dcor", peer, target)
+
+
+def _r_energy() -> float | None:
+    script = """x <- matrix(rnorm(1e4), 2000); y <- matrix(rnorm(1e4), 2000)
+    if (requireNamespace("energy")) cat(system.time(energy::dcov.test(x, y, R = 999))[["elapsed"]])"""
+    printed = shutil.which("Rscript") and subprocess.run(["Rscript", "-e", script], capture_output=True).stdout
+    return float(printed) if printed else None
+
+
+def _numpy_mmd_test(x: np.ndarray, y: np.ndarray) -> float:
+    """All permutations in one matrix product, with the median from 1,000 rows."""
+    rng, pooled = np.random.default_rng(0), np.vstack([x, y])
+    norms, width = np.sum(pooled**2, axis=1), np.median(pdist(rng.permutation(pooled)[:1000]))
+    gram = np.exp((2 * pooled @ pooled.T - norms - norms[:, None]) / np.float32(2 * width**2))
+    contrast = np.repeat(np.float32([1 / len(x), -1 / len(y)]), [len(x), len(y)])
+    weights = np.vstack([contrast, rng.permuted(np.tile(contrast, (999, 1)), axis=1)])
+    values = np.sum(weights @ gram * weights, axis=1)
+    return float(np.mean(values >= values[0]))
+
+
+def _two_samples() -> Table:
+    x, y = normal_pair(2000)
+    energy = scaled(lambda count: dcor.homogeneity.energy_test(x, y, num_resamples=count), 30)
+    ours, baseline, peer = side_by_side(
+        warm(lambda: kd.mmd_test(x, y, key=0)), warm(lambda: _numpy_mmd_test(x, y)), energy
+    )
+    yield speedup("`mmd_test`, 2,000 + 2,000", ours, "dcor", peer, 1000)
+    yield speedup("`mmd_test`, 2,000 + 2,000", ours, "one NumPy product", baseline, 4)
+
+
+def time_and_peak(call: str, setup: str) -> np.ndarray:
+    """The time of a second call, and the peak resident memory of a process that makes both."""
+    return in_fresh_process(f"[once(lambda: {call}) for _ in range(2)][1:] + [peak_bytes()]", setup)
+
+
+def _large() -> Table:
+    (small, _), (large, peak) = (
+        time_and_peak("kd.hsic_test(x, y, key=0)", f"x, y = normal_pair({n})") for n in (10_000, 50_000)
+    )
+    case, growth = "`hsic_test`, n = 50,000", large / small
+    yield memory(case, large, peak)
+    yield [
+        case,
+        seconds(large),
+        f"n = 10,000, {seconds(small)}",
+        f"{times(growth)} as long",
+        against("35× at most", growth <= 35),
+    ]
+
+
+def fixed_hsic(x: jax.Array, y: jax.Array) -> jax.Array:
+    return kd.hsic(x, y, kernel_x=kd.kernels.Gaussian(3.0), kernel_y=kd.kernels.Gaussian(3.0))
+
+
+def _dense_hsic(x: jax.Array, y: jax.Array) -> jax.Array:
+    k, m = (jnp.exp(-jnp.sum((v[:, None] - v) ** 2, axis=-1) / 18) for v in (x, y))
+    return jnp.mean((k - k.mean(0) - k.mean(1)[:, None] + k.mean()) * m)
+
+
+def _gradients() -> Table:
+    x, y = jnp.asarray(normal_pair(256))
+    clocks = [warm(partial(jax.jit(jax.value_and_grad(f)), x, y), 0.2) for f in (fixed_hsic, _dense_hsic)]
+    ours, dense = side_by_side(*clocks, rounds=9)
+    case, target = "value and gradient of `hsic`, n = ", against("1.3× at most", ours <= 1.3 * dense)
+    yield [case + "256", seconds(ours), f"dense JAX, {seconds(dense)}", f"{times(ours / dense)} as long", target]
+    setup = """x, y = normal_pair(20_000); k = kd.kernels.Gaussian(3.0)
+f = jax.jit(jax.value_and_grad(lambda x, y: kd.hsic(x, y, kernel_x=k, kernel_y=k)))"""
+    yield memory(case + "20,000", *time_and_peak("f(x, y)", setup))
+
+
+def nulls() -> Table:
+    """How often each null distribution of `hsic_test` rejects independent data."""
+    runs, rng = 2000, np.random.default_rng(0)
+    problems: dict[str, Callable[[], np.ndarray]] = {
+        "normal, n = 20": lambda: rng.normal(size=(2, runs, 20)),
+        "normal, n = 100": lambda: rng.normal(size=(2, runs, 100)),
+        "normal, n = 50, d = 50": lambda: rng.normal(size=(2, runs, 50, 50)),
+        "95% zeros, n = 100": lambda: rng.normal(size=(2, runs, 100)) * (rng.random((2, runs, 100)) < 0.05),
+    }
+    names = ["permutation", "bootstrap", "gamma", "spectral", "saddlepoint"]
+    yield ["x and y", *names]
+    for problem, draw in problems.items():
+        data, cells = (jax.random.split(jax.random.key(0), runs), *draw()), []
+        for null in names:
+            test = partial(kd.hsic_test, null=null, n_resamples=199)
+            pvalues = jax.lax.map(lambda run, test=test: test(*run[1:], key=run[0]).pvalue, data, batch_size=10)
+            cells.append(f"{np.mean(pvalues <= 0.05):.3f} / {np.mean(pvalues <= 0.005):.4f}")
+        yield [problem, *cells]

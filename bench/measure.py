@@ -1,0 +1,100 @@
+"""Clocks, fresh processes and table cells."""
+
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+Table = Iterator[list[str]]
+"""The header, then the rows."""
+
+Clock = Callable[[], float]
+_PRELUDE = """
+import jax, numpy as np, kdepjax as kd
+from bench.measure import normal_pair, once, peak_bytes
+"""
+
+
+def normal_pair(n: int, d: int = 5, dtype: str = "float32") -> np.ndarray:
+    return np.random.default_rng(0).normal(size=(2, n, d)).astype(dtype)
+
+
+def once(call: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(call())
+    return time.perf_counter() - start
+
+
+def warm(call: Callable[[], Any], budget: float = 0.5) -> Clock:
+    """A clock for the median time of a call that has run before."""
+    call()
+
+    def clock() -> float:
+        times = [once(call)]
+        while sum(times) < budget:
+            times.append(once(call))
+        return float(np.median(times))
+
+    return clock
+
+
+def scaled(call: Callable[[int], Any], timed: int, wanted: int = 999) -> Clock:
+    """A clock for a slow peer: its set-up once, plus its time per resample scaled from `timed` to `wanted`."""
+    call(1)
+
+    def clock() -> float:
+        fixed = once(lambda: call(1))
+        return fixed + (once(lambda: call(1 + timed)) - fixed) * (wanted - 1) / timed
+
+    return clock
+
+
+def side_by_side(*clocks: Clock, rounds: int = 3) -> list[float]:
+    """Median times. The clocks take turns, so that a change in the machine's speed meets all alike."""
+    return np.median([[clock() for clock in clocks] for _ in range(rounds)], axis=0).tolist()
+
+
+def in_fresh_process(expression: str, setup: str = "") -> Any:
+    """The numbers that an expression gives in a new interpreter, where nothing is compiled or allocated yet."""
+    code = f"{_PRELUDE}\n{setup}\nprint(*np.ravel({expression}))"
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=Path(__file__).parent.parent, stdout=subprocess.PIPE, check=True
+    )
+    return np.array(done.stdout.split(), float).squeeze()[()]
+
+
+def peak_bytes() -> int:
+    status = Path("/proc/self/status")
+    if status.exists():  # on Linux, getrusage would report the parent's peak if that is higher
+        return 1024 * int(status.read_text().split("VmHWM:")[1].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def seconds(value: float) -> str:
+    return f"{value * 1e3:.3g} ms" if value < 0.9995 else f"{value:.3g} s" if value < 999 else f"{value:,.0f} s"
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:,.0f}×" if ratio >= 20 else f"{ratio:.2g}×" if ratio < 10 else f"{ratio:.1f}×"
+
+
+def against(target: str, met: bool) -> str:
+    return target if met else f"{target}: **missed**"
+
+
+def speedup(case: str, ours: float, peer: str, theirs: float, target: float | None = None) -> list[str]:
+    goal = "" if target is None else against(times(target), theirs / ours >= target)
+    return [case, seconds(ours), f"{peer}, {seconds(theirs)}", times(theirs / ours), goal]
+
+
+def memory(case: str, duration: float, peak: float, limit: float = 1e9) -> list[str]:
+    return [case, seconds(duration), "", f"{peak / 1e6:.0f} MB", against(f"under {limit / 1e9:g} GB", peak < limit)]
+
+
+SPEED_HEADER = ["case", "kdepjax", "compared with", "result", "target"]
