@@ -18,7 +18,13 @@ def norm_of_difference(a, b):
     return jnp.linalg.norm(a - b)
 
 
+class UsersLaplace(kd.kernels.Kernel):
+    def evaluate(self, a, b):
+        return jnp.exp(-norm_of_difference(a, b))
+
+
 MEASURES = {
+    "user's kernel": lambda x, y: kd.hsic(x, y, kernel_x=UsersLaplace()),
     "hsic": kd.hsic,
     "cka": lambda x, y: kd.cka(x, y, kernel_x=Laplace("per_column"), kernel_y=Matern()),
     "dcov2": lambda x, y: kd.dcov2(x, y, metric_x=norm_of_difference, exponent=1.5),

@@ -127,4 +127,4 @@ def hadamard(a: Centred, b: Centred) -> tuple[Entries, Array]:
 def _norm(a: Centred) -> Array:
     squared = inner(a, a)
     # U-centring leaves only noise of data such as one odd row among equal ones.
-    return safe_sqrt(jnp.where(squared <= (8 * a.rounding * a.unit) ** 2, 0, squared))
+    return safe_sqrt(jnp.where(squared <= (2 * a.rounding * a.unit) ** 2, 0, squared))

@@ -11,11 +11,12 @@ from jax import Array
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from kdepjax._inputs.columns import warn
+from kdepjax._inputs.labels import Labels
+from kdepjax._inputs.matching import comparable
 from kdepjax._inputs.options import Key, as_count, as_key, as_probability, check_choice
 from kdepjax._inputs.reading import NanPolicy, read_paired, read_samples_in_groups, read_unpaired
 from kdepjax._inputs.sample import Sample, stack_samples
-from kdepjax._inputs.variable import Data
+from kdepjax._inputs.variable import Data, read_variable
 from kdepjax._measures.intervals import Interval
 from kdepjax._nulls.ranking import rank_observed
 from kdepjax._nulls.result import INDEPENDENT, SAME_DISTRIBUTION, TestResult
@@ -48,8 +49,8 @@ def permutation_test(
     compiled once per function object, so define it outside loops.
 
     Args:
-        statistic: a pure JAX function of two arrays that returns one number. Data that holds labels arrives in a
-            form that this package's measures accept.
+        statistic: a pure JAX function of two arrays that returns one number. Labels arrive as `labels(codes)`,
+            and a table with labels and numbers in a form that only this package's measures accept.
         x, y: shape (n,) or (n, ...). Their lengths may differ for "independent".
         permutation_type: as in SciPy. "pairings" permutes y's rows, "independent" exchanges rows between the samples,
             and "samples" swaps x_i with y_i at random.
@@ -64,15 +65,15 @@ def permutation_test(
         0.001
     """
     check_choice("permutation_type", permutation_type, _HYPOTHESES)
+    if permutation_type == "samples":
+        if groups is not None:
+            raise ValueError("permutation_type='samples' swaps within pairs, so groups= has no meaning for it")
+        x, y = comparable([read_variable("x", x), read_variable("y", y)])
     if permutation_type == "independent":
         samples = read_samples_in_groups(x, y, groups, nan_policy).samples
     else:
         data = {"x": x, "y": y} | ({} if groups is None else {"groups": groups})
         samples = read_paired(data, minimum=2, nan_policy=nan_policy).samples
-    if permutation_type == "samples":
-        if groups is not None:
-            raise ValueError("permutation_type='samples' swaps within pairs, so groups= has no meaning for it")
-        read_unpaired({"x": samples[0], "y": samples[1]}, minimum=2)  # swapping needs the same columns
     key, n_resamples = as_key(key, "permutation_test"), as_count("n_resamples", n_resamples)
     call = _on_samples(statistic, samples[:2], (x, y))
     return _permutation_test(call, samples, key, permutation_type, n_resamples)
@@ -117,7 +118,7 @@ def _on_samples(statistic: Statistic, samples: list[Sample], originals: tuple[Da
     if not callable(statistic):
         raise TypeError(f"statistic must be a function, got {type(statistic).__name__}")
     for sample in samples:
-        _warn_if_rounding_hurts(sample)
+        sample.warn_if_rounding_hurts("the statistic")
     if jax.tree.leaves(statistic) == [statistic]:  # a plain function, not a pytree that carries arrays
         statistic = Partial(statistic if isinstance(statistic, Hashable) else statistic.__call__)
     # A tuple of None and () has no leaves, so which samples are flat stays static.
@@ -126,19 +127,14 @@ def _on_samples(statistic: Statistic, samples: list[Sample], originals: tuple[Da
 
 
 def _call(statistic: Statistic, flat: tuple[Any, ...], *samples: Sample) -> Array:
-    arguments = [
-        sample if sample.label_columns else sample.values[:, 0] if shape is None else sample.values
-        for sample, shape in zip(samples, flat, strict=True)
-    ]
+    def argument(sample: Sample, shape: Any) -> Any:
+        if sample.label_columns and sample.number_columns:
+            return sample
+        rows = sample.for_user()[:, 0] if shape is None else sample.for_user()
+        return Labels(rows, None) if sample.label_columns else rows
+
+    arguments = map(argument, samples, flat)
     return jnp.asarray(statistic(*arguments)).astype(samples[0].dtype)
-
-
-def _warn_if_rounding_hurts(sample: Sample) -> None:
-    rounded, *lost = sample.parts
-    if not lost or not isinstance(rounded, np.ndarray) or sample.label_columns:
-        return
-    if np.any(np.ptp(lost[0], axis=0) > 1e-3 * np.ptp(rounded, axis=0)):
-        warn(f"the data loses its differences when rounded to {rounded.dtype} for the statistic: centre it first")
 
 
 @partial(jax.jit, static_argnames=("kind", "n_resamples"))

@@ -17,7 +17,7 @@ from kdepjax._measures.mmd import linear_terms, shuffled_rows
 from kdepjax._nulls.laws import Normal, Verdict
 from kdepjax._nulls.ranking import rank_observed
 from kdepjax._nulls.result import SAME_DISTRIBUTION, TestResult
-from kdepjax._numerics.arithmetic import epsilon_of, positive_or_one, safe_divide, safe_sqrt
+from kdepjax._numerics.arithmetic import epsilon_of, positive_or_one, safe_sqrt
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.orders import nth_key, random_order
 from kdepjax.kernels import Kernel
@@ -68,4 +68,6 @@ def _normal_null(terms: Array) -> Verdict:
     scaled = terms / positive_or_one(size)
     # Equal, non-zero terms have no spread: they are the strongest evidence there is, not constant data.
     error = jnp.maximum(safe_sqrt(jnp.var(scaled, ddof=1) / len(terms)), epsilon_of(terms))
-    return Normal(jnp.zeros_like(size), size * error).verdict(terms.mean(), safe_divide(scaled.mean(), error))
+    verdict = Normal(jnp.zeros_like(size), size * error).verdict(terms.mean(), scaled.mean() / error)
+    # Under the null each term is as likely negative as positive, which limits what a few of them can show.
+    return verdict._replace(pvalue=jnp.maximum(verdict.pvalue, 0.5 ** jnp.sum(terms != 0, dtype=terms.dtype)))

@@ -3,18 +3,16 @@
 import datetime
 import decimal
 import hashlib
-import inspect
 import numbers
-import os
 import re
-import warnings
 from typing import Any, NamedTuple
 
 import narwhals as nw
 import numpy as np
 
+from kdepjax._inputs.options import warn
+
 _NUMBER_AS_TEXT = re.compile(r"\s*[-+−]?[$€£]?\s*[.,]?\d[\d.,' \xa0]*([eE][-+]?\d+)?\s*[%$€£]?\s*")
-_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
 
 
 class Columns(NamedTuple):
@@ -56,14 +54,6 @@ def read_column(values: np.ndarray, place: str) -> Columns:
     return _with_gaps(
         _read_objects([item for item, gap in zip(items, missing, strict=True) if not gap], place), missing
     )
-
-
-def warn(message: str) -> None:
-    """Warns at the user's line, however deep in the package the cause is found."""
-    frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER + os.sep):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, UserWarning, stacklevel=level)
 
 
 def _is_missing(item: Any) -> bool:
@@ -122,7 +112,7 @@ def _warn_of_unlikely_labels(items: list[Any], place: str) -> None:
 
 def _read_labels(values: np.ndarray) -> Columns:
     """Codes are hashes, so that samples that are read apart agree on them with no shared vocabulary."""
-    items = values.tolist()
+    items = (read_column(values, "").values[:, 0] if values.dtype.kind in "Mm" else values).tolist()
     codes = {item: _code(item) for item in set(items)}
     return Columns(np.array([codes[item] for item in items], np.int64)[:, None], are_labels=True)
 

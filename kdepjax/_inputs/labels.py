@@ -24,8 +24,23 @@ class Labels(Pytree):
         codes = self.codes if all(map(is_concrete, jax.tree.leaves(rows))) else jnp.asarray(self.codes)
         return Labels(codes[rows], self.n_classes)
 
+    def __eq__(self, other: Any) -> Any:
+        """Elementwise, against labels or integer codes."""
+        if isinstance(other, str | bytes):
+            raise TypeError(f"these labels are integer codes, and cannot be compared with the text {other!r}")
+        return self.codes == (other.codes if isinstance(other, Labels) else other)
+
+    def __ne__(self, other: Any) -> Any:
+        return ~(self == other)
+
     def __repr__(self) -> str:
         return f"labels({self.codes!r}, n_classes={self.n_classes})"
+
+
+class IndexedCodes(np.ndarray):
+    """Codes that remember their pandas index, so that a mismatch in row order can be refused."""
+
+    index: Any = None
 
 
 def labels(codes: Any, *, n_classes: int | None = None) -> Labels:
@@ -58,4 +73,7 @@ def labels(codes: Any, *, n_classes: int | None = None) -> Labels:
         raise ValueError(f"labels takes whole numbers, got {present[present % 1 != 0][0]}")
     if n_classes is not None and present.size and not 0 <= present.min() <= present.max() < n_classes:
         raise ValueError(f"codes must lie in range({n_classes}), but run from {present.min()} to {present.max()}")
+    if hasattr(codes, "iloc"):
+        array = array.view(IndexedCodes)
+        array.index = codes.index
     return Labels(array, n_classes)

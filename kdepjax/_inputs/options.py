@@ -1,6 +1,9 @@
 """Checks of keyword arguments. They use NumPy, because `jnp` would trace even constants under `jit`."""
 
+import inspect
 import numbers
+import os
+import warnings
 from collections.abc import Collection
 from typing import Any
 
@@ -8,6 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
 
 Key = Array | np.ndarray | int
 """A JAX key, old or new style, or a seed."""
@@ -18,6 +23,14 @@ def is_concrete(value: Any) -> bool:
     if isinstance(value, jax.Array):
         return not isinstance(value, jax.core.Tracer) and value.is_fully_addressable
     return True
+
+
+def warn(message: str) -> None:
+    """Warns at the user's line, however deep in the package the cause is found."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER + os.sep):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UserWarning, stacklevel=level)
 
 
 def check_choice(name: str, value: Any, allowed: Collection[str]) -> None:

@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from kdepjax._inputs.options import check_choice, is_concrete
+from kdepjax._inputs.matching import check_same_row_order, comparable, describe_shapes
+from kdepjax._inputs.options import check_choice, is_concrete, warn
 from kdepjax._inputs.rounding import to_sample, working_dtype
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data, Variable, read_variable
@@ -34,7 +35,7 @@ def read_paired(
 ) -> Reading:
     """Variables observed on the same rows. Those named in `may_be_empty` need no column."""
     variables = [read_variable(name, value) for name, value in data.items()]
-    shapes = _describe_shapes(variables)
+    shapes = describe_shapes(variables)
     variables, mask = _usable_rows(variables, "mask", mask, nan_policy, may_be_empty)
     _check_enough_rows(variables[0], mask, minimum, shapes)
     return _finish(variables, [mask] * len(variables))
@@ -51,9 +52,9 @@ def read_unpaired(
 ) -> Reading:
     """Samples of one variable. Each may have companions on its own rows, which follow all samples in the result."""
     samples = [read_variable(name, value) for name, value in data.items()]
-    shapes = _describe_shapes(samples)
+    shapes = describe_shapes(samples)
     if same_columns:
-        samples = [_match_columns(sample, samples[0]) for sample in samples]
+        samples = comparable(samples)
     kept, others, kept_masks = [], [], []
     for sample, mask, extra in zip(samples, masks or [None] * len(data), companions or [{}] * len(data), strict=True):
         variables = [sample, *(read_variable(name, value) for name, value in extra.items())]
@@ -72,29 +73,34 @@ def read_samples_in_groups(x: Data, y: Data, groups: Data, nan_policy: NanPolicy
         if not (isinstance(groups, tuple | list) and len(groups) == 2):
             groups = read_variable("groups", groups)
             if len(groups) != len(x) + len(y):
-                raise ValueError(f"groups must label the rows of x and then y, but {_describe_shapes([x, y, groups])}")
+                raise ValueError(f"groups must label the rows of x and then y, but {describe_shapes([x, y, groups])}")
             from_x = np.arange(len(groups)) < len(x)
             groups = groups.rows(from_x), groups.rows(~from_x)
-        companions = [{"groups": part} for part in groups]
+        companions = [{"groups": part} for part in comparable([read_variable("groups", part) for part in groups])]
     return read_unpaired({"x": x, "y": y}, minimum=2, nan_policy=nan_policy, companions=companions)
 
 
 def read_points(name: str, data: Data, like: Sample, column_names: Names) -> Sample:
     """New rows with the columns of a sample that was read before."""
     known = replace(read_variable("the sample", like), column_names=column_names)
-    variable = _match_columns(read_variable(name, data), known)
+    variable = comparable([known, read_variable(name, data)])[1]
     (variable,), _ = _usable_rows([variable], "mask", None, "raise")
-    _check_enough_rows(variable, None, 1, _describe_shapes([variable]))
+    _check_enough_rows(variable, None, 1, describe_shapes([variable]))
     return to_sample(variable, working_dtype([variable, known]))
 
 
 def _finish(variables: list[Variable], masks: list[Any]) -> Reading:
     dtype = working_dtype([variable for variable in variables if variable.name != "groups"])
-    return Reading([to_sample(v, dtype) for v in variables], [v.column_names for v in variables], masks)
+    samples = [to_sample(variable, dtype) for variable in variables]
+    _warn_if_no_group_has_two_rows([variable for variable in variables if variable.name == "groups"])
+    return Reading(samples, [variable.column_names for variable in variables], masks)
 
 
-def _describe_shapes(variables: Sequence[Variable]) -> str:
-    return " and ".join(f"{variable.name} has shape {variable.shape}" for variable in variables)
+def _warn_if_no_group_has_two_rows(groups: list[Variable]) -> None:
+    if groups and all(part.is_concrete for part in groups):
+        rows = np.vstack([np.hstack([block.values for block in part.blocks]) for part in groups])
+        if len(np.unique(rows, axis=0)) == len(rows):
+            warn("every row is a group of its own, so nothing can be permuted and p = 1. Is groups continuous?")
 
 
 def _usable_rows(
@@ -102,11 +108,11 @@ def _usable_rows(
 ) -> tuple[list[Variable], Any]:
     check_choice("nan_policy", nan_policy, ("raise", "omit"))
     if len({len(variable) for variable in variables}) > 1:
-        raise ValueError(f"paired data need the same number of rows, but {_describe_shapes(variables)}")
+        raise ValueError(f"paired data need the same number of rows, but {describe_shapes(variables)}")
     for variable in variables:
         if variable.width == 0 and variable.name not in may_be_empty:
             raise ValueError(f"{variable.name} has no column: its shape is {variable.shape}")
-    _check_same_row_order(variables)
+    check_same_row_order([*variables, *([read_variable(mask_name, mask)] if hasattr(mask, "iloc") else [])])
     mask = _read_mask(mask_name, mask, len(variables[0]))
     if nan_policy == "omit" and not all(variable.is_concrete for variable in variables):
         raise ValueError("nan_policy='omit' needs concrete values; under jit, vmap or grad leave rows out with mask=")
@@ -151,32 +157,3 @@ def _check_enough_rows(variable: Variable, mask: Any, minimum: int, shapes: str)
     if count < minimum:
         hint = " Observations go in rows: is it transposed?" if count == 1 and variable.width > 1 else ""
         raise ValueError(f"at least {minimum} rows are needed, but {variable.name} has {count} usable; {shapes}.{hint}")
-
-
-def _check_same_row_order(variables: Sequence[Variable]) -> None:
-    indexed = [variable for variable in variables if variable.index is not None]
-    for other in indexed[1:]:
-        first = indexed[0]
-        if not first.index.equals(other.index) and set(first.index) == set(other.index):
-            raise ValueError(
-                f"the indexes of {first.name} and {other.name} hold the same labels in another order, and rows are "
-                f"paired by position. Align them with {other.name}.loc[{first.name}.index], or reset both indexes."
-            )
-
-
-def _match_columns(variable: Variable, first: Variable) -> Variable:
-    """Checks that both have the same columns. Tables with the same names in another order are matched by name."""
-    if (variable.shape[1:] or (1,)) != (first.shape[1:] or (1,)):
-        raise ValueError(f"the samples need the same columns, but {_describe_shapes([first, variable])}")
-    names, wanted = variable.column_names, first.column_names
-    if names and wanted and names != wanted and variable.width > 1:
-        if set(names) == set(wanted) and len(set(names)) == len(names):
-            variable = replace(variable, blocks=[variable.blocks[names.index(n)] for n in wanted], column_names=wanted)
-        elif set(names) & set(wanted):
-            raise ValueError(
-                f"the samples need the same columns, but {first.name} has {wanted}, {variable.name} {names}"
-            )
-    if unlike := set(variable.label_columns) ^ set(first.label_columns):
-        column = variable.describe_column(min(unlike))
-        raise TypeError(f"{column} holds labels in only one of {first.name} and {variable.name}, numbers in the other")
-    return variable

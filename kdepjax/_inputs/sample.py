@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kdepjax._inputs.options import warn
 from kdepjax._numerics.orders import scrambled
 from kdepjax._numerics.pytree import Pytree
 
@@ -55,8 +56,28 @@ class Sample(Pytree):
 
     @property
     def values(self) -> Array:
-        """The rows in their own shape, as users' functions receive them."""
+        """The rounded rows, in their own shape."""
         return self.parts[0].reshape(len(self), *self.row_shape)
+
+    def for_user(self) -> Array:
+        """What users' kernels, metrics and networks receive: floats, or int32 codes if every column is a label."""
+        if self.number_columns:
+            return self.values
+        # Wider codes are folded into 32 bits; all others stay as they are.
+        high = [jnp.fmod(jnp.trunc(part / 2.0**31), 2.0**31).astype(jnp.int32) for part in self.parts]
+        low = [jnp.fmod(part, 2.0**31).astype(jnp.int32) for part in self.parts]
+        return jnp.reshape(sum(low) + 1_000_003 * sum(high), self.values.shape)
+
+    def warn_if_rounding_hurts(self, receiver: str) -> None:
+        """For code that gets the rounded values alone."""
+        rounded, *lost = self.parts
+        if lost and isinstance(rounded, np.ndarray) and len(self):
+            hurt = np.ptp(lost[0], axis=0) > 1e-3 * np.ptp(rounded, axis=0)
+            if hurt[list(self.number_columns)].any():
+                warn(f"{receiver} gets the data rounded to {self.dtype}, which loses its differences: centre it first")
+
+    def __eq__(self, other: object) -> bool:
+        raise TypeError("a table with both labels and numbers can only be passed on to kdepjax's measures")
 
     def columns(self, chosen: Sequence[int]) -> "Sample":
         if tuple(chosen) == tuple(range(self.width)):

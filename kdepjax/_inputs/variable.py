@@ -10,7 +10,7 @@ import narwhals as nw
 import numpy as np
 
 from kdepjax._inputs.columns import Columns, read_column, read_series
-from kdepjax._inputs.labels import Labels
+from kdepjax._inputs.labels import IndexedCodes, Labels
 from kdepjax._inputs.options import is_concrete
 from kdepjax._inputs.sample import Sample
 
@@ -88,7 +88,8 @@ def _read_labels(name: str, labels: Labels) -> Variable:
     if labels.n_classes is not None and not is_concrete(codes):
         codes = jnp.where((codes >= 0) & (codes < labels.n_classes), codes.astype(float), jnp.nan)
     variable = _read_array(name, codes)
-    return replace(variable, blocks=[block._replace(are_labels=True) for block in variable.blocks])
+    blocks = [block._replace(are_labels=True) for block in variable.blocks]
+    return replace(variable, blocks=blocks, index=codes.index if isinstance(codes, IndexedCodes) else None)
 
 
 def _read_table(name: str, table: Any) -> Variable:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, ClassVar, Self
 
 import jax
@@ -15,7 +15,7 @@ from kdepjax._inputs.options import is_concrete, log_of_positive
 from kdepjax._inputs.reading import Names, read_unpaired
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.variable import Data
-from kdepjax._numerics.arithmetic import cast_floats, nan_unless
+from kdepjax._numerics.arithmetic import cast_floats, epsilon_of, nan_unless
 from kdepjax._numerics.pairs import Entries, Tile
 from kdepjax._numerics.pytree import Pytree
 
@@ -84,7 +84,13 @@ class Kernel(Pytree):
 
     def _checked(self, samples: Sequence[Sample], column_names: Names) -> Self:
         """On the host: checks what needs concrete values, and turns column names into positions."""
+        if self._gets_rounded_rows():
+            for sample in samples:
+                sample.warn_if_rounding_hurts(type(self).__name__)
         return self
+
+    def _gets_rounded_rows(self) -> bool:
+        return type(self)._entries is Kernel._entries
 
     def _fit(self, sample: Sample, count: Array | None) -> Self:
         """Fills in bandwidths. If there is a `count`, rows from there on are padding that repeats earlier rows."""
@@ -92,8 +98,9 @@ class Kernel(Pytree):
 
     def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
         """The Gram matrix. If `for_centring`, it may be off by any f(a) + f(b), where that gains precision."""
-        rows = user_rows(sample)
-        return lambda pairs: pairs.map(self.evaluate, rows).astype(sample.dtype)
+        evaluate = partial(_evaluate, self) if sample.number_columns else self.evaluate
+        rows = sample.for_user()
+        return lambda pairs: pairs.map(evaluate, rows).astype(sample.dtype)
 
 
 class BlockKernel(Kernel):
@@ -175,6 +182,7 @@ class OnColumns(BlockKernel):
     def __init__(self, kernel: Kernel, columns: Any) -> None:
         self.kernel = kernel
         self.columns: Any
+        self._found_at: tuple[int, ...] = ()  # where the columns last stood, for rows that come without names
         if isinstance(columns, slice):  # not hashable before Python 3.12
             self.columns = {"start": columns.start, "stop": columns.stop, "step": columns.step}
             return
@@ -186,7 +194,13 @@ class OnColumns(BlockKernel):
     def __repr__(self) -> str:
         return f"{self.kernel!r}.on({self.columns!r})"
 
+    @property
+    def _by_name(self) -> bool:
+        return isinstance(self.columns, tuple) and any(isinstance(column, str) for column in self.columns)
+
     def _positions(self, width: int, column_names: Names = None) -> tuple[int, ...]:
+        if self._found_at and not column_names and max(self._found_at) < width:
+            return self._found_at
         if isinstance(self.columns, dict):
             if positions := tuple(range(width)[self.columns["start"] : self.columns["stop"] : self.columns["step"]]):
                 return positions
@@ -202,7 +216,7 @@ class OnColumns(BlockKernel):
         positions = self._positions(samples[0].width, column_names)
         names = column_names and tuple(column_names[position] for position in positions)
         kernel = self.kernel._checked([sample.columns(positions) for sample in samples], names)
-        return self._replace(kernel=kernel, columns=positions)
+        return self._replace(kernel=kernel, _found_at=positions if self._by_name else ())
 
     def _fit(self, sample: Sample, count: Array | None) -> Self:
         return self._replace(kernel=fit_kernel(self.kernel, sample.columns(self._positions(sample.width)), count))
@@ -217,16 +231,20 @@ def fit_kernel(kernel: Kernel, sample: Sample, count: Array | None = None) -> Ke
         return cast_floats(kernel._fit(sample, count), sample.dtype)
     if count is not None:
         raise TypeError(f"{type(kernel).__name__} has its own fit(), which cannot leave masked rows out")
-    return cast_floats(kernel.fit(user_rows(sample)), sample.dtype)
+    return cast_floats(kernel.fit(sample.for_user()), sample.dtype)
 
 
-def user_rows(sample: Sample) -> Array:
-    """What users' kernels, metrics and networks receive: floats, or integer codes if every column is a label."""
-    if sample.number_columns:
-        return sample.values
-    # Codes wider than 32 bits are hashes, whose low bits serve as well.
-    low_bits = [jnp.fmod(part, 2.0**31).astype(jnp.int32) for part in sample.parts]
-    return reduce(operator.add, low_bits).reshape(sample.values.shape)
+@jax.custom_jvp
+def _evaluate(kernel: Kernel, a: Array, b: Array) -> Array:
+    return jnp.asarray(kernel.evaluate(a, b), a.dtype)
+
+
+@_evaluate.defjvp
+def _evaluate_jvp(primals: tuple[Kernel, Array, Array], tangents: tuple[Kernel, Array, Array]) -> tuple[Array, Array]:
+    """Differentiates a rounding error away from equal rows, where a norm in a user's kernel would give NaN."""
+    kernel, a, b = primals
+    nudge = jax.lax.stop_gradient(jnp.where(jnp.all(a == b), epsilon_of(b) * jnp.abs(b) + 1e-15, 0))
+    return _evaluate(*primals), jax.jvp(_evaluate.fun, (kernel, a, b + nudge), tangents)[1]
 
 
 def describe(value: Any) -> str:

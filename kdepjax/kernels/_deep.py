@@ -9,7 +9,7 @@ from jax import Array
 from kdepjax._inputs.sample import Sample
 from kdepjax._numerics.arithmetic import nan_unless
 from kdepjax._numerics.pairs import Entries
-from kdepjax.kernels._base import BlockKernel, Kernel, fit_kernel, user_rows
+from kdepjax.kernels._base import BlockKernel, Kernel, fit_kernel
 
 
 class Deep(BlockKernel):
@@ -36,8 +36,11 @@ class Deep(BlockKernel):
         self.params = params
         self.base = base
 
+    def _gets_rounded_rows(self) -> bool:
+        return True
+
     def _features(self, sample: Sample) -> Sample:
-        features = jnp.asarray(self.apply(self.params, user_rows(sample))).astype(sample.dtype)
+        features = jnp.asarray(self.apply(self.params, sample.for_user())).astype(sample.dtype)
         if features.shape[:1] != (len(sample),):
             raise ValueError(f"apply must return one row for each of the {len(sample)} given, got {features.shape}")
         return Sample.of(nan_unless(jnp.all(jnp.isfinite(features)), features))

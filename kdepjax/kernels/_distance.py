@@ -10,7 +10,7 @@ from kdepjax._inputs.options import as_static_number
 from kdepjax._inputs.sample import Sample
 from kdepjax._numerics.arithmetic import safe_power
 from kdepjax._numerics.pairs import Entries
-from kdepjax.kernels._base import BlockKernel, user_rows
+from kdepjax.kernels._base import BlockKernel
 from kdepjax.kernels._geometry import safe_scale, squared_distances
 
 Metric = Callable[[Array, Array], Array]
@@ -41,6 +41,9 @@ class Distance(BlockKernel):
             raise TypeError(f"metric must be a function of two rows, or None for the Euclidean one; got {metric!r}")
         self.metric = metric
 
+    def _gets_rounded_rows(self) -> bool:
+        return self.metric is not None
+
     def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
         powered = self._powered_distances(sample)
         if for_centring:
@@ -50,7 +53,7 @@ class Distance(BlockKernel):
 
     def _powered_distances(self, sample: Sample) -> Entries:
         if self.metric is not None:
-            rows = user_rows(sample)
+            rows = sample.for_user()
             return lambda pairs: pairs.map(lambda a, b: self._powered_metric(a, b, sample), rows)
         scale = safe_scale(sample)
         squared = squared_distances(sample, scale)
@@ -58,7 +61,7 @@ class Distance(BlockKernel):
 
     def _from_origin(self, sample: Sample) -> Array:
         if self.metric is not None:
-            return jax.vmap(lambda row: self._powered_metric(row, jnp.zeros_like(row), sample))(user_rows(sample))
+            return jax.vmap(lambda row: self._powered_metric(row, jnp.zeros_like(row), sample))(sample.for_user())
         squared = jnp.sum(sample.columns(sample.number_columns).values ** 2, axis=1) + len(sample.label_columns) / 2
         return safe_power(squared, self.exponent / 2)
 

@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 
 from kdepjax._inputs.options import as_count, is_concrete, log_of_positive
 from kdepjax._inputs.sample import Sample
-from kdepjax._numerics.pairs import Entries
+from kdepjax._numerics.pairs import Entries, Pairs
 from kdepjax.kernels._base import BlockKernel
 from kdepjax.kernels._geometry import inner_products
 
@@ -46,8 +46,24 @@ class Polynomial(BlockKernel):
         return 0.0 if self.log_offset is None else jnp.exp(self.log_offset)
 
     def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
-        products = inner_products(sample, centred=False)
-        return lambda pairs: (products(pairs) + self.offset) ** self.degree
+        products = inner_products(sample, centred=for_centring)
+        if not for_centring:
+            return lambda pairs: (products(pairs) + self.offset) ** self.degree
+        # About a centre c, a·b + offset = s + p_a + p_b + q. Far from the origin, the terms of its power that centring
+        # removes would drown the others, so only the others are formed, one factor at a time.
+        numbers = sample.centred_numbers()
+        centre = sample.columns(sample.number_columns).values[0] - numbers[0]
+        s, p = jnp.sum(centre**2) + self.offset, jnp.sum(numbers * centre, axis=1)
+
+        def entries(pairs: Pairs) -> Array:
+            q, (p_a, p_b) = products(pairs), pairs.ends(p)
+            of_a, of_b, of_both = p_a, p_b, q
+            for power in range(1, self.degree):
+                of_both = of_both * (s + (p_a + p_b) + q) + s**power * q + (of_a * (p_b + q) + of_b * (p_a + q))
+                of_a, of_b = of_a * (s + p_a) + s**power * p_a, of_b * (s + p_b) + s**power * p_b
+            return of_both
+
+        return entries
 
 
 class Exponential(BlockKernel):

@@ -79,6 +79,8 @@ class RKHSFunction(Pytree):
         return f"RKHSFunction(kernel={self.kernel!r}, {np.shape(self.weights)[-1]} terms)"
 
     def _read(self, name: str, points: Data) -> Sample:
+        if np.ndim(self.weights) > 1:
+            raise ValueError("this is a batch of functions from vmap: use it under jax.vmap too")
         sample = read_points(name, points, self._sample, self._column_names)
         self.kernel._checked([sample], self._column_names)
         return sample

@@ -33,6 +33,11 @@ def test_labels_reach_a_measure_as_labels(rng):
     assert result.pvalue == 1  # no permutation within the groups changes y
 
 
+def test_labels_compare_elementwise_in_a_statistic():
+    first, second = np.array(list("aabbc")), np.array(list("abbbc"))
+    assert kd.bootstrap(lambda a, b: jnp.mean(a == b), first, second, key=0).estimate == near(0.8)
+
+
 def test_a_nan_statistic_is_not_significant():
     assert np.isnan(kd.permutation_test(lambda x, y: jnp.log(-x.sum()), [1, 2], [3, 4], key=0).pvalue)
 

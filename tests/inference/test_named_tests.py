@@ -120,6 +120,10 @@ def test_the_linear_time_test_needs_no_key_and_shares_mmd2s_shuffle(rng):
     assert kd.mmd_test(x[0], y[0], **options).statistic == near(kd.mmd2(x[0], y[0], **options), rel=1e-5)
 
 
+def test_two_linear_terms_are_weak_evidence():
+    assert kd.mmd_test([0] * 4, [1] * 4, estimator="linear").pvalue == 0.25
+
+
 def test_new_bandwidths_keys_and_data_do_not_recompile(rng, compilations):
     x, y, z = rng.normal(size=(3, 23))
     keys = [1, np.int64(2), jax.random.key(3), jax.random.PRNGKey(4)]

@@ -130,6 +130,29 @@ def test_counts_do_not_overflow_at_60000_rows():
     assert kd.dcov2(x, x.astype(bool)) == near(0.25, rel=1e-3)
 
 
+def test_the_same_values_at_two_precisions_are_the_same_sample():
+    values = np.where(X > 2, 0.1, 0.7)
+    assert kd.mmd_test(jnp.asarray(values), values, key=0).pvalue == 1
+
+
+def test_a_polynomial_kernel_bears_an_offset():
+    years = X + 2020.0
+    expected = dense.hsic((np.outer(years, years) + 1) ** 2, dense.gaussian(Y))
+    assert kd.hsic(years, Y, kernel_x=Polynomial()) == near(expected, rel=1e-4)
+
+
+def test_a_kernel_fitted_by_column_name_follows_the_name():
+    table = pd.DataFrame({"a": X, "b": Y})
+    assert kd.hsic(table[["b", "a"]], Y, kernel_x=Gaussian().on("a").fit(table)) == near(EXPECTED, rel=1e-4)
+
+
+def test_data_that_defeats_a_call_gets_a_warning():
+    with pytest.warns(UserWarning, match="centre it first"):
+        kd.dcov2(X + 1.7e9, Y, metric_x=lambda a, b: jnp.abs(a - b).sum())
+    with pytest.warns(UserWarning, match="group of its own"):
+        kd.hsic_test(X, Y, groups=np.arange(12) / 7, key=0)
+
+
 def with_gap(gap, values=X):
     return [*values[:2], gap, *values[2:]]
 
@@ -171,6 +194,8 @@ def test_suspicious_text_gets_a_warning(text, message):
     ("call", "error", "message"),
     [
         (lambda: kd.hsic(pd.Series(X), pd.Series(Y)[::-1]), ValueError, "another order"),
+        (lambda: kd.hsic(pd.Series(Y), kd.labels(pd.Series(X)[::-1])), ValueError, "another order"),
+        (lambda: kd.hsic(pd.Series(X), Y, mask=pd.Series(X > 1)[::-1]), ValueError, "another order"),
         (lambda: kd.mmd2(np.ones((9, 2)), np.ones(9)), ValueError, r"\(9, 2\).*\(9,\)"),
         (lambda: kd.hsic(X, Y[1:]), ValueError, r"\(12,\).*\(11,\)"),
         (lambda: kd.mmd2(X[None], Y[None]), ValueError, r"\(1, 12\).*\(1, 12\).*transposed"),
