@@ -136,12 +136,12 @@ f = jax.jit(jax.value_and_grad(lambda x, y: kd.hsic(x, y, kernel_x=k, kernel_y=k
 
 def nulls() -> Table:
     """How often each null distribution of `hsic_test` rejects independent data."""
-    runs, rng = 2000, np.random.default_rng(0)
+    runs, rng = 1000, np.random.default_rng(0)
     problems: dict[str, Callable[[], np.ndarray]] = {
         "normal, n = 20": lambda: rng.normal(size=(2, runs, 20)),
-        "normal, n = 100": lambda: rng.normal(size=(2, runs, 100)),
+        "normal, n = 60": lambda: rng.normal(size=(2, runs, 60)),
         "normal, n = 50, d = 50": lambda: rng.normal(size=(2, runs, 50, 50)),
-        "95% zeros, n = 100": lambda: rng.normal(size=(2, runs, 100)) * (rng.random((2, runs, 100)) < 0.05),
+        "95% zeros, n = 60": lambda: rng.normal(size=(2, runs, 60)) * (rng.random((2, runs, 60)) < 0.05),
     }
     names = ["permutation", "bootstrap", "gamma", "spectral", "saddlepoint"]
     yield ["x and y", *names]
@@ -150,5 +150,5 @@ def nulls() -> Table:
         for null in names:
             test = partial(kd.hsic_test, null=null, n_resamples=199)
             pvalues = jax.lax.map(lambda run, test=test: test(*run[1:], key=run[0]).pvalue, data, batch_size=10)
-            cells.append(f"{np.mean(pvalues <= 0.05):.3f} / {np.mean(pvalues <= 0.005):.4f}")
+            cells.append(f"{np.mean(pvalues <= 0.05):.3f} / {np.mean(pvalues <= 0.005):.3f}")
         yield [problem, *cells]

@@ -9,11 +9,12 @@ from jax import Array
 
 from kdepjax._inputs.sample import Sample
 from kdepjax._numerics.arithmetic import nan_unless, sum_by_layers
-from kdepjax._numerics.diagonals import sum_over_diagonals
-from kdepjax._numerics.pairs import Entries, Matched, Pairs, Tile
+from kdepjax._numerics.diagonals import kept_by_diagonals, sum_over_diagonals
+from kdepjax._numerics.pairs import NARROW_WIDTH, Entries, Matched, Pairs, Tile
 from kdepjax.kernels._base import Kernel
 
 STORED_ROWS = 1000  # up to here one dense tile is faster than streaming
+_KEPT_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -62,12 +63,15 @@ class Gram:
     entries: Entries
     rows: Rows
     scale: Array
+    is_wide: bool = False  # its entries cost far more to compute than to read
 
     @classmethod
     def of(cls, kernel: Kernel, sample: Sample, count: Array | None = None) -> "Gram":
         """The Gram matrix of a fitted kernel."""
         scale = nan_unless(sample.is_finite(), (~sample.is_constant()).astype(sample.dtype))
-        return cls(kernel._entries(sample, for_centring=True), Rows(len(sample), count), scale)
+        return cls(
+            kernel._entries(sample, for_centring=True), Rows(len(sample), count), scale, sample.width > NARROW_WIDTH
+        )
 
     def diagonal(self) -> Array:
         return self.entries(Matched())
@@ -78,6 +82,11 @@ class Gram:
     def take(self, order: Array) -> "Gram":
         """The Gram matrix of `sample[order]`."""
         return replace(self, entries=lambda pairs: self.entries(pairs.through(order)))
+
+    def kept(self) -> "Gram":
+        """The same matrix, for passes that read it by diagonals in its present order. Kept if small and costly."""
+        n = self.rows.n
+        return replace(self, entries=kept_by_diagonals(self.entries, n)) if self.is_wide and n <= _KEPT_ROWS else self
 
     def stored(self) -> "Gram":
         """The same matrix, evaluated once and kept if it is small."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -12,11 +12,11 @@ from jax import Array
 
 from kdepjax._numerics.arithmetic import einsum
 from kdepjax._numerics.batching import sum_over
-from kdepjax._numerics.pairs import Pairs
+from kdepjax._numerics.pairs import Entries, Pairs
 
 _BLOCK_ELEMENTS = 2**19  # about a core's cache
 _FEWEST_DIAGONALS = 64
-_BAND_TILE = 256
+_BAND_TILE = 128
 
 
 @dataclass(frozen=True)
@@ -76,14 +76,29 @@ class Diagonals(Pairs):
 
 def sum_over_diagonals(function: Callable[[Diagonals], Any], n: int) -> Any:
     """The sum of `function` over blocks that together hold diagonals 1 … n/2, in O(n) memory."""
+    block_at, n_steps = _blocks(n)
+    return sum_over(lambda step: function(block_at(step)), n_steps)
+
+
+def kept_by_diagonals(entries: Entries, n: int) -> Entries:
+    """The same matrix, with the blocks that `sum_over_diagonals` asks for evaluated once and kept."""
+    block_at, n_steps = _blocks(n)
+    blocks = jax.lax.map(lambda step: entries(block_at(step)), jnp.arange(n_steps, dtype=jnp.int32))
+
+    def lookup(pairs: Pairs) -> Array:
+        if isinstance(pairs, Diagonals) and pairs.order is None:
+            return blocks[(pairs.first - 1) // (pairs.coarse * pairs.fine)]
+        return entries(pairs)
+
+    return lookup
+
+
+def _blocks(n: int) -> tuple[Callable[[Any], Diagonals], int]:
     n_diagonals = max(n // 2, 1)
-    most = max(_BLOCK_ELEMENTS // n, _FEWEST_DIAGONALS)
-    n_steps = -(-n_diagonals // most)
+    n_steps = -(-n_diagonals // max(_BLOCK_ELEMENTS // n, _FEWEST_DIAGONALS))
     block = Diagonals.at_least(-(-n_diagonals // n_steps), n)
     count = block.coarse * block.fine
-    return sum_over(
-        lambda step: function(Diagonals(n, 1 + step * count, block.coarse, block.fine)), -(-n_diagonals // count)
-    )
+    return lambda step: replace(block, first=1 + step * count), -(-n_diagonals // count)
 
 
 def _rotate(values: Array, shift: Array) -> Array:
