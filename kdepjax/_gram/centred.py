@@ -11,6 +11,7 @@ and the two terms are orthogonal, for any two matrices. So
 No permutation changes the last term, which under a narrow kernel dwarfs the others. Tests compare resamples without it.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -63,9 +64,18 @@ class Centred:
 
 
 def centre(gram: Gram, estimator: Estimator) -> Centred:
+    return centre_each([gram], estimator)[0]
+
+
+def centre_each(grams: Sequence[Gram], estimator: Estimator) -> list[Centred]:
+    """Centres several matrices on the same rows in one pass."""
+    row_sums = grams[0].rows.off_diagonal_row_sums(*(gram.entries for gram in grams))
+    return [_centre(gram, sums, estimator) for gram, sums in zip(grams, row_sums, strict=True)]
+
+
+def _centre(gram: Gram, sums: Array, estimator: Estimator) -> Centred:
     rows, diagonal = gram.rows, gram.diagonal()
     n = rows.size(diagonal.dtype)
-    sums = rows.off_diagonal_row_sums(gram.entries)
     mean_sum = rows.mean(sums)
     mean_offset, offset_changes = mean_sum / (2 * (n - 1)), (sums - mean_sum) / jnp.maximum(n - 2, 1)
     offsets = mean_offset + offset_changes

@@ -1,6 +1,6 @@
 """A Gram matrix as a recipe for its entries."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -36,21 +36,26 @@ class Rows:
 
     def off_diagonal_sum(self, entries: Entries) -> Array:
         """Σ_{i≠j} M_ij."""
-        return self._sweep(entries, jnp.sum, lambda _, block: 2 * sum_by_layers(block))
+        return self._sweep([entries], jnp.sum, lambda _, block: 2 * sum_by_layers(block))[0]
 
-    def off_diagonal_row_sums(self, entries: Entries) -> Array:
-        """Σ_{j≠i} M_ij for each i."""
-        return self._sweep(entries, lambda block: block.sum(axis=1), lambda pairs, block: pairs.row_sums(block))
+    def off_diagonal_row_sums(self, *matrices: Entries) -> list[Array]:
+        """Σ_{j≠i} M_ij for each i. One pass serves all matrices, which may share their distances."""
+        return self._sweep(matrices, lambda block: block.sum(axis=1), lambda pairs, block: pairs.row_sums(block))
 
-    def _sweep(self, entries: Entries, of_tile: Callable[..., Array], of_diagonals: Callable[..., Array]) -> Array:
-        def used_entries(pairs: Pairs) -> Array:
+    def _sweep(
+        self, matrices: Sequence[Entries], of_tile: Callable[..., Array], of_diagonals: Callable[..., Array]
+    ) -> list[Array]:
+        def blocks(pairs: Pairs) -> list[Array]:
             if self.count is None:
-                return entries(pairs)
-            return jnp.where(jnp.maximum(*pairs.ends(jnp.arange(self.n))) < self.count, entries(pairs), 0)
+                return [entries(pairs) for entries in matrices]
+            used = jnp.maximum(*pairs.ends(jnp.arange(self.n))) < self.count
+            return [jnp.where(used, entries(pairs), 0) for entries in matrices]
 
         if self.dense:
-            return of_tile(jnp.where(jnp.eye(self.n, dtype=bool), 0, used_entries(Tile())))
-        return sum_over_diagonals(lambda pairs: of_diagonals(pairs, pairs.counted_once(used_entries(pairs))), self.n)
+            return [of_tile(jnp.where(jnp.eye(self.n, dtype=bool), 0, block)) for block in blocks(Tile())]
+        return sum_over_diagonals(
+            lambda pairs: [of_diagonals(pairs, pairs.counted_once(b)) for b in blocks(pairs)], self.n, len(matrices)
+        )
 
 
 @dataclass(frozen=True)

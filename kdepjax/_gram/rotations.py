@@ -26,7 +26,7 @@ def varying_parts_of_rotations(xs: Sequence[Centred], ys: Sequence[Centred], cho
     def of_diagonals(pairs: Diagonals) -> Array:
         return cross_spectra([pairs.counted_once(x.entries(pairs)) for x in xs], [y.entries(pairs) for y in ys])
 
-    spectra = 2 * sum_over_diagonals(of_diagonals, n)
+    spectra = 2 * sum_over_diagonals(of_diagonals, n, max(len(xs), len(ys)))
     if xs[0].estimator == "biased":
         spectra += cross_spectra([x.spike_weight * x.spikes for x in xs], [y.spikes for y in ys])
     return jnp.fft.irfft(spectra, n)

@@ -1,21 +1,19 @@
 """Permutation tests and bootstraps of any JAX statistic."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from kdepjax._inputs.labels import Labels
 from kdepjax._inputs.matching import comparable
 from kdepjax._inputs.options import Key, as_count, as_key, as_probability, check_choice
 from kdepjax._inputs.reading import NanPolicy, read_paired, read_samples_in_groups, read_unpaired
 from kdepjax._inputs.sample import Sample, stack_samples
+from kdepjax._inputs.user_function import UserFunction
 from kdepjax._inputs.variable import Data, read_variable
 from kdepjax._measures.intervals import Interval
 from kdepjax._nulls.ranking import rank_observed
@@ -75,7 +73,7 @@ def permutation_test(
         data = {"x": x, "y": y} | ({} if groups is None else {"groups": groups})
         samples = read_paired(data, minimum=2, nan_policy=nan_policy).samples
     key, n_resamples = as_key(key, "permutation_test"), as_count("n_resamples", n_resamples)
-    call = _on_samples(statistic, samples[:2], (x, y))
+    call = UserFunction("statistic", statistic, samples[:2], (x, y))
     return _permutation_test(call, samples, key, permutation_type, n_resamples)
 
 
@@ -109,36 +107,14 @@ def bootstrap(
     reader = read_paired if paired else partial(read_unpaired, same_columns=False)
     checked = reader(data, minimum=2, nan_policy=nan_policy).samples
     key, level = as_key(key, "bootstrap"), as_probability("confidence_level", confidence_level)
-    call = _on_samples(statistic, checked, samples)
+    call = UserFunction("statistic", statistic, checked, samples)
     return _bootstrap(call, checked, key, level, bool(paired), as_count("n_resamples", n_resamples, 2))
 
 
-def _on_samples(statistic: Statistic, samples: list[Sample], originals: tuple[Data, ...]) -> Partial:
-    """The statistic as a pytree that takes samples, and hands them on in the shapes that the user gave."""
-    if not callable(statistic):
-        raise TypeError(f"statistic must be a function, got {type(statistic).__name__}")
-    for sample in samples:
-        sample.warn_if_rounding_hurts("the statistic")
-    if jax.tree.leaves(statistic) == [statistic]:  # a plain function, not a pytree that carries arrays
-        statistic = Partial(statistic if isinstance(statistic, Hashable) else statistic.__call__)
-    # A tuple of None and () has no leaves, so which samples are flat stays static.
-    flat = tuple(None if len(getattr(data, "shape", None) or np.shape(data[:1])) == 1 else () for data in originals)
-    return Partial(_call, statistic, flat)
-
-
-def _call(statistic: Statistic, flat: tuple[Any, ...], *samples: Sample) -> Array:
-    def argument(sample: Sample, shape: Any) -> Any:
-        if sample.label_columns and sample.number_columns:
-            return sample
-        rows = sample.for_user()[:, 0] if shape is None else sample.for_user()
-        return Labels(rows, None) if sample.label_columns else rows
-
-    arguments = map(argument, samples, flat)
-    return jnp.asarray(statistic(*arguments)).astype(samples[0].dtype)
-
-
 @partial(jax.jit, static_argnames=("kind", "n_resamples"))
-def _permutation_test(statistic: Partial, samples: list[Sample], key: Array, kind: str, n_resamples: int) -> TestResult:
+def _permutation_test(
+    statistic: UserFunction, samples: list[Sample], key: Array, kind: str, n_resamples: int
+) -> TestResult:
     x, y, *groups = samples
     m, labels = len(x), stack_samples(groups).identities() if groups else None
     n_used = m + len(y) if kind == "independent" else m
@@ -164,7 +140,7 @@ def _permutation_test(statistic: Partial, samples: list[Sample], key: Array, kin
 
 @partial(jax.jit, static_argnames=("paired", "n_resamples"))
 def _bootstrap(
-    statistic: Partial, samples: list[Sample], key: Array, level: Array, paired: bool, n_resamples: int
+    statistic: UserFunction, samples: list[Sample], key: Array, level: Array, paired: bool, n_resamples: int
 ) -> Interval:
     def resampled(index: Array) -> Array:
         def draw(sample: Sample, key: Array) -> Sample:

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import jax
-from jax import Array
 
 from kdepjax._gram.centred import FEWEST_ROWS, Estimator
 from kdepjax._gram.matrix import Gram
@@ -13,13 +12,12 @@ from kdepjax._inputs.options import Key
 from kdepjax._inputs.reading import NanPolicy, read_paired
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data
-from kdepjax._measures.distance import DCOV_PER_HSIC
+from kdepjax._measures.distance import DCOV_PER_HSIC, distance_kernels
 from kdepjax._nulls.problem import Problem
 from kdepjax._nulls.result import INDEPENDENT, TestResult
 from kdepjax._nulls.table import Calibration, NullName
-from kdepjax.kernels import Distance, Kernel
-from kdepjax.kernels._base import fit_kernel
-from kdepjax.kernels._defaults import resolve_kernel
+from kdepjax.kernels import Kernel
+from kdepjax.kernels._defaults import fit_kernels, is_list, resolve_kernels
 from kdepjax.kernels._distance import Metric
 
 
@@ -28,12 +26,13 @@ def hsic_test(
     y: Data,
     *,
     key: Key | None = None,
-    kernel_x: Kernel | None = None,
-    kernel_y: Kernel | None = None,
+    kernel_x: Kernel | Sequence[Kernel] | None = None,
+    kernel_y: Kernel | Sequence[Kernel] | None = None,
     estimator: Estimator = "biased",
     null: NullName = "permutation",
     n_resamples: int = 999,
     groups: Data = None,
+    aggregate: Literal["min_p", "max"] = "min_p",
     nan_policy: NanPolicy = "raise",
 ) -> TestResult:
     """Tests whether x and y are independent, by HSIC = tr(HKH · HLH)/n².
@@ -43,10 +42,12 @@ def hsic_test(
     Args:
         x, y: paired observations, of shape (n,) or (n, ...).
         key: a JAX key or a seed. The "gamma" and "saddlepoint" nulls need none.
-        kernel_x, kernel_y, estimator, nan_policy: as in `hsic`.
+        kernel_x, kernel_y: as in `hsic`, or lists, of which every pair is tried under the same permutations.
+        estimator, nan_policy: as in `hsic`.
         null: "permutation" is exact. "bootstrap", "gamma", "spectral" and "saddlepoint" are approximate.
         n_resamples: the fewest resamples to draw. Permutations come n at a time.
         groups: labels of shape (n,). Rows are permuted only within a group, which tests independence given the group.
+        aggregate: joins lists by the smallest p-value, with −log of it as the statistic, or by the largest HSIC.
 
     Example:
         >>> import numpy as np, kdepjax as kd
@@ -58,6 +59,7 @@ def hsic_test(
           pvalue:          0.001
     """
     calibration = Calibration.checked(null, estimator, n_resamples, groups is not None)
+    calibration = calibration.joining(aggregate, is_list(kernel_x) or is_list(kernel_y))
     return _test(x, y, (kernel_x, kernel_y), groups, key, nan_policy, calibration, "HSIC", 1.0)
 
 
@@ -66,19 +68,21 @@ def dcov_test(
     y: Data,
     *,
     key: Key | None = None,
-    exponent: float = 1.0,
+    exponent: float | Sequence[float] = 1.0,
     metric_x: Metric | None = None,
     metric_y: Metric | None = None,
     estimator: Estimator = "biased",
     null: NullName = "permutation",
     n_resamples: int = 999,
     groups: Data = None,
+    aggregate: Literal["min_p", "max"] = "min_p",
     nan_policy: NanPolicy = "raise",
 ) -> TestResult:
     """Tests whether x and y are independent, by the squared distance covariance Σ (HAH ∘ HBH)/n².
 
     x and y have shape (n,) or (n, ...), and their rows must be independent of each other, as those of a time series
-    are not. `exponent` and the metrics are as in `dcov2`; the other arguments are as in `hsic_test`.
+    are not. `exponent` and the metrics are as in `dcov2`; a list of exponents is joined as lists of kernels are,
+    with the same exponent on both sides. The other arguments are as in `hsic_test`.
 
     Example:
         >>> import numpy as np, kdepjax as kd
@@ -87,8 +91,9 @@ def dcov_test(
         0.001
     """
     calibration = Calibration.checked(null, estimator, n_resamples, groups is not None)
-    kernels = Distance(exponent, metric=metric_x), Distance(exponent, metric=metric_y)
-    return _test(x, y, kernels, groups, key, nan_policy, calibration, "Distance covariance", DCOV_PER_HSIC)
+    calibration = calibration.joining(aggregate, is_list(exponent))
+    kernels = [distance_kernels(exponent, metric) for metric in (metric_x, metric_y)]
+    return _test(x, y, kernels, groups, key, nan_policy, calibration, "Distance covariance", DCOV_PER_HSIC, zipped=True)
 
 
 def _test(
@@ -101,23 +106,31 @@ def _test(
     calibration: Calibration,
     name: str,
     factor: float,
+    zipped: bool = False,
 ) -> TestResult:
     data = {"x": x, "y": y} | ({} if groups is None else {"groups": groups})
     samples, names, _ = read_paired(data, minimum=FEWEST_ROWS[calibration.estimator], nan_policy=nan_policy)
-    kernels = [resolve_kernel(f"kernel_{v}", kernels[i], [samples[i]], names[i]) for i, v in enumerate("xy")]
+    kernels = [resolve_kernels(f"kernel_{v}", kernels[i], [samples[i]], names[i]) for i, v in enumerate("xy")]
     calibration.check_rows(len(samples[0]))
-    return _compiled_test(kernels, samples, calibration.key(key), calibration, name, factor)
+    return _compiled_test(kernels, samples, calibration.key(key), calibration, name, factor, zipped)
 
 
-@partial(jax.jit, static_argnames=("calibration", "name", "factor"))
+@partial(jax.jit, static_argnames=("calibration", "name", "factor", "zipped"))
 def _compiled_test(
-    kernels: list[Kernel], samples: list[Sample], key: Array | None, calibration: Calibration, name: str, factor: float
+    kernels: list[Any],
+    samples: list[Sample],
+    key: Any,
+    calibration: Calibration,
+    name: str,
+    factor: float,
+    zipped: bool,
 ) -> TestResult:
     x, y, *groups = samples
-    kernel_x, kernel_y = fit_kernel(kernels[0], x), fit_kernel(kernels[1], y)
-    problem = Problem([Gram.of(kernel_x, x).times(factor)], [Gram.of(kernel_y, y)], calibration.estimator)
+    (kernel_x, for_x), (kernel_y, for_y) = fit_kernels(kernels[0], x), fit_kernels(kernels[1], y)
+    pairs = [(p, q) for p in range(len(for_x)) for q in range(len(for_y)) if p == q or not zipped]
+    xs, ys = [Gram.of(kernel, x).times(factor) for kernel in for_x], [Gram.of(kernel, y) for kernel in for_y]
     return TestResult(
-        calibration.run(problem.within(groups), key),
+        calibration.run(Problem(xs, ys, calibration.estimator, pairs).within(groups), key),
         method=calibration.describe(name),
         null_hypothesis=INDEPENDENT + " within each group" * bool(groups),
         n_used=len(x),

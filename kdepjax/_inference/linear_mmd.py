@@ -13,7 +13,7 @@ from kdepjax._inputs.reading import NanPolicy
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.variable import Data
 from kdepjax._measures.arguments import read_two_samples
-from kdepjax._measures.mmd import linear_terms, shuffled_rows
+from kdepjax._measures.mmd import check_linear_rows, linear_terms, shuffled_rows
 from kdepjax._nulls.laws import Normal, Verdict
 from kdepjax._nulls.ranking import rank_observed
 from kdepjax._nulls.result import SAME_DISTRIBUTION, TestResult
@@ -30,8 +30,7 @@ def linear_mmd_test(
     check_choice("with estimator='linear', null", null, ("normal", "permutation"))
     n_resamples, key = as_count("n_resamples", n_resamples), as_key(key, None if null == "normal" else f"null={null!r}")
     kernel, data = read_two_samples(x, y, kernel, nan_policy)
-    if (fewest := min(map(len, data.samples))) < 4:
-        raise ValueError(f"the linear-time test needs at least 4 rows in each sample, got {fewest}")
+    check_linear_rows(data.samples)
     return _compiled_test(kernel, data.samples, key, null, n_resamples)
 
 

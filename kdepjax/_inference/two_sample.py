@@ -1,5 +1,6 @@
 """Tests of whether two samples have the same distribution."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -13,14 +14,13 @@ from kdepjax._inputs.options import Key, check_choice
 from kdepjax._inputs.reading import NanPolicy, read_samples_in_groups
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data
-from kdepjax._measures.distance import ENERGY_PER_MMD
+from kdepjax._measures.distance import ENERGY_PER_MMD, distance_kernels
 from kdepjax._measures.mmd import MMDEstimator, membership_gram, pool
 from kdepjax._nulls.problem import Problem
 from kdepjax._nulls.result import SAME_DISTRIBUTION, TestResult
 from kdepjax._nulls.table import Calibration, NullName
-from kdepjax.kernels import Distance, Kernel
-from kdepjax.kernels._base import fit_kernel
-from kdepjax.kernels._defaults import resolve_kernel
+from kdepjax.kernels import Kernel
+from kdepjax.kernels._defaults import fit_kernels, is_list, resolve_kernels
 from kdepjax.kernels._distance import Metric
 
 
@@ -29,11 +29,12 @@ def mmd_test(
     y: Data,
     *,
     key: Key | None = None,
-    kernel: Kernel | None = None,
+    kernel: Kernel | Sequence[Kernel] | None = None,
     estimator: MMDEstimator = "biased",
     null: NullName | Literal["normal"] | None = None,
     n_resamples: int = 999,
     groups: Data = None,
+    aggregate: Literal["min_p", "max"] = "min_p",
     nan_policy: NanPolicy = "raise",
 ) -> TestResult:
     """Tests whether two samples have the same distribution, by MMD² = mean K_xx + mean K_yy − 2 mean K_xy.
@@ -49,6 +50,8 @@ def mmd_test(
             The linear estimator takes "normal", its default, and "permutation".
         n_resamples: the fewest resamples to draw. Permutations come m + n at a time.
         groups: labels for x's rows and then y's, of shape (m + n,) or as a pair. Rows move only within a group.
+        aggregate: joins a list of kernels by the smallest p-value, with −log of it as the statistic, or by the
+            largest MMD².
 
     Example:
         >>> import numpy as np, kdepjax as kd
@@ -58,12 +61,13 @@ def mmd_test(
     """
     check_choice("estimator", estimator, ("biased", "unbiased", "linear"))
     if estimator == "linear":
-        if groups is not None:
-            raise ValueError("groups= needs the 'biased' or 'unbiased' estimator, not 'linear'")
+        if groups is not None or is_list(kernel):
+            raise ValueError("groups= and lists of kernels need the 'biased' or 'unbiased' estimator, not 'linear'")
         return linear_mmd_test(x, y, kernel, key, "normal" if null is None else null, n_resamples, nan_policy)
     calibration = Calibration.checked(
         "permutation" if null is None else null, estimator, n_resamples, groups is not None
     )
+    calibration = calibration.joining(aggregate, is_list(kernel))
     return _test(x, y, kernel, groups, key, nan_policy, calibration, "MMD", 1.0)
 
 
@@ -72,12 +76,13 @@ def energy_test(
     y: Data,
     *,
     key: Key | None = None,
-    exponent: float = 1.0,
+    exponent: float | Sequence[float] = 1.0,
     metric: Metric | None = None,
     estimator: Estimator = "biased",
     null: NullName | None = None,
     n_resamples: int = 999,
     groups: Data = None,
+    aggregate: Literal["min_p", "max"] = "min_p",
     nan_policy: NanPolicy = "raise",
 ) -> TestResult:
     """Tests whether two samples have the same distribution, by 2 mean ρ(x, y) − mean ρ(x, x′) − mean ρ(y, y′).
@@ -94,9 +99,8 @@ def energy_test(
     calibration = Calibration.checked(
         "permutation" if null is None else null, estimator, n_resamples, groups is not None
     )
-    return _test(
-        x, y, Distance(exponent, metric=metric), groups, key, nan_policy, calibration, "Energy", ENERGY_PER_MMD
-    )
+    calibration, kernel = calibration.joining(aggregate, is_list(exponent)), distance_kernels(exponent, metric)
+    return _test(x, y, kernel, groups, key, nan_policy, calibration, "Energy", ENERGY_PER_MMD)
 
 
 def _test(
@@ -111,7 +115,7 @@ def _test(
     factor: float,
 ) -> TestResult:
     samples, names, _ = read_samples_in_groups(x, y, groups, nan_policy)
-    kernel = resolve_kernel("kernel", kernel, samples[:2], names[0])
+    kernel = resolve_kernels("kernel", kernel, samples[:2], names[0])
     calibration.check_rows(len(samples[0]) + len(samples[1]))
     return _compiled_test(kernel, samples, calibration.key(key), calibration, name, factor)
 
@@ -121,13 +125,14 @@ def _compiled_test(
     kernel: Kernel, samples: list[Sample], key: Array | None, calibration: Calibration, name: str, factor: float
 ) -> TestResult:
     (pooled, from_x, _), groups = pool(samples[:2], [None, None]), samples[2:]
-    kernel = fit_kernel(kernel, pooled)
+    _, each = fit_kernels(kernel, pooled)
     membership = membership_gram(from_x, None, calibration.estimator).times(factor)
-    problem = Problem([Gram.of(kernel, pooled)], [membership], calibration.estimator, y_is_design=True)
+    grams, pairs = [Gram.of(k, pooled) for k in each], [(p, 0) for p in range(len(each))]
+    problem = Problem(grams, [membership], calibration.estimator, pairs, y_is_design=True)
     return TestResult(
         calibration.run(problem.within(groups), key),
         method=calibration.describe(name),
         null_hypothesis=SAME_DISTRIBUTION + " within each group" * bool(groups),
         n_used=len(pooled),
-        kernels=(kernel,),
+        kernels=tuple(each),
     )

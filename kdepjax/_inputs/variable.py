@@ -107,7 +107,7 @@ def _read_table(name: str, table: Any) -> Variable:
 
 
 def _read_array(name: str, data: Any) -> Variable:
-    array = _as_array(name, data)
+    array = as_array(name, data)
     if array.ndim == 0:
         hint = "; make a sparse matrix dense first" if hasattr(data, "toarray") else ""
         raise TypeError(f"{name} must have one row per observation, got a single {type(data).__name__}{hint}")
@@ -122,7 +122,7 @@ def _read_array(name: str, data: Any) -> Variable:
     return Variable(name, array.shape, [read_column(flat[:, at], place) for at, place in enumerate(places)])
 
 
-def _as_array(name: str, data: Any) -> Any:
+def as_array(name: str, data: Any) -> Any:
     if isinstance(data, np.ma.MaskedArray):
         return data
     if not is_concrete(data):

@@ -16,6 +16,7 @@ from kdepjax._measures.hsic import cka, compiled_hsic
 from kdepjax._measures.mmd import compiled_mmd2
 from kdepjax._numerics.arithmetic import epsilon_of, safe_divide, safe_sqrt
 from kdepjax.kernels import Distance, Kernel
+from kdepjax.kernels._defaults import is_list
 from kdepjax.kernels._distance import Metric
 
 DCOV_PER_HSIC = 4.0
@@ -119,6 +120,11 @@ def energy_distance(
     check_choice("estimator", estimator, FEWEST_ROWS)
     kernel, data = read_two_samples(x, y, Distance(exponent, metric=metric), nan_policy)
     return compiled_mmd2(kernel, data.samples, data.masks, estimator, ENERGY_PER_MMD)
+
+
+def distance_kernels(exponent: Any, metric: Metric | None) -> Any:
+    """One kernel for one exponent, and a list for a list."""
+    return [Distance(e, metric=metric) for e in exponent] if is_list(exponent) else Distance(exponent, metric=metric)
 
 
 @jax.jit

@@ -105,7 +105,7 @@ def _row_means_of_product(a: Centred, b: Centred) -> tuple[Array, Array]:
     """The row means of HKH ∘ HLH over a size that keeps their squares in range, and that size."""
     (a, size_a), (b, size_b) = a.normalised(), b.normalised()
     entries, diagonal = hadamard(a, b)
-    return (a.rows.off_diagonal_row_sums(entries) + diagonal) / a.n, size_a * size_b
+    return (a.rows.off_diagonal_row_sums(entries)[0] + diagonal) / a.n, size_a * size_b
 
 
 def _normal_interval(estimate: Array, error: Array, level: Array) -> Interval:

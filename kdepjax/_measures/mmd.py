@@ -96,6 +96,11 @@ def linear_terms(gram: Gram, x_rows: Array, y_rows: Array) -> Array:
     return gram.scale * ((k(Matched(x1, x2)) + k(Matched(y1, y2))) - (k(Matched(x1, y2)) + k(Matched(x2, y1))))
 
 
+def check_linear_rows(samples: list[Sample]) -> None:
+    if (fewest := min(map(len, samples))) < 4:
+        raise ValueError(f"the variance of linear-time MMD needs at least 4 rows in each sample, got {fewest}")
+
+
 def shuffled_rows(samples: list[Sample], key: Array | None) -> list[Array]:
     if key is None:
         return [jnp.arange(len(sample)) for sample in samples]

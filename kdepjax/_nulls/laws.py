@@ -27,6 +27,7 @@ class Verdict(NamedTuple):
     statistic: Array
     pvalue: Array
     law: Law
+    kernel_pvalues: Array | None = None
 
 
 class Resampled(Law):

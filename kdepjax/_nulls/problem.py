@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jax import Array
 
-from kdepjax._gram.centred import Centred, Estimator, centre
+from kdepjax._gram.centred import Centred, Estimator, centre_each
 from kdepjax._gram.matrix import Gram
 from kdepjax._gram.rotations import KernelPairs
 from kdepjax._inputs.sample import Sample, stack_samples
@@ -37,7 +37,7 @@ class Problem:
         return replace(self, xs=xs, groups=labels.identities())
 
     def centred(self, prepare: Callable[[Gram], Gram] = Gram.stored) -> tuple[list[Centred], list[Centred]]:
-        xs, ys = ([centre(prepare(gram), self.estimator) for gram in side] for side in (self.xs, self.ys))
+        xs, ys = (centre_each(list(map(prepare, side)), self.estimator) for side in (self.xs, self.ys))
         return xs, ys
 
 

@@ -49,8 +49,9 @@ def _rotations(problem: Problem, key: Array, n_resamples: int) -> tuple[Array, l
     n = problem.n
     orders = jax.vmap(lambda index: random_order(nth_key(key, index), n))(jnp.arange(-(-(n_resamples + 1) // n)))
     if len(orders) == 1:
+        alone = len(problem.pairs) == 1
         # Shuffled before centring, both passes read the same diagonals.
-        xs, ys = problem.centred(lambda gram: gram.take(orders[0]).kept())
+        xs, ys = problem.centred(lambda gram: gram.take(orders[0]).kept() if alone else gram.take(orders[0]))
         return varying_parts_of_rotations(xs, ys, problem.pairs), xs, ys
     xs, ys = problem.centred()
     shuffled_xs = [x.take(orders[0]) for x in xs]

@@ -23,7 +23,9 @@ class TestResult(Pytree):
         statistic: the observed value; large ones speak against the null hypothesis.
         pvalue: NaN if traced data was not finite.
         n_used: the number of rows tested, over all samples.
-        kernels: a tuple of the kernels as used, bandwidths filled in: (x's, y's), or one for pooled samples.
+        kernels: a tuple of the kernels as used, bandwidths filled in: x's and y's, each a tuple if a list was given,
+            or those of the pooled samples. The front doors give the ones that saw the strongest effect.
+        kernel_pvalues: where several kernels were joined, each one's own p-value, uncorrected; otherwise None.
         method: the statistic and its null distribution, in words.
         null_hypothesis: in words.
 
@@ -39,7 +41,7 @@ class TestResult(Pytree):
     def __init__(
         self, verdict: Verdict, *, method: str, null_hypothesis: str, n_used: int, kernels: tuple[Any, ...] = ()
     ) -> None:
-        self.statistic, self.pvalue, self._law = verdict
+        self.statistic, self.pvalue, self._law, self.kernel_pvalues = verdict
         self.method = method
         self.null_hypothesis = null_hypothesis
         self.n_used = n_used
@@ -60,7 +62,8 @@ class TestResult(Pytree):
         return _critical_value(self._law, self.pvalue, jnp.asarray(as_probability("alpha", alpha), self.pvalue.dtype))
 
     def _details(self) -> dict[str, Any]:
-        return {"statistic": self.statistic, "pvalue": self.pvalue}
+        details = {"statistic": self.statistic, "pvalue": self.pvalue}
+        return details if self.kernel_pvalues is None else details | {"kernels": self.kernels}
 
     def __repr__(self) -> str:
         resamples = f", {self.n_resamples} resamples" if self.n_resamples else ""

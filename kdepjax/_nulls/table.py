@@ -6,9 +6,10 @@ from typing import Any, Literal, NamedTuple
 from kdepjax._gram.centred import FEWEST_ROWS
 from kdepjax._inputs.options import as_count, as_key, check_choice
 from kdepjax._nulls.asymptotic import gamma_null, saddlepoint_null, spectral_null
+from kdepjax._nulls.joining import join_by_largest, join_by_smallest_pvalue
 from kdepjax._nulls.laws import Verdict
 from kdepjax._nulls.problem import Problem
-from kdepjax._nulls.resampling import bootstrap_null, permutation_null
+from kdepjax._nulls.resampling import bootstrap_null, permutation_draws, permutation_null
 
 NullName = Literal["permutation", "bootstrap", "gamma", "spectral", "saddlepoint"]
 DENSE_ROWS = 8000  # the most for which an n × n matrix is factorised
@@ -37,6 +38,7 @@ class Calibration(NamedTuple):
     null: str
     estimator: Any
     n_resamples: int
+    aggregate: str | None = None  # how a list of kernels is joined
 
     @classmethod
     def checked(cls, null: str, estimator: str, n_resamples: int, has_groups: bool) -> "Calibration":
@@ -46,6 +48,12 @@ class Calibration(NamedTuple):
             raise ValueError(f"groups= restricts permutations, so it needs null='permutation', not {null!r}")
         n_resamples = as_count("n_resamples", n_resamples)
         return cls(null, estimator, n_resamples if NULLS[null].draws else 0)
+
+    def joining(self, aggregate: str, has_lists: bool) -> "Calibration":
+        check_choice("aggregate", aggregate, ("min_p", "max"))
+        if has_lists and self.null != "permutation":
+            raise ValueError(f"a list of kernels is joined under shared permutations, not under null={self.null!r}")
+        return self._replace(aggregate=aggregate) if has_lists else self
 
     def key(self, key: Any) -> Any:
         key = as_key(key, f"null={self.null!r}" if NULLS[self.null].draws else None)
@@ -62,7 +70,12 @@ class Calibration(NamedTuple):
             )
 
     def run(self, problem: Problem, key: Any) -> Verdict:
+        if self.aggregate:
+            join = join_by_largest if self.aggregate == "max" else join_by_smallest_pvalue
+            return join(permutation_draws(problem, key, self.n_resamples))
         return NULLS[self.null].run(problem, key, self.n_resamples)
 
     def describe(self, statistic: str) -> str:
-        return f"{statistic} test, {self.estimator} estimator, {self.null} null"
+        return f"{statistic} test, {self.estimator} estimator, {self.null} null" + (
+            f", kernels joined by {self.aggregate}" if self.aggregate else ""
+        )

@@ -74,9 +74,9 @@ class Diagonals(Pairs):
         return products[row, row % height + self.offsets() - self.first]
 
 
-def sum_over_diagonals(function: Callable[[Diagonals], Any], n: int) -> Any:
+def sum_over_diagonals(function: Callable[[Diagonals], Any], n: int, n_matrices: int = 1) -> Any:
     """The sum of `function` over blocks that together hold diagonals 1 … n/2, in O(n) memory."""
-    block_at, n_steps = _blocks(n)
+    block_at, n_steps = _blocks(n, n_matrices)
     return sum_over(lambda step: function(block_at(step)), n_steps)
 
 
@@ -93,9 +93,9 @@ def kept_by_diagonals(entries: Entries, n: int) -> Entries:
     return lookup
 
 
-def _blocks(n: int) -> tuple[Callable[[Any], Diagonals], int]:
+def _blocks(n: int, n_matrices: int = 1) -> tuple[Callable[[Any], Diagonals], int]:
     n_diagonals = max(n // 2, 1)
-    n_steps = -(-n_diagonals // max(_BLOCK_ELEMENTS // n, _FEWEST_DIAGONALS))
+    n_steps = -(-n_diagonals // max(_BLOCK_ELEMENTS // (n * n_matrices), _FEWEST_DIAGONALS))
     block = Diagonals.at_least(-(-n_diagonals // n_steps), n)
     count = block.coarse * block.fine
     return lambda step: replace(block, first=1 + step * count), -(-n_diagonals // count)

@@ -40,6 +40,11 @@ class Pytree(metaclass=_FrozenAfterInit):
         return _freeze(copy)
 
 
+def layout_of(tree: Any) -> tuple[Any, ...]:
+    """Equal for pytrees that differ only in the values of their leaves."""
+    return jax.tree.structure(tree), *map(np.shape, jax.tree.leaves(tree))
+
+
 def _holds_numbers(value: Any) -> bool:
     return any(isinstance(leaf, jax.Array | np.ndarray | np.floating | float) for leaf in jax.tree.leaves(value))
 

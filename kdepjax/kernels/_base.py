@@ -121,32 +121,32 @@ class _Combination(BlockKernel):
     _operation: ClassVar[Callable[[Array, Array], Array]]
 
     def __init__(self, *kernels: Kernel) -> None:
-        nested = (kernel.kernels if isinstance(kernel, type(self)) else (kernel,) for kernel in kernels)
-        self.kernels: tuple[Kernel, ...] = sum(nested, ())
+        nested = (kernel.terms if isinstance(kernel, type(self)) else (kernel,) for kernel in kernels)
+        self.terms: tuple[Kernel, ...] = sum(nested, ())
 
     def __repr__(self) -> str:
-        return "(" + f" {self._symbol} ".join(map(repr, self.kernels)) + ")"
+        return "(" + f" {self._symbol} ".join(map(repr, self.terms)) + ")"
 
     def _checked(self, samples: Sequence[Sample], column_names: Names) -> Self:
-        return self._replace(kernels=tuple(kernel._checked(samples, column_names) for kernel in self.kernels))
+        return self._replace(terms=tuple(kernel._checked(samples, column_names) for kernel in self.terms))
 
     def _fit(self, sample: Sample, count: Array | None) -> Self:
-        return self._replace(kernels=tuple(fit_kernel(kernel, sample, count) for kernel in self.kernels))
+        return self._replace(terms=tuple(fit_kernel(kernel, sample, count) for kernel in self.terms))
 
     def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
         # Centring removes f(a) + f(b) from each term of a sum, but not from a factor.
-        terms = [k._entries(sample, for_centring=for_centring and isinstance(self, Sum)) for k in self.kernels]
+        terms = [k._entries(sample, for_centring=for_centring and isinstance(self, Sum)) for k in self.terms]
         return lambda pairs: reduce(type(self)._operation, (term(pairs) for term in terms))
 
 
 class Sum(_Combination):
-    """k₁(a, b) + k₂(a, b) + …, written `k1 + k2`. The terms are in `kernels`."""
+    """k₁(a, b) + k₂(a, b) + …, written `k1 + k2`. The terms are in `terms`."""
 
     _symbol, _operation = "+", operator.add
 
 
 class Product(_Combination):
-    """k₁(a, b) · k₂(a, b) · …, written `k1 * k2`. The factors are in `kernels`."""
+    """k₁(a, b) · k₂(a, b) · …, written `k1 * k2`. The factors are in `terms`."""
 
     _symbol, _operation = "*", operator.mul
 

@@ -16,7 +16,7 @@ from kdepjax._inputs.variable import Data
 from kdepjax._numerics.arithmetic import cast_floats, einsum, nan_unless, safe_sqrt
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.pairs import Tile
-from kdepjax._numerics.pytree import Pytree
+from kdepjax._numerics.pytree import Pytree, layout_of
 from kdepjax.kernels._base import Kernel
 
 
@@ -94,7 +94,7 @@ class RKHSFunction(Pytree):
     def _shares_space(self, other: "RKHSFunction") -> Any:
         """Raises if the kernels are known to differ. If that depends on traced values, returns the condition."""
         mine, theirs = jax.tree.leaves(self.kernel), jax.tree.leaves(other.kernel)
-        same: Any = _layout(self.kernel) == _layout(other.kernel)
+        same: Any = layout_of(self.kernel) == layout_of(other.kernel)
         for a, b in zip(mine, theirs, strict=True) if same else ():
             library = np if is_concrete(a) and is_concrete(b) else jnp
             same = same & library.allclose(a, b, rtol=1e-6, atol=1e-6, equal_nan=True)
@@ -104,10 +104,6 @@ class RKHSFunction(Pytree):
                 "Fit one kernel first, as in kernel.fit(pooled_rows), and use it for both."
             )
         return same
-
-
-def _layout(kernel: Kernel) -> tuple[Any, ...]:
-    return jax.tree.structure(kernel), *map(np.shape, jax.tree.leaves(kernel))
 
 
 def kernel_rows(kernel: Kernel, sample: Sample, points: Sample) -> Callable[[Array], Array]:

@@ -1,0 +1,72 @@
+"""Columns freed of their units and outliers."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import ndtri
+
+from kdepjax._inputs.sample import Sample
+from kdepjax._numerics.arithmetic import positive_or_one, safe_divide
+from kdepjax._numerics.ranks import count_below_and_equal, sort_floats
+
+
+class Scores(NamedTuple):
+    """The sample with each number column as scores of mean 0 and variance 1. Labels stay as they are."""
+
+    uniform: Sample  # ranks
+    normal: Sample  # the normal quantiles of the ranks
+    linear: Sample  # the values, with outliers pulled in
+    scale: Array  # per column: 1 for numbers, and for labels what gives them the same mean squared distance
+
+
+def to_scores(sample: Sample) -> Scores:
+    sample = jax.lax.stop_gradient(sample.columns(range(sample.width)))
+    numbers, labels = np.array(sample.number_columns, int), np.array(sample.label_columns, int)
+    scale = jnp.ones(sample.width, sample.dtype)
+    if len(labels):
+        _, equal = jax.vmap(count_below_and_equal, 1)(label_keys(sample))
+        scale = scale.at[labels].set(jnp.sqrt(positive_or_one(1 - equal.mean(axis=1) / len(sample)) / 2))
+    if not len(numbers):
+        return Scores(sample, sample, sample, scale)
+
+    def with_numbers(scores: Array) -> Sample:
+        if not len(labels):
+            return Sample.of(standardised(scores))
+        first, *lost = sample.parts
+        parts = first.at[:, numbers].set(standardised(scores)), *(part.at[:, numbers].set(0) for part in lost)
+        return sample._replace(parts=parts)
+
+    ranks = centred_ranks(sample)
+    normal = -jnp.sign(ranks) * ndtri(0.5 - jnp.abs(ranks))  # by the lower tail, which has the precision
+    return Scores(with_numbers(ranks), with_numbers(normal), with_numbers(_pulled_in(sample.centred_numbers())), scale)
+
+
+def _pulled_in(columns: Array) -> Array:
+    """Columns clipped half their central range beyond it, in units of that range."""
+    ordered, tail = sort_floats(columns.T), len(columns) // 20 + (len(columns) > 4)
+    low, high = ordered[:, tail], ordered[:, -1 - tail]
+    return jnp.clip(safe_divide(columns - low, high - low), -0.5, 1.5)
+
+
+def centred_ranks(sample: Sample) -> Array:
+    """The number columns' mid-ranks, scaled into (−1/2, 1/2)."""
+    plain, shifted = sample.columns(sample.number_columns).values, sample.centred_numbers()
+    # Shifting recovers the differences between timestamps, but would merge the small values of a skewed column.
+    is_offset = jnp.mean(2 * jnp.abs(shifted) < jnp.abs(plain), axis=0, dtype=sample.dtype) > 0.75
+    below, equal = jax.vmap(count_below_and_equal, 1, 1)(jnp.where(is_offset, shifted, plain))
+    return (2 * below + equal - len(sample)) / (2.0 * len(sample))
+
+
+def label_keys(sample: Sample) -> Array:
+    """One float per label that is equal where the labels are, and otherwise all but never."""
+    codes = sample.columns(sample.label_columns).for_user()
+    bits = (codes ^ (codes >> 30)) & (2**30 - 1)
+    return jax.lax.bitcast_convert_type(bits + 2**23, jnp.float32).astype(sample.dtype)
+
+
+def standardised(columns: Array) -> Array:
+    columns = columns - columns[0]  # makes a constant column exactly 0
+    return (columns - columns.mean(axis=0)) / positive_or_one(columns.std(axis=0))

@@ -1,0 +1,72 @@
+"""Hands checked samples back to users' own functions, in the form that they were given."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import narwhals as nw
+import numpy as np
+from jax import Array
+
+from kdepjax._inputs.labels import Labels
+from kdepjax._inputs.options import is_concrete
+from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.variable import Data, as_array
+from kdepjax._numerics.pytree import Pytree
+
+
+class UserFunction(Pytree):
+    """A function whose last arguments are data. As a pytree, it compiles once per function object."""
+
+    def __init__(
+        self, name: str, function: Callable[..., Any], samples: Sequence[Sample], originals: Sequence[Data]
+    ) -> None:
+        self.function = as_callable(name, function)
+        self.takes_samples = getattr(function, "takes_samples", False)
+        self.are_flat = tuple(map(_is_flat, originals))
+        for sample in () if self.takes_samples else samples:
+            sample.warn_if_rounding_hurts(f"the {name}")
+
+    def __call__(self, *arguments: Any) -> Array:
+        others, samples = arguments[: -len(self.are_flat)], arguments[-len(self.are_flat) :]
+        data = samples if self.takes_samples else map(as_given, samples, self.are_flat)
+        return jnp.asarray(self.function(*others, *data)).astype(samples[0].dtype)
+
+
+def takes_samples(function: Any) -> Any:
+    """Marks one of the package's own functions, which can be given samples at their full precision."""
+    function.takes_samples = True
+    return function
+
+
+def as_callable(name: str, function: Any) -> Any:
+    """The function in a form that `jit` can use as a cache key."""
+    if not callable(function):
+        raise TypeError(f"{name} must be a function, got {type(function).__name__}")
+    return function if isinstance(function, Hashable) or not jax.tree_util.all_leaves([function]) else function.__call__
+
+
+def as_given(sample: Sample, is_flat: bool) -> Any:
+    if sample.label_columns and sample.number_columns:
+        return sample
+    rows = sample.for_user()[:, 0] if is_flat else sample.for_user()
+    return Labels(rows, None) if sample.label_columns else rows
+
+
+def take_rows(data: Data, sample: Sample, rows: Array) -> Data:
+    """Some rows of the user's data: of the same type if the rows are known, and else from its checked `sample`."""
+    if isinstance(data, Labels | Sample):
+        return jax.tree.map(jnp.asarray, data)[rows] if not is_concrete(rows) else data[np.asarray(rows)]
+    if not is_concrete(rows):
+        sample.warn_if_rounding_hurts("traced code")
+        return as_given(jax.tree.map(jnp.asarray, sample)[rows], _is_flat(data))
+    table = nw.from_native(data, eager_only=True, allow_series=True, pass_through=True)
+    if isinstance(table, nw.DataFrame | nw.Series):
+        return table[np.asarray(rows)].to_native()
+    return (data if hasattr(data, "dtype") else as_array("data", data))[np.asarray(rows)]
+
+
+def _is_flat(data: Data) -> bool:
+    data = data.codes if isinstance(data, Labels) else data
+    return not isinstance(data, Sample) and len(getattr(data, "shape", None) or np.shape(data[:1])) == 1
