@@ -7,9 +7,17 @@ from importlib.metadata import version
 from os import cpu_count
 from pathlib import Path
 
-from bench import core
+from bench import core, front_doors, selection
 
-TABLES = {"speed": core.speed, "nulls": core.nulls}
+TABLES = {
+    "speed": core.speed,
+    "nulls": core.nulls,
+    "front-speed": front_doors.speed,
+    "front-level": front_doors.level,
+    "front-power": front_doors.power,
+    "learned": selection.learned,
+    "linear": selection.linear_time,
+}
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 
 

@@ -17,15 +17,13 @@ from bench.measure import (
     SPEED_HEADER,
     Clock,
     Table,
-    against,
+    at_most_as_long,
     in_fresh_process,
     memory,
     normal_pair,
     scaled,
-    seconds,
     side_by_side,
     speedup,
-    times,
     warm,
 )
 
@@ -103,15 +101,8 @@ def _large() -> Table:
     (small, _), (large, peak) = (
         time_and_peak("kd.hsic_test(x, y, key=0)", f"x, y = normal_pair({n})") for n in (10_000, 50_000)
     )
-    case, growth = "`hsic_test`, n = 50,000", large / small
-    yield memory(case, large, peak)
-    yield [
-        case,
-        seconds(large),
-        f"n = 10,000, {seconds(small)}",
-        f"{times(growth)} as long",
-        against("35× at most", growth <= 35),
-    ]
+    yield memory("`hsic_test`, n = 50,000", large, peak)
+    yield at_most_as_long("`hsic_test`, n = 50,000", large, "n = 10,000", small, 35)
 
 
 def fixed_hsic(x: jax.Array, y: jax.Array) -> jax.Array:
@@ -127,8 +118,8 @@ def _gradients() -> Table:
     x, y = jnp.asarray(normal_pair(256))
     clocks = [warm(partial(jax.jit(jax.value_and_grad(f)), x, y), 0.2) for f in (fixed_hsic, _dense_hsic)]
     ours, dense = side_by_side(*clocks, rounds=9)
-    case, target = "value and gradient of `hsic`, n = ", against("1.3× at most", ours <= 1.3 * dense)
-    yield [case + "256", seconds(ours), f"dense JAX, {seconds(dense)}", f"{times(ours / dense)} as long", target]
+    case = "value and gradient of `hsic`, n = "
+    yield at_most_as_long(case + "256", ours, "dense JAX", dense, 1.3)
     setup = """x, y = normal_pair(20_000); k = kd.kernels.Gaussian(3.0)
 f = jax.jit(jax.value_and_grad(lambda x, y: kd.hsic(x, y, kernel_x=k, kernel_y=k)))"""
     yield memory(case + "20,000", *time_and_peak("f(x, y)", setup))

@@ -11,6 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
+import kdepjax as kd
+
 Table = Iterator[list[str]]
 """The header, then the rows."""
 
@@ -98,3 +100,18 @@ def memory(case: str, duration: float, peak: float, limit: float = 1e9) -> list[
 
 
 SPEED_HEADER = ["case", "kdepjax", "compared with", "result", "target"]
+
+
+def rate(test: Callable[..., Any], sampler: Callable[..., Any], n_runs: int = 1000, **point: Any) -> float:
+    """The share of runs that reject at 0.05."""
+    grid = {name: [value] for name, value in point.items()}
+    return kd.simulate(test, sampler, key=0, n_runs=n_runs, grid=grid).rejection_rate().estimate.item()
+
+
+def at_least(value: float, target: float) -> str:
+    return against(f"{target:.2f}", round(value, 3) >= round(target, 3))
+
+
+def at_most_as_long(case: str, ours: float, other: str, theirs: float, limit: float) -> list[str]:
+    target = against(f"{limit:g}× at most", ours <= limit * theirs)
+    return [case, seconds(ours), f"{other}, {seconds(theirs)}", f"{times(ours / theirs)} as long", target]

@@ -1,8 +1,9 @@
 """Kernel measures and tests of dependence, on JAX."""
 
-from kdepjax import kernels, operators
+from kdepjax import datasets, kernels, operators, selection
 from kdepjax._inference.general import bootstrap, permutation_test
 from kdepjax._inference.independence import dcov_test, hsic_test
+from kdepjax._inference.multiscale import independence_test, two_sample_test
 from kdepjax._inference.two_sample import energy_test, mmd_test
 from kdepjax._inputs.labels import labels
 from kdepjax._measures.distance import dcor2, dcov2, energy_distance, partial_dcor
@@ -11,6 +12,7 @@ from kdepjax._measures.hsic import cka, hsic
 from kdepjax._measures.intervals import Interval, hsic_interval, mmd2_interval
 from kdepjax._measures.mmd import mmd2
 from kdepjax._nulls.result import TestResult
+from kdepjax._workflows.simulation import Study, simulate
 from kdepjax.operators import RKHSFunction
 
 __version__ = "0.1.0"
@@ -18,9 +20,11 @@ __version__ = "0.1.0"
 __all__ = [
     "Interval",
     "RKHSFunction",
+    "Study",
     "TestResult",
     "bootstrap",
     "cka",
+    "datasets",
     "dcor2",
     "dcov2",
     "dcov_test",
@@ -30,6 +34,7 @@ __all__ = [
     "hsic_interval",
     "hsic_test",
     "hsic_witness",
+    "independence_test",
     "kernels",
     "labels",
     "mean_embedding",
@@ -40,4 +45,7 @@ __all__ = [
     "operators",
     "partial_dcor",
     "permutation_test",
+    "selection",
+    "simulate",
+    "two_sample_test",
 ]

@@ -38,10 +38,15 @@ MEASURES = {
     "hsic_witness": lambda x, y: kd.hsic_witness(x, y)(y, x).sum(),
     "hsic_interval": lambda x, y: kd.hsic_interval(x, y).high,
     "mmd2_interval": lambda x, y: kd.mmd2_interval(x, y).high,
+    "hsic_power": lambda x, y: kd.selection.hsic_power((None, None), x, y),
     "median_bandwidth": lambda x, y: kd.kernels.median_bandwidth(x),
     "bootstrap": lambda x, y: kd.bootstrap(covariance, x, y, key=0).estimate,
 }
 TESTS = {
+    "independence_test": lambda x, y: kd.independence_test(x, y, key=0, n_resamples=23).statistic,
+    "two_sample_test": lambda x, y: kd.two_sample_test(x, y, key=0, n_resamples=47).statistic,
+    "linear_mmd_type2_error": lambda x, y: kd.selection.linear_mmd_type2_error(x, y + 1, kernel=None, n=9),
+    "combine": lambda x, y: kd.selection.combine([Gaussian(), Distance()], x, y + 1).value,
     "hsic_test": lambda x, y: kd.hsic_test(x, y, key=0).pvalue,
     "dcov_test": lambda x, y: kd.dcov_test(x, y, null="saddlepoint").pvalue,
     "mmd_test": lambda x, y: kd.mmd_test(x, y, null="gamma").pvalue,

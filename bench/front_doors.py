@@ -1,0 +1,104 @@
+"""Level, power and time of the tests that choose their own kernels."""
+
+from functools import partial
+
+import dcor
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, random
+
+import kdepjax as kd
+from bench.measure import (
+    SPEED_HEADER,
+    Table,
+    at_least,
+    at_most_as_long,
+    normal_pair,
+    once,
+    rate,
+    side_by_side,
+    speedup,
+    warm,
+)
+
+KINDS = ["normal", "Cauchy", "binary", "95% zeros", "sorted"]
+
+
+def speed() -> Table:
+    yield SPEED_HEADER
+    for front_door, single, (x, y), size in (
+        (kd.independence_test, kd.hsic_test, normal_pair(2000), "n = 2,000"),
+        (kd.two_sample_test, kd.mmd_test, normal_pair(2000), "2,000 + 2,000"),
+    ):
+        ours, theirs = side_by_side(*(warm(partial(test, x, y, key=0)) for test in (front_door, single)))
+        yield at_most_as_long(f"`{front_door.__name__}`, {size}", ours, f"`{single.__name__}`", theirs, 6)
+
+    test, (x, y) = partial(kd.hsic_test, n_resamples=199), normal_pair(200)
+
+    def sampler(key: Array) -> Array:
+        return random.normal(key, (2, 200, 5))
+
+    def loop() -> float:
+        return 20 * once(
+            lambda: [dcor.independence.distance_covariance_test(x, y, num_resamples=199) for _ in range(50)]
+        )
+
+    ours, theirs = side_by_side(warm(lambda: kd.simulate(test, sampler, key=0, n_runs=1000)), loop)
+    yield speedup("`simulate`: 1,000 `hsic_test` runs, n = 200, 199 resamples", ours, "dcor in a loop", theirs, 50)
+
+
+def _independent(key: Array, n: int, kind: float, paired: bool) -> Array:
+    """Every kind from one compiled sampler. Sorted pairs are in the order of x; sorted samples each in their own."""
+    normal, other = random.normal(key, (2, 2, n))
+    in_order = normal[:, jnp.argsort(normal[0])] if paired else jnp.sort(normal)
+    return jnp.stack([normal, normal / other, normal > 0, normal * (other > 1.645), in_order])[jnp.int32(kind)]
+
+
+def level() -> Table:
+    yield ["test", "n", *KINDS]
+    for test in (kd.independence_test, kd.two_sample_test):
+        sampler, run = partial(_independent, paired=test is kd.independence_test), partial(test, n_resamples=199)
+        for n in (20, 100, 500):
+            rates = (rate(run, sampler, n=n, kind=float(kind)) for kind in range(len(KINDS)))
+            yield [f"`{test.__name__}`", str(n), *(f"{value:.3f}" for value in rates)]
+
+
+def _coarse(key: Array, problem: float) -> tuple[Array, Array]:
+    x, e, f = random.normal(key, (3, 200))
+    t = random.uniform(random.fold_in(key, 1), (200,), maxval=2 * np.pi)
+    pairs = [(x, 0.2 * x + e), (x, e * (1 + 0.6 * abs(x))), (jnp.cos(t) + 0.33 * e, jnp.sin(t) + 0.33 * f)]
+    return tuple(jnp.array([*pairs, (x, jnp.sin(6 * x) + 1.6 * e)])[jnp.int32(problem)])
+
+
+def _ten_columns(key: Array) -> tuple[Array, Array]:
+    x, e = random.normal(key, (2, 200, 10))
+    return x, 0.12 * x + e
+
+
+def _moved(key: Array, shift: float, scale: float) -> tuple[Array, Array]:
+    x, y = random.normal(key, (2, 100))
+    return x, shift + scale * y
+
+
+def power() -> Table:
+    yield ["problem", "front door", "median kernel", "distance kernel", "target"]
+    independence = kd.independence_test, kd.hsic_test, kd.dcov_test
+    for frequency, target in ((2.0, 0.95), (3.0, 0.78), (4.0, 0.5)):
+        rates = [rate(test, kd.datasets.sinusoid, n=200, frequency=frequency) for test in independence]
+        yield _row(f"sinusoid, frequency {frequency:g}", rates, target)
+    problems = [(_coarse, {"problem": float(index)}) for index in range(4)] + [(_ten_columns, {})]
+    for name, (sampler, point) in zip(("linear", "scale", "circle", "wave", "10 columns"), problems, strict=True):
+        rates = [rate(test, sampler, **point) for test in independence]
+        yield _row(name, rates, max(rates[1:]) - 0.1)
+
+    two_samples = kd.two_sample_test, kd.mmd_test, kd.energy_test
+    for sigma, target in ((0.7, 0.51), (1.4, 0.25), (1.6, 0.68)):
+        yield _row(
+            f"mixture, σ = {sigma}", [rate(t, kd.datasets.mixture, n=500, sigma=sigma) for t in two_samples], target
+        )
+    for name, shift, scale in (("shifted mean", 0.4, 1.0), ("wider spread", 0.0, 1.4)):
+        yield _row(name, [rate(test, _moved, shift=shift, scale=scale) for test in two_samples], None)
+
+
+def _row(name: str, rates: list[float], target: float | None) -> list[str]:
+    return [name, *(f"{value:.3f}" for value in rates), "" if target is None else at_least(rates[0], target)]

@@ -1,0 +1,195 @@
+"""Simulation studies of a test's level and power."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import narwhals as nw
+import numpy as np
+from jax import Array
+from jax.scipy.special import ndtri
+from jax.typing import ArrayLike
+
+from kdepjax._inputs.options import Key, as_count, as_key, as_probability, is_concrete, warn
+from kdepjax._inputs.user_function import as_callable
+from kdepjax._measures.intervals import Interval
+from kdepjax._numerics.batching import BATCH_ELEMENTS
+from kdepjax._numerics.progress import progress_bar
+from kdepjax._numerics.pytree import Pytree
+
+
+class Study(Pytree):
+    """What `simulate` returns.
+
+    Attributes:
+        pvalues: one axis per entry of the grid, in its order, then one for the runs.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> study = kd.simulate(kd.dcov_test, kd.datasets.sinusoid, key=0, n_runs=10, grid={"n": [30]})
+        >>> list(study.to_frame().columns)
+        ['n', 'rejection_rate', 'standard_error', 'low', 'high', 'n_runs', 'n_nan']
+    """
+
+    _static = ("_axes",)
+
+    def __init__(self, pvalues: Array, grid: Mapping[str, Sequence[Any]]) -> None:
+        self.pvalues = pvalues
+        self._axes = tuple((name, tuple(values)) for name, values in grid.items())
+
+    @property
+    def grid(self) -> dict[str, list[Any]]:
+        return {name: list(values) for name, values in self._axes}
+
+    @property
+    def n_nan(self) -> Array:
+        """At each point of the grid, the runs that gave NaN. Rates leave them out."""
+        return jnp.isnan(self.pvalues).sum(axis=-1)
+
+    def rejection_rate(self, alpha: float = 0.05, *, confidence_level: ArrayLike = 0.95) -> Interval:
+        """The share of runs with p ≤ alpha at each point of the grid, with Wilson's binomial interval."""
+        dtype = self.pvalues.dtype
+        n = (self.pvalues.shape[-1] - self.n_nan).astype(dtype)
+        rate = jnp.sum(self.pvalues <= jnp.asarray(as_probability("alpha", alpha), dtype), axis=-1, dtype=dtype) / n
+        z = ndtri(jnp.asarray((1 + as_probability("confidence_level", confidence_level)) / 2, dtype))
+        middle, margin = n * rate + z**2 / 2, z * jnp.sqrt(n * rate * (1 - rate) + z**2 / 4)
+        low, high = jnp.clip((middle - margin) / (n + z**2), 0, rate), jnp.clip((middle + margin) / (n + z**2), rate, 1)
+        return Interval(rate, jnp.sqrt(rate * (1 - rate) / n), low, high)
+
+    def to_frame(self, alpha: float = 0.05) -> Any:
+        """One row per point of the grid, as a pandas table, or a polars one if only that is installed."""
+        backend: Any = next((name for name in ("pandas", "polars") if find_spec(name)), None)
+        if backend is None:
+            raise ImportError("to_frame needs pandas or polars: pip install pandas")
+        points = _points(self.grid)
+        rates = zip(("rejection_rate", *Interval._fields[1:]), self.rejection_rate(alpha), strict=True)
+        columns: dict[str, Any] = {name: [point[name] for point in points] for name in self.grid}
+        columns |= {name: np.ravel(values) for name, values in rates}
+        columns |= {"n_runs": np.full(len(points), self.pvalues.shape[-1]), "n_nan": np.ravel(self.n_nan)}
+        return nw.from_dict(columns, backend=backend).to_native()
+
+    def __repr__(self) -> str:
+        title = f"Study of {self.pvalues.shape[-1]} runs"
+        if not is_concrete(self.pvalues) or self.pvalues.ndim != len(self._axes) + 1:
+            return title
+        lines = [f"{title}: rejection rates at 0.05, with 95% intervals"]
+        rate, _, low, high = map(np.ravel, self.rejection_rate())
+        for at, (point, n_nan) in enumerate(zip(_points(self.grid), np.ravel(self.n_nan), strict=True)):
+            settings = "".join(f"{name}={value}  " for name, value in point.items())
+            lines.append(f"  {settings}{rate[at]:.3f} [{low[at]:.3f}, {high[at]:.3f}]" + f", {n_nan} NaN" * bool(n_nan))
+        return "\n".join(lines)
+
+
+def simulate(
+    test: Callable[..., Any],
+    sampler: Callable[..., Any],
+    *,
+    key: Key,
+    n_runs: int,
+    grid: Mapping[str, Sequence[Any]] | None = None,
+    batch_size: int | None = None,
+    progress: bool | None = None,
+) -> Study:
+    """Runs `test(*sampler(key, **point), key=another_key)` n_runs times at each point of a grid, in vmapped batches.
+
+    Args:
+        test: returns a `TestResult` or a p-value.
+        sampler: a JAX function of a key that returns the test's data, as a tuple of arrays.
+        grid: lists of values for the sampler's keywords. Every combination is run, on the same keys.
+        batch_size: the runs that share one vmap. By default it bounds memory; the results do not depend on it.
+        progress: shows a bar; by default only at a terminal or in a notebook.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> grid = {"n": [100], "frequency": [0.0, 1.0]}
+        >>> study = kd.simulate(kd.hsic_test, kd.datasets.sinusoid, key=0, n_runs=50, grid=grid)
+        >>> print(study.pvalues.shape, study.rejection_rate(0.05).estimate[0] > 0.5)
+        (1, 2, 50) [False  True]
+    """
+    test, sampler = as_callable("test", test), as_callable("sampler", sampler)
+    key, n_runs, axes = as_key(key, "simulate"), as_count("n_runs", n_runs), _read_grid(grid or {})
+    batch_size = None if batch_size is None else as_count("batch_size", batch_size)
+    points, pvalues = _points(axes), []
+    with progress_bar(len(points) * n_runs, "simulate", progress, concrete=is_concrete(key)) as bar:
+        for point in points:
+            pvalues.append(_run_point(test, sampler, point, key, n_runs, batch_size, bar))
+    study = Study(jnp.stack(pvalues).reshape(*map(len, axes.values()), n_runs), axes)
+    if is_concrete(study.pvalues) and (n_nan := np.isnan(study.pvalues).sum()):
+        warn(f"{n_nan} of {study.pvalues.size} runs gave a NaN p-value, and are left out of the rejection rates")
+    return study
+
+
+def _read_grid(grid: Mapping[str, Any]) -> dict[str, list[Any]]:
+    for name, values in grid.items():
+        if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
+            raise ValueError(f"the grid needs a list of one or more values for {name!r}, got {values!r}")
+    return {name: values.tolist() if hasattr(values, "tolist") else list(values) for name, values in grid.items()}
+
+
+def _points(grid: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
+    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+
+
+class _Run(Pytree):
+    """One run. The floats in `traced` are leaves, so that a new value does not recompile; all else is static."""
+
+    _static = ("fixed",)
+
+    def __init__(self, test: Any, sampler: Any, fixed: dict[str, Any], traced: dict[str, Any]) -> None:
+        self.test, self.sampler, self.fixed, self.traced = test, sampler, fixed, traced
+
+    def sample(self, key: Array) -> tuple[Any, ...]:
+        data = self.sampler(key, **self.fixed, **self.traced)
+        if not isinstance(data, tuple | list) and np.ndim(data) < 2:
+            raise ValueError("the sampler must return the test's data as a tuple of arrays")
+        return tuple(data)
+
+    def pvalue(self, key: Array) -> Array:
+        sampler_key, test_key = jax.random.split(key)
+        result = self.test(*self.sample(sampler_key), key=test_key)
+        pvalue = jnp.asarray(getattr(result, "pvalue", result))
+        if pvalue.shape != ():
+            raise ValueError(f"the test must return a TestResult or one p-value, got shape {pvalue.shape}")
+        return pvalue
+
+
+def _run_point(
+    test: Any, sampler: Any, point: dict[str, Any], key: Array, n_runs: int, batch_size: int | None, bar: Any
+) -> Array:
+    traced = {name: value for name, value in point.items() if isinstance(value, float | jax.Array | np.ndarray)}
+    run = _Run(test, sampler, {name: value for name, value in point.items() if name not in traced}, traced)
+    try:
+        shapes = _sample.eval_shape(run, key)
+    except TypeError:  # the sampler needs plain numbers
+        run = _Run(test, sampler, point, {})
+        shapes = _sample.eval_shape(run, key)
+    if batch_size is None:
+        leaves = [leaf for leaf in jax.tree.leaves(shapes) if leaf.shape]
+        n = max(leaf.shape[0] for leaf in leaves)
+        batch_size = max(BATCH_ELEMENTS // (n * max(n, 256) + sum(leaf.size for leaf in leaves)), 1)
+    n_batches = -(-n_runs // batch_size)
+    batch_size = -(-n_runs // n_batches)
+    starts = np.arange(n_batches, dtype=np.int32) * batch_size
+    batches = [_batch(run, key, starts[0], batch_size)]
+    if not is_concrete(batches[0]):
+        return jax.lax.map(lambda start: _batch(run, key, start, batch_size), starts).ravel()[:n_runs]
+    for start in starts[1:]:
+        batches.append(_batch(run, key, start, batch_size))
+        batches[-2].block_until_ready()  # one batch ahead keeps the device busy, and memory bounded
+        bar.update(batch_size)
+    bar.update(n_runs - int(starts[-1]))
+    return jnp.asarray(np.concatenate(batches)[:n_runs])
+
+
+@jax.jit
+def _sample(run: _Run, key: Array) -> tuple[Any, ...]:
+    return run.sample(key)
+
+
+@partial(jax.jit, static_argnames="size")
+def _batch(run: _Run, key: Array, start: Array, size: int) -> Array:
+    return jax.vmap(lambda index: run.pvalue(jax.random.fold_in(key, index)))(start + jnp.arange(size, dtype=jnp.int32))

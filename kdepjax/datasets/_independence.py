@@ -1,0 +1,65 @@
+"""Pairs (x, y) whose dependence is hard to see."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, random
+from jax.typing import ArrayLike
+
+from kdepjax._inputs.options import Key, as_count, as_key
+from kdepjax._numerics.arithmetic import einsum
+
+
+def sinusoid(key: Key, n: int, frequency: ArrayLike = 2, *, noise_columns: int = 0) -> tuple[Array, Array]:
+    """Draws from the density ∝ 1 + sin(frequency·x)·sin(frequency·y) on [−π, π]². Frequency 0 is independence.
+
+    Returns x and y of shape (n, 1 + noise_columns). The extra columns are independent, and uniform like the first.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> kd.datasets.sinusoid(0, 100, frequency=3, noise_columns=4)[0].shape
+        (100, 5)
+    """
+    n, width = as_count("n", n), 1 + as_count("noise_columns", noise_columns, 0)
+    points_key, flip_key = random.split(as_key(key, "sinusoid"))
+    x, y = random.uniform(points_key, (2, n, width), minval=-math.pi, maxval=math.pi)
+    # The densities at y and −y add up to a constant, so choosing between the two is exact.
+    keep = random.bernoulli(flip_key, (1 + jnp.sin(frequency * x[:, 0]) * jnp.sin(frequency * y[:, 0])) / 2)
+    return x, y.at[:, 0].multiply(jnp.where(keep, 1.0, -1.0))
+
+
+def rotated_sources(key: Key, n: int, angle: ArrayLike = math.pi / 4, *, d: int = 1) -> tuple[Array, Array]:
+    """Two independent non-Gaussian sources, rotated by `angle`: uncorrelated, but dependent unless the angle is 0.
+
+    Each source is at random uniform, Laplace, Student, exponential or a mixture of two modes, with variance 1. Each
+    result is padded with d − 1 normal columns and turned by a random orthogonal matrix (Gretton et al. 2007).
+    Returns x and y of shape (n, d).
+
+    Example:
+        >>> import kdepjax as kd
+        >>> kd.datasets.rotated_sources(0, 128, angle=0.5, d=2)[0].shape
+        (128, 2)
+    """
+    n, d = as_count("n", n), as_count("d", d)
+    source_key, padding_key, turn_key = random.split(as_key(key, "rotated_sources"), 3)
+    a, b = jax.vmap(lambda key: _source(key, n))(random.split(source_key))
+    rotated = jnp.stack([jnp.cos(angle) * a - jnp.sin(angle) * b, jnp.sin(angle) * a + jnp.cos(angle) * b])
+    padded = random.normal(padding_key, (2, n, d)).at[:, :, 0].set(rotated)
+    x, y = einsum("vni,vij->vnj", padded, random.orthogonal(turn_key, d, (2,)))
+    return x, y
+
+
+def _source(key: Array, n: int) -> Array:
+    choice_key, uniform_key, normal_key = random.split(key, 3)
+    u, normals = random.uniform(uniform_key, (n,)), random.normal(normal_key, (6, n))
+    exponential, sign = -jnp.log1p(-u), jnp.sign(normals[1])
+    sources = [
+        math.sqrt(12) * (u - 0.5),
+        sign * exponential / math.sqrt(2),
+        normals[0] * jnp.sqrt(3 / jnp.sum(normals[1:] ** 2, axis=0)),  # Student's t with 5 degrees of freedom
+        exponential - 1,
+        0.95 * sign + math.sqrt(1 - 0.95**2) * normals[0],
+        0.9 * ((u < 0.25).astype(u.dtype) - 0.25) / math.sqrt(0.1875) + math.sqrt(1 - 0.9**2) * normals[0],
+    ]
+    return random.choice(choice_key, jnp.stack(sources))

@@ -1,0 +1,134 @@
+"""Criteria `(kernels, x, y) -> scalar`, of which larger is better."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from kdepjax._gram.matrix import Gram
+from kdepjax._inputs.sample import Sample, stack_samples
+from kdepjax._inputs.user_function import takes_samples
+from kdepjax._inputs.variable import Data
+from kdepjax._measures.arguments import fitted_grams, read_two_samples, read_with_kernels
+from kdepjax._measures.hsic import hsic
+from kdepjax._measures.intervals import hsic_and_error, mmd2_and_error
+from kdepjax._measures.mmd import check_linear_rows, linear_terms, mmd2
+from kdepjax._numerics.arithmetic import safe_divide, safe_sqrt
+from kdepjax.kernels import Kernel
+from kdepjax.kernels._base import fit_kernel
+from kdepjax.kernels._defaults import is_list
+
+REGULARIZER = 1e-8
+
+
+@takes_samples
+def hsic_value(kernels: Any, x: Data, y: Data) -> Array:
+    """The unbiased HSIC under `kernels = (kernel_x, kernel_y)`, for paired x and y of shape (n,) or (n, ...).
+
+    Example:
+        >>> import kdepjax as kd
+        >>> print(kd.selection.hsic_value((kd.kernels.Linear(),) * 2, [0, 0, 2, 2], [0, 0, 2, 2]) > 0)
+        True
+    """
+    kernel_x, kernel_y = _as_pair(kernels)
+    return hsic(x, y, kernel_x=kernel_x, kernel_y=kernel_y, estimator="unbiased")
+
+
+@takes_samples
+def hsic_power(kernels: Any, x: Data, y: Data, *, regularizer: ArrayLike = REGULARIZER) -> Array:
+    """HSIC_u/√(σ̂² + regularizer), with σ̂² = 4·var(row means of HKH ∘ HLH). The test's power grows with it.
+
+    `kernels` is (kernel_x, kernel_y); x and y are paired, of shape (n,) or (n, ...).
+
+    Example:
+        >>> import kdepjax as kd
+        >>> x, y = kd.datasets.sinusoid(0, 300, frequency=3)
+        >>> narrow, wide = (kd.selection.hsic_power((kd.kernels.Gaussian(w),) * 2, x, y) for w in (0.3, 3))
+        >>> print(narrow > wide)
+        True
+    """
+    checked, data = read_with_kernels({"x": x, "y": y}, _as_pair(kernels), "unbiased", "raise")
+    return _hsic_power(checked, data.samples, regularizer)
+
+
+@takes_samples
+def mmd_value(kernels: Kernel | None, x: Data, y: Data) -> Array:
+    """The unbiased MMD² under one kernel, for two samples of shapes (m, ...) and (n, ...).
+
+    Example:
+        >>> import kdepjax as kd
+        >>> print(f"{kd.selection.mmd_value(kd.kernels.Linear(), [0, 0], [3, 3]):.2f}")
+        9.00
+    """
+    return mmd2(x, y, kernel=kernels, estimator="unbiased")
+
+
+@takes_samples
+def mmd_power(kernels: Kernel | None, x: Data, y: Data, *, regularizer: ArrayLike = REGULARIZER) -> Array:
+    """MMD²_u/√(σ̂² + regularizer), where σ̂² is (m + n)/2 times the variance in `mmd2_interval`.
+
+    The test's power grows with it. x and y have shapes (m, ...) and (n, ...).
+
+    Example:
+        >>> import kdepjax as kd
+        >>> x, y = kd.datasets.mixture(0, 300, sigma=0.3)
+        >>> narrow, wide = (kd.selection.mmd_power(kd.kernels.Gaussian(w), x, y) for w in (0.5, 40))
+        >>> print(narrow > wide)
+        True
+    """
+    kernel, data = read_two_samples(x, y, kernels, "raise")
+    return _mmd_power(kernel, data.samples, regularizer)
+
+
+@takes_samples
+def linear_mmd_power(kernels: Kernel | None, x: Data, y: Data, *, regularizer: ArrayLike = REGULARIZER) -> Array:
+    """η̂/√(σ̂² + regularizer), for the mean η̂ and variance σ̂² of the linear-time MMD's terms.
+
+    x and y have shapes (m, ...) and (n, ...). Consecutive rows are paired, so they must be in random order, as
+    `split_test` leaves them.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> x, y = kd.datasets.mixture(0, 20_000, sigma=0.3)
+        >>> narrow, wide = (kd.selection.linear_mmd_power(kd.kernels.Gaussian(w), x, y) for w in (0.5, 40))
+        >>> print(narrow > wide)
+        True
+    """
+    kernel, data = read_two_samples(x, y, kernels, "raise")
+    check_linear_rows(data.samples)
+    return _linear_mmd_power(kernel, data.samples, regularizer)
+
+
+def consecutive_terms(kernel: Kernel, samples: list[Sample]) -> Array:
+    pooled, m = stack_samples(samples), len(samples[0])
+    return linear_terms(Gram.of(fit_kernel(kernel, pooled), pooled), jnp.arange(m), jnp.arange(m, len(pooled)))
+
+
+def signal_to_noise(value: Array, variance: Array, regularizer: ArrayLike) -> Array:
+    return safe_divide(value, safe_sqrt(variance + jnp.asarray(regularizer, value.dtype)))
+
+
+def _as_pair(kernels: Any) -> Any:
+    if not is_list(kernels) or len(kernels) != 2:
+        raise TypeError(f"an HSIC criterion takes a pair (kernel_x, kernel_y), got {kernels!r}")
+    return kernels
+
+
+@jax.jit
+def _hsic_power(kernels: list[Kernel], samples: list[Sample], regularizer: ArrayLike) -> Array:
+    value, error = hsic_and_error(fitted_grams(kernels, samples), "unbiased")
+    return signal_to_noise(value, len(samples[0]) * error**2, regularizer)
+
+
+@jax.jit
+def _mmd_power(kernel: Kernel, samples: list[Sample], regularizer: ArrayLike) -> Array:
+    value, error = mmd2_and_error(kernel, samples, "unbiased")
+    return signal_to_noise(value, sum(map(len, samples)) / 2 * error**2, regularizer)
+
+
+@jax.jit
+def _linear_mmd_power(kernel: Kernel, samples: list[Sample], regularizer: ArrayLike) -> Array:
+    terms = consecutive_terms(kernel, samples)
+    return signal_to_noise(terms.mean(), terms.var(ddof=1), regularizer)

@@ -1,0 +1,157 @@
+"""What is known in closed form about the linear-time MMD test (Gretton et al. 2012)."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import ndtr, ndtri
+from jax.typing import ArrayLike
+
+from kdepjax._gram.matrix import Gram
+from kdepjax._inputs.options import as_probability, is_concrete
+from kdepjax._inputs.reading import NanPolicy
+from kdepjax._inputs.sample import Sample, stack_samples
+from kdepjax._inputs.variable import Data
+from kdepjax._measures.arguments import read_two_samples
+from kdepjax._measures.mmd import check_linear_rows, linear_terms
+from kdepjax._numerics.arithmetic import einsum, nan_unless, positive_or_one
+from kdepjax._numerics.orders import scrambled
+from kdepjax.kernels import Kernel
+from kdepjax.kernels._base import Scaled, Sum, fit_kernel
+from kdepjax.selection._criteria import REGULARIZER, consecutive_terms, signal_to_noise
+from kdepjax.selection._search import Selection, read_and_fit
+
+_GRADIENT_STEPS = 5000
+_PAIRINGS = 32
+_NO_WEIGHT = 1e-30  # weights are stored as logarithms
+
+
+def combine(candidates: Iterable[Kernel], x: Data, y: Data, *, nan_policy: NanPolicy = "raise") -> Selection:
+    """The sum Σ β_u k_u with the largest `linear_mmd_power`: β ≥ 0 minimises βᵀ(Q̂ + λI)β subject to βᵀη̂ = 1.
+
+    η̂ and Q̂ are the mean and covariance of the candidates' terms. If no η̂_u is positive, the best single candidate gets
+    all the weight. The weights are scaled to add up to 1, and `history` has each candidate's own criterion. x and y
+    have shapes (m, ...) and (n, ...), with rows in random order.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> x, y = kd.datasets.mixture(0, 20_000, sigma=0.3)
+        >>> best = kd.selection.combine([kd.kernels.Gaussian(width) for width in (0.2, 1, 5)], x, y)
+        >>> print(best.value >= best.history.max(), len(best.kernels.terms))
+        True 3
+    """
+    fitted, samples = read_and_fit(candidates, x, y, nan_policy)
+    if not isinstance(fitted[0], Kernel):
+        raise TypeError("combine takes kernels for two samples, not pairs of kernels")
+    check_linear_rows(samples)
+    return _combine(fitted, samples)
+
+
+def linear_mmd_type2_error(
+    x: Data, y: Data, *, kernel: Kernel | None, n: ArrayLike, alpha: ArrayLike = 0.05, nan_policy: NanPolicy = "raise"
+) -> Array:
+    """Φ(Φ⁻¹(1 − α) − √n·η/(√2·σ)): the chance that the linear-time test on n rows per sample misses the difference.
+
+    η and σ are estimated from the pilot samples x and y, of shapes (m, ...) and (m′, ...), which should not be those
+    that chose the kernel. `n` may be an array, and gives the result its shape.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> x, y = kd.datasets.mixture(0, 5000, sigma=0.3)
+        >>> errors = kd.selection.linear_mmd_type2_error(x, y, kernel=kd.kernels.Gaussian(0.5), n=[100, 10_000])
+        >>> print(errors > 0.5)
+        [ True False]
+    """
+    if is_concrete(n) and not np.all(np.asarray(n) >= 2):
+        raise ValueError(f"n must be at least 2, got {n!r}")
+    ratio, alpha = _effect_size(x, y, kernel, nan_policy), as_probability("alpha", alpha)
+    return ndtr(-_quantile(alpha, ratio) - jnp.sqrt(jnp.asarray(n, ratio.dtype) / 2) * ratio)
+
+
+def linear_mmd_sample_size(
+    x: Data,
+    y: Data,
+    *,
+    kernel: Kernel | None,
+    power: ArrayLike,
+    alpha: ArrayLike = 0.05,
+    nan_policy: NanPolicy = "raise",
+) -> Array:
+    """2σ²(Φ⁻¹(1 − α) + Φ⁻¹(power))²/η², rounded up: the rows per sample that give the linear-time test this power.
+
+    It is a float, and infinite if the pilot samples x and y, of shapes (m, ...) and (m′, ...), show no difference.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> x, y = kd.datasets.mixture(0, 5000, sigma=0.3)
+        >>> print(500 < kd.selection.linear_mmd_sample_size(x, y, kernel=kd.kernels.Gaussian(0.5), power=0.9) < 5000)
+        True
+    """
+    power, alpha = as_probability("power", power), as_probability("alpha", alpha)
+    ratio = _effect_size(x, y, kernel, nan_policy)
+    gap = jnp.maximum(_quantile(power, ratio) - _quantile(alpha, ratio), 0)
+    return jnp.where(ratio <= 0, jnp.inf, jnp.maximum(jnp.ceil(2 * (gap / ratio) ** 2), 4))
+
+
+def _quantile(probability: Any, like: Array) -> Array:
+    return ndtri(jnp.asarray(probability, like.dtype))
+
+
+def _effect_size(x: Data, y: Data, kernel: Any, nan_policy: NanPolicy) -> Array:
+    kernel, data = read_two_samples(x, y, kernel, nan_policy)
+    check_linear_rows(data.samples)
+    return _mean_over_deviation(kernel, data.samples)
+
+
+@jax.jit
+def _mean_over_deviation(kernel: Kernel, samples: list[Sample]) -> Array:
+    """η/σ, or 0 if that is negative. One pairing would be as noisy as the test itself, so many are pooled."""
+    pooled, m = stack_samples(samples), len(samples[0])
+    gram, order = Gram.of(fit_kernel(kernel, pooled), pooled), scrambled(len(pooled))
+
+    def moments(shift: Array) -> tuple[Array, Array]:
+        def paired_anew(rows: np.ndarray) -> Array:
+            place = jnp.arange(len(rows))
+            return jnp.asarray(rows)[(place + 2 * shift * (place % 2) + shift * (len(rows) // _PAIRINGS)) % len(rows)]
+
+        x_rows, y_rows = (paired_anew(rows[: len(rows) // 2 * 2]) for rows in (order[order < m], order[order >= m]))
+        terms = linear_terms(gram, x_rows, y_rows)
+        return terms.mean(), terms.var(ddof=1)
+
+    means, variances = jax.lax.map(moments, jnp.arange(_PAIRINGS))
+    mean = jnp.maximum(means.mean(), 0)
+    return signal_to_noise(mean, variances.mean(), (1e-6 * mean) ** 2)
+
+
+@jax.jit
+def _combine(kernels: list[Kernel], samples: list[Sample]) -> Selection:
+    terms = jnp.stack([consecutive_terms(kernel, samples) for kernel in kernels])
+    means, deviations = terms.mean(axis=1), terms - terms.mean(axis=1, keepdims=True)
+    covariance = einsum("ui,vi->uv", deviations, deviations) / (terms.shape[1] - 1)
+    history = signal_to_noise(means, jnp.diag(covariance), REGULARIZER)
+
+    # Up to scale, β minimises ½βᵀQβ − ηᵀβ over β ≥ 0. In standard units that is better conditioned.
+    scales = jnp.sqrt(jnp.diag(covariance) + REGULARIZER)
+    correlation = jnp.fill_diagonal(covariance / jnp.outer(scales, scales), 1, inplace=False)
+    weights = _non_negative_minimum(correlation, history) / scales
+    weights = jnp.where(jnp.any(means > 0), weights, jax.nn.one_hot(jnp.argmax(history), len(means), dtype=means.dtype))
+    weights = nan_unless(jnp.all(jnp.isfinite(means)), weights / positive_or_one(weights.sum()))
+    combined = einsum("u,ui->i", weights, terms)
+    kernel = Sum(*map(Scaled, kernels, jnp.maximum(weights, _NO_WEIGHT)))
+    return Selection(kernel, signal_to_noise(combined.mean(), combined.var(ddof=1), REGULARIZER), history)
+
+
+def _non_negative_minimum(matrix: Array, target: Array) -> Array:
+    """Minimises ½βᵀ·matrix·β − targetᵀβ over β ≥ 0, by projected gradient steps with Nesterov's momentum."""
+    rate = 1 / jnp.abs(matrix).sum(axis=1).max()
+
+    def step(points: tuple[Array, Array], count: Array) -> tuple[tuple[Array, Array], None]:
+        current, previous = points
+        ahead = current + count / (count + 3) * (current - previous)
+        return (jnp.maximum(ahead - rate * (einsum("uv,v->u", matrix, ahead) - target), 0), current), None
+
+    start = jnp.zeros_like(target)
+    return jax.lax.scan(step, (start, start), jnp.arange(_GRADIENT_STEPS, dtype=target.dtype))[0][0]

@@ -1,0 +1,183 @@
+"""Gradient ascent on a criterion, with any optax optimiser."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from kdepjax._inputs.options import Key, as_count, as_key, is_concrete, warn
+from kdepjax._inputs.reading import NanPolicy
+from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.user_function import UserFunction
+from kdepjax._inputs.variable import Data
+from kdepjax._numerics.orders import nth_key, random_order, scrambled
+from kdepjax._numerics.progress import progress_bar
+from kdepjax._numerics.pytree import Pytree
+from kdepjax.kernels import Deep, Precomputed
+from kdepjax.kernels._defaults import is_list
+from kdepjax.selection._search import Criterion, Selection, read_and_fit
+from kdepjax.selection._starts import best_start, leaves_start_open
+
+_FOR_BANDWIDTHS = optax.adam(0.1)  # steps in a logarithm
+_FOR_NETWORKS = optax.adam(0.01)
+_STEPS_PER_UPDATE = 10  # of the progress bar
+
+
+def optimize(
+    criterion: Criterion,
+    kernels: Any,
+    x: Data,
+    y: Data,
+    *,
+    optimizer: optax.GradientTransformation | None = None,
+    steps: int = 100,
+    batch_size: int | None = None,
+    key: Key | None = None,
+    nan_policy: NanPolicy = "raise",
+    progress: bool | None = None,
+) -> Selection:
+    """Maximises `criterion(kernels, x, y)` over the kernels' parameters, in one compiled loop.
+
+    Bandwidths, weights and a `Deep` kernel's parameters are all learned. The result has the best kernels seen, and
+    a `history` of shape (steps,). If a step is not finite, the loop stops there: the rest of the history is NaN,
+    `diverged` is true, and a plain call warns.
+
+    Args:
+        criterion: one of this module's, or any differentiable JAX function with the same arguments.
+        kernels: the start: one kernel for two samples x and y, or a pair for paired x and y. Unset bandwidths are
+            fitted first, and `Gaussian("per_column")` learns one per column, from the best of several starts.
+        optimizer: by default Adam, at rate 0.1, or 0.01 with a `Deep` kernel.
+        batch_size: rows per step, from each sample; needs a `key`. By default all. One batch is too noisy to judge
+            by, so the result is the last finite step, and its value is taken on all rows.
+        progress: shows a bar; by default only at a terminal or in a notebook.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> x, y = kd.datasets.sinusoid(0, 300, frequency=3)
+        >>> found = kd.selection.optimize(kd.selection.hsic_power, (kd.kernels.Gaussian(0.7),) * 2, x, y)
+        >>> print(found.value > found.history[0], found.kernels[0].bandwidth < 0.5)
+        True True
+    """
+    (start,), samples = read_and_fit([kernels], x, y, nan_policy)
+    steps = as_count("steps", steps)
+    if batch_size is not None:
+        batch_size, key = as_count("batch_size", batch_size, 2), as_key(key, "batch_size=")
+    if optimizer is None:
+        nodes = jax.tree.leaves(start, lambda node: isinstance(node, Deep))
+        optimizer = _FOR_NETWORKS if any(isinstance(node, Deep) for node in nodes) else _FOR_BANDWIDTHS
+    score = UserFunction("criterion", criterion, samples, (x, y))
+    ascent = _Ascent(score, start, samples, optimizer, batch_size, key if batch_size else None)
+
+    concrete = all(map(is_concrete, jax.tree.leaves(ascent)))
+    with progress_bar(steps, "optimize", progress, concrete=concrete) as bar:
+        state, histories = ascent.begin(leaves_start_open(kernels)), []
+        for done in range(0, steps, steps if bar.disable else _STEPS_PER_UPDATE):
+            state, history = ascent.advance(state, steps if bar.disable else min(_STEPS_PER_UPDATE, steps - done))
+            histories.append(jax.block_until_ready(history))
+            bar.update(len(history))
+    best, value = ascent.finish(state)
+    selection = Selection(best, value, jnp.concatenate(histories))
+    if is_concrete(selection.history) and not (finite := np.isfinite(selection.history)).all():
+        warn(f"the optimisation diverged at step {np.argmin(finite)}, and returns the best kernel before it")
+    return selection
+
+
+class _State(NamedTuple):
+    step: Array
+    params: list[Array]
+    optimizer_state: Any
+    best_params: list[Array]
+    best_value: Array
+    healthy: Array
+
+
+class _Ascent(Pytree):
+    _static = ("optimizer",)
+
+    def __init__(
+        self, score: UserFunction, start: Any, samples: list[Sample], optimizer: Any, batch_size: int | None, key: Any
+    ) -> None:
+        self.score, self.start, self.samples = score, start, samples
+        self.optimizer, self.batch_size, self.key = optimizer, batch_size, key
+
+    def kernels(self, params: list[Array]) -> Any:
+        learned = iter(params)
+        return jax.tree.map(lambda leaf: next(learned) if _is_learned(leaf) else leaf, self.start, is_leaf=_is_given)
+
+    def batch(self, step: Array) -> list[Sample]:
+        if self.batch_size is None:
+            return self.samples
+        keys = [nth_key(self.key, 2 * step + (0 if is_list(self.start) else side)) for side in (0, 1)]
+        return [s[_some_rows(key, len(s), self.batch_size)] for s, key in zip(self.samples, keys, strict=True)]
+
+    @partial(jax.jit, static_argnames="is_open")
+    def begin(self, is_open: tuple[bool, ...]) -> _State:
+        start = best_start(lambda kernels: self.score(kernels, *self.batch(jnp.int32(0))), self.start, is_open)
+        params = [leaf for leaf in jax.tree.leaves(start, _is_given) if _is_learned(leaf)]
+        if not params:
+            raise ValueError(f"{self.start!r} has no parameter to learn")
+        worst = jnp.full((), -jnp.inf, self.samples[0].dtype)
+        return _State(jnp.int32(0), params, self.optimizer.init(params), params, worst, jnp.bool(True))
+
+    @partial(jax.jit, static_argnames="steps")
+    def advance(self, state: _State, steps: int) -> tuple[_State, Array]:
+        return jax.lax.scan(lambda state, _: self._step(state), state, length=steps)
+
+    @jax.jit
+    def finish(self, state: _State) -> tuple[Any, Array]:
+        kernels = self.kernels(state.best_params)
+        if self.batch_size is None:
+            return kernels, jnp.where(state.best_value > -jnp.inf, state.best_value, jnp.nan)
+        return kernels, self.score(kernels, *self.samples)
+
+    def _step(self, state: _State) -> tuple[_State, Array]:
+        batch = self.batch(state.step)
+
+        def loss(params: list[Array]) -> Array:
+            return -self.score(self.kernels(params), *batch)
+
+        value, gradient = jax.value_and_grad(loss)(state.params)
+        # Line searches such as L-BFGS's need the extra arguments.
+        updates, optimizer_state = optax.with_extra_args_support(self.optimizer).update(
+            gradient, state.optimizer_state, state.params, value=value, grad=gradient, value_fn=loss
+        )
+        healthy = state.healthy & jnp.isfinite(value) & _is_usable(self.kernels(state.params))
+        better = healthy & ((-value > state.best_value) | (self.batch_size is not None))
+        best = jax.tree.map(partial(jnp.where, better), (state.params, -value), (state.best_params, state.best_value))
+        params = optax.apply_updates(state.params, updates)
+        return _State(state.step + 1, params, optimizer_state, best[0], best[1], healthy), jnp.where(
+            healthy, -value, jnp.nan
+        )
+
+
+def _some_rows(key: Array, n: int, count: int) -> Array:
+    """Distinct rows, since a repeated one would look like dependence."""
+    if 4 * count >= n:
+        return random_order(key, n)[:count]
+    # One from each of `count` stretches, which costs nothing per row left out.
+    offset_key, start_key = jax.random.split(key)
+    stretch = n // count
+    within = jax.random.randint(offset_key, (count,), 0, stretch)
+    rows = (jax.random.randint(start_key, (), 0, n) + stretch * jnp.arange(count) + within) % n
+    return jnp.asarray(scrambled(n))[rows]
+
+
+def _is_given(node: Any) -> bool:
+    return isinstance(node, Precomputed)
+
+
+def _is_learned(leaf: Any) -> bool:
+    return not _is_given(leaf) and jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+
+
+def _is_usable(kernels: Any) -> Array:
+    """Whether all parameters are finite, also those read back from their logarithms."""
+    usable = jnp.bool(True)
+    for path, leaf in jax.tree.leaves_with_path(kernels):
+        is_logarithm = getattr(path[-1], "name", "").startswith("log_")
+        usable &= jnp.all(jnp.abs(leaf) < -np.log(jnp.finfo(leaf.dtype).tiny) if is_logarithm else jnp.isfinite(leaf))
+    return usable

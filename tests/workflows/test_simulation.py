@@ -1,0 +1,60 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+import kdepjax as kd
+from tests import dense
+
+
+def sampler(key, n, shift):
+    return (shift + jax.random.normal(key, (n,)),)
+
+
+def z_test(x, key):
+    return jax.scipy.stats.norm.sf(x.sum() / np.sqrt(len(x)))
+
+
+def test_rates_follow_the_known_power_curve_with_wilson_intervals():
+    study = kd.simulate(z_test, sampler, key=0, n_runs=1000, grid={"n": [4, 25], "shift": np.array([0, 0.5])})
+    dense.assert_level(study.pvalues[1, 0], exact=True)
+    for row in study.to_frame().itertuples():
+        power = stats.norm.sf(stats.norm.isf(0.05) - row.shift * np.sqrt(row.n))
+        outcome = stats.binomtest(round(1000 * row.rejection_rate), 1000, power)
+        assert outcome.pvalue > 1e-3
+        np.testing.assert_allclose((row.low, row.high), outcome.proportion_ci(method="wilson"), rtol=1e-4)
+
+
+def test_results_depend_on_neither_batches_nor_jit_and_new_floats_do_not_recompile(compilations):
+    def pvalues(key, batch_size, shift=0.1):
+        grid = {"n": [5], "shift": [shift]}
+        return kd.simulate(z_test, sampler, key=key, n_runs=10, grid=grid, batch_size=batch_size).pvalues
+
+    expected = pvalues(0, None)
+    np.testing.assert_allclose(pvalues(0, 3), expected, rtol=1e-5)
+    np.testing.assert_allclose(jax.jit(lambda key: pvalues(key, 4))(0), expected, rtol=1e-5)
+    compilations.clear()
+    assert (pvalues(0, None, 0.2) < expected).all()
+    assert not compilations
+
+
+def test_a_sampler_may_need_plain_numbers():
+    study = kd.simulate(z_test, lambda key, size: sampler(key, int(size), 9), key=0, n_runs=3, grid={"size": [2.0]})
+    assert study.rejection_rate().estimate == 1
+
+
+def test_nan_pvalues_are_reported_not_counted():
+    def test(x, key):
+        return jnp.where(x[0] > 0, 0.0, jnp.nan)
+
+    with pytest.warns(UserWarning, match="of 50 runs gave a NaN"):
+        study = kd.simulate(test, lambda key: sampler(key, 1, 0), key=0, n_runs=50)
+    assert 0 < study.n_nan < 50
+    assert study.rejection_rate().estimate == 1
+
+
+@pytest.mark.parametrize("progress", [None, True])
+def test_a_bar_shows_in_a_pipe_only_on_request(progress, capsys):
+    kd.simulate(z_test, sampler, key=0, n_runs=10, grid={"n": [5], "shift": [0.1]}, progress=progress)
+    assert ("simulate" in capsys.readouterr().err) == bool(progress)
