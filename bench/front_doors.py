@@ -89,7 +89,7 @@ def power() -> Table:
     problems = [(_coarse, {"problem": float(index)}) for index in range(4)] + [(_ten_columns, {})]
     for name, (sampler, point) in zip(("linear", "scale", "circle", "wave", "10 columns"), problems, strict=True):
         rates = [rate(test, sampler, **point) for test in independence]
-        yield _row(name, rates, max(rates[1:]) - 0.1)
+        yield _row(name, rates, max(max(rates[1:]) - 0.1, 0))
 
     two_samples = kd.two_sample_test, kd.mmd_test, kd.energy_test
     for sigma, target in ((0.7, 0.51), (1.4, 0.25), (1.6, 0.68)):

@@ -64,6 +64,7 @@ def data(rng):
 
 
 @pytest.mark.parametrize("name", EVERYTHING)
+@pytest.mark.slow
 def test_jit_and_vmap_in_float32_match_a_plain_call_in_float64(name, data, float64):
     function, (x, y) = EVERYTHING[name], data
     expected = function(x, y)
@@ -92,6 +93,7 @@ def test_gradients_match_finite_differences(name, data, rng, float64):
 
 
 @pytest.mark.parametrize("width", [2, 20])
+@pytest.mark.slow
 def test_streamed_gradients_match_finite_differences(width, rng, float64):
     x, y, direction = rng.normal(size=(3, 1100, width))
     assert_gradient(lambda x: kd.hsic(x, y, kernel_y=Distance()), x, direction / 100)

@@ -43,11 +43,16 @@ class _Bank(NamedTuple):
 
 
 def independence_test(
-    x: Data, y: Data, *, key: Key, n_resamples: int = 999, nan_policy: NanPolicy = "raise"
+    x: Data,
+    y: Data,
+    *,
+    key: Key,
+    n_resamples: int = 999,
+    nan_policy: NanPolicy = "raise",
 ) -> TestResult:
     """Tests whether x and y are independent, at every scale and with no tuning. The level is exact.
 
-    Each column is replaced by scores such as its ranks, so units and outliers do not matter. HSIC is computed under kernels
+    Columns are replaced by scores such as ranks, so units and outliers do not matter. HSIC is computed under kernels
     from nearly linear to very local, and the statistic is −log of a weighted harmonic mean of their p-values. The
     promise is level and power: `statistic` and `method` may change between releases. `kernels` holds the pair that
     saw the strongest effect, with bandwidths in standard deviations of the scores.

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kdepjax._inputs.options import warn
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Variable
 
@@ -60,5 +61,7 @@ def _split_floats(values: Any, dtype: Any, name: str) -> list[Any]:
             f"{name} has values of size {largest:.3g}, beyond {dtype}: rescale it, or enable jax_enable_x64"
         )
     rounded = values.astype(dtype)
+    if 10 * np.count_nonzero(rounded) < 9 * np.count_nonzero(values):
+        warn(f"many values of {name} are too small for {dtype} and become 0: take logarithms, or enable jax_enable_x64")
     with np.errstate(invalid="ignore"):  # padded rows may be infinite
         return [rounded, (values - rounded).astype(dtype)]

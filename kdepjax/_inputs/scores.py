@@ -55,7 +55,7 @@ def centred_ranks(sample: Sample) -> Array:
     """The number columns' mid-ranks, scaled into (−1/2, 1/2)."""
     plain, shifted = sample.columns(sample.number_columns).values, sample.centred_numbers()
     # Shifting recovers the differences between timestamps, but would merge the small values of a skewed column.
-    is_offset = jnp.mean(2 * jnp.abs(shifted) < jnp.abs(plain), axis=0, dtype=sample.dtype) > 0.75
+    is_offset = jnp.mean(2 * jnp.abs(shifted) < jnp.abs(plain), axis=0, dtype=sample.dtype) > 0.4
     below, equal = jax.vmap(count_below_and_equal, 1, 1)(jnp.where(is_offset, shifted, plain))
     return (2 * below + equal - len(sample)) / (2.0 * len(sample))
 

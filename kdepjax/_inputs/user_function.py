@@ -1,6 +1,9 @@
 """Hands checked samples back to users' own functions, in the form that they were given."""
 
-from collections.abc import Callable, Hashable, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import jax
@@ -41,10 +44,43 @@ def takes_samples(function: Any) -> Any:
 
 
 def as_callable(name: str, function: Any) -> Any:
-    """The function in a form that `jit` can use as a cache key."""
+    """The function in a form that `jit` can use as a cache key, unless it is a pytree of its own."""
     if not callable(function):
         raise TypeError(f"{name} must be a function, got {type(function).__name__}")
-    return function if isinstance(function, Hashable) or not jax.tree_util.all_leaves([function]) else function.__call__
+    return _Snapshot(function) if jax.tree_util.all_leaves([function]) else function
+
+
+class _Snapshot:
+    """A function with the outer variables that it reads. After one is rebound, its compiled code is not used again."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.read = list(_outer_values(function, depth=3))  # kept alive, so that their ids stay theirs
+        self.key = tuple((type(v), v) if isinstance(v, int | float | str) else id(v) for v in self.read)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Snapshot) and self.key == other.key
+
+
+def _outer_values(value: Any, depth: int) -> Iterator[Any]:
+    inner: list[Any] = []
+    if isinstance(value, partial):
+        inner = [value.func, *value.args, *value.keywords, *value.keywords.values()]
+        yield len(value.args)
+    else:
+        yield value
+    if inspect.isfunction(value) and (value.__module__ or "").partition(".")[0] not in ("kdepjax", "jax"):
+        with suppress(ValueError):  # a variable that is not bound yet
+            variables = inspect.getclosurevars(value)
+            inner = [*variables.nonlocals.values(), *variables.globals.values()]
+    for item in inner if depth or isinstance(value, partial) else ():
+        yield from _outer_values(item, max(depth - 1, 0))
 
 
 def as_given(sample: Sample, is_flat: bool) -> Any:

@@ -26,6 +26,7 @@ class TestResult(Pytree):
         kernels: a tuple of the kernels as used, bandwidths filled in: x's and y's, each a tuple if a list was given,
             or those of the pooled samples. The front doors give the ones that saw the strongest effect.
         kernel_pvalues: where several kernels were joined, each one's own p-value, uncorrected; otherwise None.
+            Which kernels the front doors try is not fixed.
         method: the statistic and its null distribution, in words.
         null_hypothesis: in words.
 

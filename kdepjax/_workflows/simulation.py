@@ -21,6 +21,8 @@ from kdepjax._numerics.batching import BATCH_ELEMENTS
 from kdepjax._numerics.progress import progress_bar
 from kdepjax._numerics.pytree import Pytree
 
+_LARGEST_BATCH = 32  # a test may batch its own resamples too, and the two multiply
+
 
 class Study(Pytree):
     """What `simulate` returns.
@@ -67,10 +69,10 @@ class Study(Pytree):
             raise ImportError("to_frame needs pandas or polars: pip install pandas")
         points = _points(self.grid)
         rates = zip(("rejection_rate", *Interval._fields[1:]), self.rejection_rate(alpha), strict=True)
-        columns: dict[str, Any] = {name: [point[name] for point in points] for name in self.grid}
-        columns |= {name: np.ravel(values) for name, values in rates}
+        columns: dict[str, Any] = {name: np.ravel(values) for name, values in rates}
         columns |= {"n_runs": np.full(len(points), self.pvalues.shape[-1]), "n_nan": np.ravel(self.n_nan)}
-        return nw.from_dict(columns, backend=backend).to_native()
+        settings = {f"grid_{k}" if k in columns else k: [point[k] for point in points] for k in self.grid}
+        return nw.from_dict(settings | columns, backend=backend).to_native()
 
     def __repr__(self) -> str:
         title = f"Study of {self.pvalues.shape[-1]} runs"
@@ -127,7 +129,7 @@ def _read_grid(grid: Mapping[str, Any]) -> dict[str, list[Any]]:
     for name, values in grid.items():
         if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
             raise ValueError(f"the grid needs a list of one or more values for {name!r}, got {values!r}")
-    return {name: values.tolist() if hasattr(values, "tolist") else list(values) for name, values in grid.items()}
+    return {name: values.tolist() if getattr(values, "ndim", 0) == 1 else list(values) for name, values in grid.items()}
 
 
 def _points(grid: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
@@ -163,14 +165,17 @@ def _run_point(
     traced = {name: value for name, value in point.items() if isinstance(value, float | jax.Array | np.ndarray)}
     run = _Run(test, sampler, {name: value for name, value in point.items() if name not in traced}, traced)
     try:
-        shapes = _sample.eval_shape(run, key)
+        traced_sampler = _sample.trace(run, key)
     except TypeError:  # the sampler needs plain numbers
         run = _Run(test, sampler, point, {})
-        shapes = _sample.eval_shape(run, key)
+        traced_sampler = _sample.trace(run, key)
+    program = traced_sampler.jaxpr.jaxpr
+    if not any(used is program.invars[-1] for equation in program.eqns for used in equation.invars):
+        raise ValueError("the sampler ignores its key, so all runs would get the same data: draw with jax.random")
     if batch_size is None:
-        leaves = [leaf for leaf in jax.tree.leaves(shapes) if leaf.shape]
+        leaves = [leaf for leaf in jax.tree.leaves(traced_sampler.out_info) if leaf.shape]
         n = max(leaf.shape[0] for leaf in leaves)
-        batch_size = max(BATCH_ELEMENTS // (n * max(n, 256) + sum(leaf.size for leaf in leaves)), 1)
+        batch_size = int(np.clip(BATCH_ELEMENTS // (n * n + sum(leaf.size for leaf in leaves)), 1, _LARGEST_BATCH))
     n_batches = -(-n_runs // batch_size)
     batch_size = -(-n_runs // n_batches)
     starts = np.arange(n_batches, dtype=np.int32) * batch_size

@@ -47,7 +47,10 @@ def combine(candidates: Iterable[Kernel], x: Data, y: Data, *, nan_policy: NanPo
     if not isinstance(fitted[0], Kernel):
         raise TypeError("combine takes kernels for two samples, not pairs of kernels")
     check_linear_rows(samples)
-    return _combine(fitted, samples)
+    selection = _combine(fitted, samples)
+    if is_concrete(selection.history) and not (finite := np.isfinite(selection.history)).all():
+        raise ValueError(f"the candidate {fitted[np.argmin(finite)]!r} is not finite on this data")
+    return selection
 
 
 def linear_mmd_type2_error(

@@ -19,7 +19,7 @@ from kdepjax._numerics.progress import progress_bar
 from kdepjax._numerics.pytree import Pytree
 from kdepjax.kernels import Deep, Precomputed
 from kdepjax.kernels._defaults import is_list
-from kdepjax.selection._search import Criterion, Selection, read_and_fit
+from kdepjax.selection._search import Criterion, Selection, read_and_fit, search_stacked
 from kdepjax.selection._starts import best_start, leaves_start_open
 
 _FOR_BANDWIDTHS = optax.adam(0.1)  # steps in a logarithm
@@ -52,7 +52,7 @@ def optimize(
             fitted first, and `Gaussian("per_column")` learns one per column, from the best of several starts.
         optimizer: by default Adam, at rate 0.1, or 0.01 with a `Deep` kernel.
         batch_size: rows per step, from each sample; needs a `key`. By default all. One batch is too noisy to judge
-            by, so the result is the last finite step, and its value is taken on all rows.
+            by, so the start, the best step and the last one are compared on all rows.
         progress: shows a bar; by default only at a terminal or in a notebook.
 
     Example:
@@ -88,9 +88,10 @@ def optimize(
 
 class _State(NamedTuple):
     step: Array
-    params: list[Array]
+    params: Any
     optimizer_state: Any
-    best_params: list[Array]
+    last_params: Any  # the latest that were finite
+    best_params: Any
     best_value: Array
     healthy: Array
 
@@ -104,8 +105,8 @@ class _Ascent(Pytree):
         self.score, self.start, self.samples = score, start, samples
         self.optimizer, self.batch_size, self.key = optimizer, batch_size, key
 
-    def kernels(self, params: list[Array]) -> Any:
-        learned = iter(params)
+    def kernels(self, params: Any) -> Any:
+        learned = iter(jax.tree.leaves(params))
         return jax.tree.map(lambda leaf: next(learned) if _is_learned(leaf) else leaf, self.start, is_leaf=_is_given)
 
     def batch(self, step: Array) -> list[Sample]:
@@ -117,11 +118,12 @@ class _Ascent(Pytree):
     @partial(jax.jit, static_argnames="is_open")
     def begin(self, is_open: tuple[bool, ...]) -> _State:
         start = best_start(lambda kernels: self.score(kernels, *self.batch(jnp.int32(0))), self.start, is_open)
-        params = [leaf for leaf in jax.tree.leaves(start, _is_given) if _is_learned(leaf)]
-        if not params:
+        # In the kernels' own structure, so that optax can mask or label parameters by path.
+        params = jax.tree.map(lambda leaf: leaf if _is_learned(leaf) else None, start, is_leaf=_is_given)
+        if not jax.tree.leaves(params):
             raise ValueError(f"{self.start!r} has no parameter to learn")
         worst = jnp.full((), -jnp.inf, self.samples[0].dtype)
-        return _State(jnp.int32(0), params, self.optimizer.init(params), params, worst, jnp.bool(True))
+        return _State(jnp.int32(0), params, self.optimizer.init(params), params, params, worst, jnp.bool(True))
 
     @partial(jax.jit, static_argnames="steps")
     def advance(self, state: _State, steps: int) -> tuple[_State, Array]:
@@ -129,15 +131,15 @@ class _Ascent(Pytree):
 
     @jax.jit
     def finish(self, state: _State) -> tuple[Any, Array]:
-        kernels = self.kernels(state.best_params)
         if self.batch_size is None:
-            return kernels, jnp.where(state.best_value > -jnp.inf, state.best_value, jnp.nan)
-        return kernels, self.score(kernels, *self.samples)
+            return self.kernels(state.best_params), jnp.where(state.best_value > -jnp.inf, state.best_value, jnp.nan)
+        finalists = [self.start, self.kernels(state.best_params), self.kernels(state.last_params)]
+        return search_stacked(self.score, finalists, self.samples)[:2]
 
     def _step(self, state: _State) -> tuple[_State, Array]:
         batch = self.batch(state.step)
 
-        def loss(params: list[Array]) -> Array:
+        def loss(params: Any) -> Array:
             return -self.score(self.kernels(params), *batch)
 
         value, gradient = jax.value_and_grad(loss)(state.params)
@@ -146,12 +148,17 @@ class _Ascent(Pytree):
             gradient, state.optimizer_state, state.params, value=value, grad=gradient, value_fn=loss
         )
         healthy = state.healthy & jnp.isfinite(value) & _is_usable(self.kernels(state.params))
-        better = healthy & ((-value > state.best_value) | (self.batch_size is not None))
-        best = jax.tree.map(partial(jnp.where, better), (state.params, -value), (state.best_params, state.best_value))
-        params = optax.apply_updates(state.params, updates)
-        return _State(state.step + 1, params, optimizer_state, best[0], best[1], healthy), jnp.where(
-            healthy, -value, jnp.nan
+        better = healthy & (-value > state.best_value)
+        after = _State(
+            step=state.step + 1,
+            params=optax.apply_updates(state.params, updates),
+            optimizer_state=optimizer_state,
+            last_params=jax.tree.map(partial(jnp.where, healthy), state.params, state.last_params),
+            best_params=jax.tree.map(partial(jnp.where, better), state.params, state.best_params),
+            best_value=jnp.where(better, -value, state.best_value),
+            healthy=healthy,
         )
+        return after, jnp.where(healthy, -value, jnp.nan)
 
 
 def _some_rows(key: Array, n: int, count: int) -> Array:

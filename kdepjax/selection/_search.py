@@ -52,7 +52,7 @@ def search(
     fitted, samples = read_and_fit(candidates, x, y, nan_policy)
     score = UserFunction("criterion", criterion, samples, (x, y))
     if len({layout_of(kernels) for kernels in fitted}) == 1:
-        selection = _search_stacked(score, fitted, samples)
+        selection = search_stacked(score, fitted, samples)
     else:
         history = jnp.stack([_score(score, kernels, samples) for kernels in fitted])
         if not is_concrete(history):
@@ -94,7 +94,7 @@ def _score(score: UserFunction, kernels: Any, samples: list[Sample]) -> Array:
 
 
 @jax.jit
-def _search_stacked(score: UserFunction, candidates: list[Any], samples: list[Sample]) -> Selection:
+def search_stacked(score: UserFunction, candidates: list[Any], samples: list[Sample]) -> Selection:
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *candidates)
 
     def candidate(index: Array) -> Any:

@@ -25,6 +25,7 @@ def awkward(rng, n):
 
 
 @pytest.mark.parametrize("test", [kd.independence_test, kd.two_sample_test])
+@pytest.mark.slow
 def test_the_level_holds_on_awkward_data(test, rng):
     dense.assert_level(pvalues(partial(test, n_resamples=59), *awkward(rng, 20)))
 
@@ -75,6 +76,7 @@ def test_lists_are_joined_as_the_formula_says(aggregate, rng):
 @pytest.mark.parametrize(
     "test", [partial(kd.dcov_test, exponent=[0.3, 1, 2]), partial(kd.mmd_test, kernel=[Linear(), Gaussian(0.3)])]
 )
+@pytest.mark.slow
 def test_lists_keep_the_level(test, rng):
     dense.assert_level(pvalues(partial(test, n_resamples=39), *rng.normal(size=(2, 600, 20))), exact=True)
 

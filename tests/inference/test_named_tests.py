@@ -20,6 +20,7 @@ def study(test, x, y, **options):
 
 @pytest.mark.parametrize("null", NULLS)
 @pytest.mark.parametrize(("test", "estimator"), [(kd.hsic_test, "biased"), (kd.energy_test, "unbiased")])
+@pytest.mark.slow
 def test_every_null_has_its_level_and_power(test, estimator, null, rng):
     x, y = rng.normal(size=(2, RUNS + 2, 40 if test is kd.hsic_test else 20))
     y[0], x[1], y[1] = x[0] + 3, 3, 3
@@ -43,6 +44,7 @@ def test_the_statistic_is_the_measure_and_the_pvalue_its_rank(test, measure, rng
 
 
 @pytest.mark.parametrize("estimator", ["biased", "unbiased"])
+@pytest.mark.slow
 def test_the_level_holds_on_awkward_data(estimator, rng):
     size = (2, RUNS, 40)
     kinds = [rng.integers(0, 2, size), rng.standard_cauchy(size), rng.normal(size=size) * (rng.random(size) < 0.05)]
@@ -54,6 +56,7 @@ def test_the_level_holds_on_awkward_data(estimator, rng):
 
 
 @pytest.mark.parametrize("test", [kd.hsic_test, kd.energy_test])
+@pytest.mark.slow
 def test_float32_counts_the_ties_that_float64_counts(test, rng):
     x, y = rng.integers(0, [[[2]], [[3]]], (2, 300, 16)).astype(float)
     single = study(test, x, y).pvalue
@@ -92,6 +95,7 @@ def test_groups_remove_dependence_that_the_groups_explain(rng):
     dense.assert_level(pvalues[1:], exact=True)
 
 
+@pytest.mark.slow
 def test_groups_of_two_samples_come_stacked_or_as_a_pair(rng):
     groups = np.repeat([0, 1, 0, 1], [20, 5, 5, 15])
     x, y = np.split(rng.normal(size=(RUNS, 45)) + 3 * groups, [25], axis=1)
@@ -106,6 +110,7 @@ def test_five_ones_differ_from_five_twos(test):
 
 
 @pytest.mark.parametrize(("null", "n"), [("normal", 200), ("permutation", 20)])
+@pytest.mark.slow
 def test_the_linear_time_test_ignores_sorting(null, n, rng):
     x, y = np.sort(rng.normal(size=(2, RUNS, n)))
     options = {"estimator": "linear", "null": null, "n_resamples": 39, "kernel": Gaussian(2.0)}

@@ -61,6 +61,7 @@ def test_standard_errors_match_their_formulas(rng, float64):
     assert kd.mmd2_interval(x, y[:11], estimator="unbiased").standard_error == near(expected)
 
 
+@pytest.mark.slow
 def test_intervals_cover_the_population_value(rng):
     x, noise = rng.normal(size=(2, 400, 300))
     hsic = jax.vmap(lambda x, y: kd.hsic_interval(x, y, kernel_x=Linear(), kernel_y=Linear()))(x, x + noise)

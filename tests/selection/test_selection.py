@@ -62,7 +62,7 @@ def test_combine_solves_its_quadratic_programme(samples, float64):
 
 def test_with_no_positive_mean_combine_takes_the_best_single_kernel():
     x = np.tile([0.0, 1.0, 0.0, 3.0], 15)
-    found = selection.combine([Gaussian(0.5), Gaussian(4)], x, x)
+    found = selection.combine([Gaussian(0.5), Gaussian(4)], x, x.reshape(-1, 2)[:, ::-1].ravel())
     assert found.history.max() < 0
     assert found.kernels.terms[found.history.argmax()].weight == 1
 
@@ -101,6 +101,14 @@ def test_a_diverging_optimisation_returns_its_best_finite_kernel(samples):
     with pytest.warns(UserWarning, match="diverged at step 3"):
         found = selection.optimize(criterion, Gaussian(1), *samples, optimizer=optax.sgd(40.0), steps=12, progress=True)
     assert (found.value, found.diverged, found.history.shape) == (near(80), True, (12,))
+
+
+def test_minibatches_never_end_worse_than_they_start(samples):
+    def criterion(kernel, x, y):
+        return -((kernel.log_bandwidth - 0.1) ** 2)
+
+    options = {"optimizer": optax.sgd(2.0), "steps": 4, "batch_size": 10, "key": 0}
+    assert selection.optimize(criterion, Gaussian(1), *samples, **options).kernels.bandwidth == 1
 
 
 @pytest.mark.parametrize("paired", [True, False])

@@ -35,7 +35,7 @@ def test_results_depend_on_neither_batches_nor_jit_and_new_floats_do_not_recompi
     np.testing.assert_allclose(pvalues(0, 3), expected, rtol=1e-5)
     np.testing.assert_allclose(jax.jit(lambda key: pvalues(key, 4))(0), expected, rtol=1e-5)
     compilations.clear()
-    assert (pvalues(0, None, 0.2) < expected).all()
+    assert (np.asarray(pvalues(0, None, 0.2)) < np.asarray(expected)).all()
     assert not compilations
 
 
@@ -58,3 +58,18 @@ def test_nan_pvalues_are_reported_not_counted():
 def test_a_bar_shows_in_a_pipe_only_on_request(progress, capsys):
     kd.simulate(z_test, sampler, key=0, n_runs=10, grid={"n": [5], "shift": [0.1]}, progress=progress)
     assert ("simulate" in capsys.readouterr().err) == bool(progress)
+
+
+def test_a_sampler_that_ignores_its_key_is_refused(rng):
+    with pytest.raises(ValueError, match="ignores its key"):
+        kd.simulate(z_test, lambda key: (rng.normal(size=5),), key=0, n_runs=10)
+
+
+def test_a_sampler_sees_the_current_value_of_an_outer_variable():
+    def moved(key):
+        return sampler(key, 5, shift)
+
+    shift = -9.0
+    assert kd.simulate(z_test, moved, key=0, n_runs=4).rejection_rate().estimate == 0
+    shift = 9.0
+    assert kd.simulate(z_test, moved, key=0, n_runs=4).rejection_rate().estimate == 1
