@@ -1,6 +1,7 @@
 """Kernel measures and tests of dependence, on JAX."""
 
 from kdepjax import datasets, kernels, operators, selection
+from kdepjax._inference.conditional import conditional_independence_test
 from kdepjax._inference.general import bootstrap, permutation_test
 from kdepjax._inference.independence import dcov_test, hsic_test
 from kdepjax._inference.multiscale import independence_test, two_sample_test
@@ -25,6 +26,7 @@ __all__ = [
     "bootstrap",
     "cka",
     "datasets",
+    "conditional_independence_test",
     "dcor2",
     "dcov2",
     "dcov_test",

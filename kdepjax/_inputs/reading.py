@@ -41,6 +41,15 @@ def read_paired(
     return _finish(variables, [mask] * len(variables))
 
 
+def read_conditional(x: Data, y: Data, z: Data, *, minimum: int, nan_policy: NanPolicy) -> Reading:
+    """x, y and z, where no z reads as a constant one."""
+    data = {"x": x, "y": y} | ({} if z is None else {"z": z})
+    samples, names, masks = read_paired(data, minimum=minimum, nan_policy=nan_policy, may_be_empty={"z"})
+    if z is None:
+        return Reading([*samples, Sample.of(np.zeros(len(samples[0]), samples[0].dtype))], [*names, None], masks)
+    return Reading(samples, names, masks)
+
+
 def read_unpaired(
     data: Mapping[str, Data],
     *,

@@ -32,7 +32,7 @@ class Sample(Pytree):
         self.label_columns = label_columns
 
     @classmethod
-    def of(cls, rows: Array) -> "Sample":
+    def of(cls, rows: Array | np.ndarray) -> "Sample":
         return cls([rows.reshape(len(rows), -1)], rows.shape[1:] or (1,))
 
     def __len__(self) -> int:

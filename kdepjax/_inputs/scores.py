@@ -53,11 +53,16 @@ def _pulled_in(columns: Array) -> Array:
 
 def centred_ranks(sample: Sample) -> Array:
     """The number columns' mid-ranks, scaled into (−1/2, 1/2)."""
+    below, equal = jax.vmap(count_below_and_equal, 1, 1)(precise_numbers(sample))
+    return (2 * below + equal - len(sample)) / (2.0 * len(sample))
+
+
+def precise_numbers(sample: Sample) -> Array:
+    """The number columns, each shifted or not, whichever keeps its values apart."""
     plain, shifted = sample.columns(sample.number_columns).values, sample.centred_numbers()
     # Shifting recovers the differences between timestamps, but would merge the small values of a skewed column.
     is_offset = jnp.mean(2 * jnp.abs(shifted) < jnp.abs(plain), axis=0, dtype=sample.dtype) > 0.4
-    below, equal = jax.vmap(count_below_and_equal, 1, 1)(jnp.where(is_offset, shifted, plain))
-    return (2 * below + equal - len(sample)) / (2.0 * len(sample))
+    return jnp.where(is_offset, shifted, plain)
 
 
 def label_keys(sample: Sample) -> Array:

@@ -68,6 +68,16 @@ class Normal(ClosedForm):
         return ndtr(-t)
 
 
+class HalfNormal(ClosedForm):
+    def _tail(self, t: Array) -> Array:
+        return 2 * ndtr(-t)
+
+
+class Cauchy(ClosedForm):
+    def _tail(self, t: Array) -> Array:
+        return jnp.arctan2(jnp.ones_like(t), t) / jnp.pi
+
+
 class Gamma(ClosedForm):
     def __init__(self, shape: Array, shift: Array, scale: Array) -> None:
         super().__init__(shift, scale)

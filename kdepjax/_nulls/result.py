@@ -13,6 +13,7 @@ from kdepjax._numerics.pytree import Pytree
 from kdepjax.kernels._base import describe
 
 INDEPENDENT = "x and y are independent"
+CONDITIONALLY_INDEPENDENT = "x and y are independent given z"
 SAME_DISTRIBUTION = "the samples have the same distribution"
 
 

@@ -31,6 +31,18 @@ def random_order(key: Array, n: int, groups: Array | None = None) -> Array:
     return rows.at[jax.lax.sort([*labels, rows], num_keys=len(labels))[-1]].set(order) if labels else order
 
 
+def some_rows(key: Array, n: int, count: int) -> Array:
+    """`count` distinct rows at random, or all if there are no more."""
+    if 4 * count >= n:
+        return random_order(key, n)[:count]
+    # One from each of `count` stretches, which costs nothing per row left out.
+    offset_key, start_key = jax.random.split(key)
+    stretch = n // count
+    within = jax.random.randint(offset_key, (count,), 0, stretch)
+    rows = (jax.random.randint(start_key, (), 0, n) + stretch * jnp.arange(count) + within) % n
+    return jnp.asarray(scrambled(n))[rows]
+
+
 def kept_first(mask: Array) -> Array:
     """The rows where `mask` holds, in order, then evenly spread repeats of them in place of the others."""
     n, count = len(mask), jnp.sum(mask, dtype=jnp.int32)

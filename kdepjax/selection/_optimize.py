@@ -14,7 +14,7 @@ from kdepjax._inputs.reading import NanPolicy
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.user_function import UserFunction
 from kdepjax._inputs.variable import Data
-from kdepjax._numerics.orders import nth_key, random_order, scrambled
+from kdepjax._numerics.orders import nth_key, some_rows
 from kdepjax._numerics.progress import progress_bar
 from kdepjax._numerics.pytree import Pytree
 from kdepjax.kernels import Deep, Precomputed
@@ -113,7 +113,7 @@ class _Ascent(Pytree):
         if self.batch_size is None:
             return self.samples
         keys = [nth_key(self.key, 2 * step + (0 if is_list(self.start) else side)) for side in (0, 1)]
-        return [s[_some_rows(key, len(s), self.batch_size)] for s, key in zip(self.samples, keys, strict=True)]
+        return [s[some_rows(key, len(s), self.batch_size)] for s, key in zip(self.samples, keys, strict=True)]
 
     @partial(jax.jit, static_argnames="is_open")
     def begin(self, is_open: tuple[bool, ...]) -> _State:
@@ -159,18 +159,6 @@ class _Ascent(Pytree):
             healthy=healthy,
         )
         return after, jnp.where(healthy, -value, jnp.nan)
-
-
-def _some_rows(key: Array, n: int, count: int) -> Array:
-    """Distinct rows, since a repeated one would look like dependence."""
-    if 4 * count >= n:
-        return random_order(key, n)[:count]
-    # One from each of `count` stretches, which costs nothing per row left out.
-    offset_key, start_key = jax.random.split(key)
-    stretch = n // count
-    within = jax.random.randint(offset_key, (count,), 0, stretch)
-    rows = (jax.random.randint(start_key, (), 0, n) + stretch * jnp.arange(count) + within) % n
-    return jnp.asarray(scrambled(n))[rows]
 
 
 def _is_given(node: Any) -> bool:

@@ -1,0 +1,147 @@
+"""The front door for conditional independence."""
+
+import itertools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import ndtr
+
+from kdepjax._inference.residuals import Conditioner, Residuals
+from kdepjax._inputs.options import Key, as_key
+from kdepjax._inputs.reading import NanPolicy, read_conditional
+from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.scores import standardised
+from kdepjax._inputs.smooth_scores import classes, smooth_scores
+from kdepjax._inputs.variable import Data
+from kdepjax._nulls.laws import Cauchy, Verdict
+from kdepjax._nulls.result import CONDITIONALLY_INDEPENDENT, TestResult
+from kdepjax._numerics.arithmetic import einsum, nan_unless, safe_divide, safe_sqrt
+from kdepjax._numerics.orders import nth_key
+
+FEWEST_ROWS = 10
+_ORDERS = np.array([1.0, 0.6, 0.06, 0.04])  # the prior weights of a column's level, spread, skew and tails
+_CLASSES = 8  # per label column; rarer ones share a feature with a common one
+_MOST_PAIRED_COLUMNS = 4
+_UNWEIGHTED, _ODD, _EVEN = 0.8, 0.15, 0.05  # the shares of the level for each kind of weighting by z
+
+
+class ConditionalResult(TestResult):
+    """A `TestResult` with `explained_x` and `explained_y`: the share of each side's variance that z explains.
+
+    They are adjusted R² of the columns' scores, averaged over columns. Near 1, little is left to test, and what is left
+    may be the regression's own error.
+    """
+
+    def __init__(self, verdict: Verdict, n_used: int, explained_x: Array, explained_y: Array) -> None:
+        method = "Residual covariance test, Cauchy combination"
+        super().__init__(verdict, method=method, null_hypothesis=CONDITIONALLY_INDEPENDENT, n_used=n_used)
+        self.explained_x = explained_x
+        self.explained_y = explained_y
+
+    def _details(self) -> dict[str, Any]:
+        return super()._details() | {"z explains x": self.explained_x, "z explains y": self.explained_y}
+
+
+def conditional_independence_test(
+    x: Data, y: Data, z: Data = None, *, key: Key, nan_policy: NanPolicy = "raise"
+) -> ConditionalResult:
+    """Tests whether x and y are independent given z, with no tuning, in time linear in n.
+
+    Features of x and of y are regressed on z. Each product of their residuals is tested for mean 0, as it is and
+    weighted by functions of z, which finds dependence whose sign changes with z. The p-values are joined by the Cauchy
+    combination, so the result has no floor. No test of this hypothesis holds its level on all data: see
+    `docs/conditional.md`. The promise is level and power; `statistic` and `method` may change between releases.
+
+    Args:
+        x, y, z: paired, independent observations of numbers, labels or both, of shape (n,) or (n, ...). Without z, it
+            tests independence.
+        key: a JAX key or a seed, which picks the regression's landmarks.
+        nan_policy: "raise", or "omit" to leave out rows with a missing or infinite value.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> for problem in ("product", "flip"):
+        ...     result = kd.conditional_independence_test(*kd.datasets.conditional(0, 500, problem), key=0)
+        ...     print(result.pvalue < 1e-3, result.explained_x > 0.6)
+        False True
+        True False
+    """
+    samples = read_conditional(x, y, z, minimum=FEWEST_ROWS, nan_policy=nan_policy).samples
+    return _compiled_test(*samples, as_key(key, "conditional_independence_test"))
+
+
+@jax.jit
+def _compiled_test(x: Sample, y: Sample, z: Sample, key: Array) -> ConditionalResult:
+    conditioner = Conditioner.of(z, nth_key(key, 0))
+    (features_x, priors_x), (features_y, priors_y) = _features(x), _features(y)
+    blocks = jnp.concatenate([features_x, features_y]), jnp.asarray(np.vstack([priors_x, priors_y]), x.dtype)
+    both = jax.lax.map(lambda block: conditioner.residuals(*block), blocks)
+    of_x, of_y = (Residuals(*(a[part] for a in both)) for part in np.s_[: len(features_x), len(features_x) :])
+
+    weightings, shares = _weightings(conditioner.scores)
+    scores, tested = jax.lax.map(lambda weighting: _covariance_scores(of_x, of_y, weighting), weightings)
+    priors = einsum("w,a,b->wab", shares, *(jnp.asarray(p.ravel(), x.dtype) for p in (priors_x, priors_y)))
+    verdict = _cauchy_combination(scores, jnp.where(tested, priors, 0), x.is_finite() & y.is_finite() & z.is_finite())
+    explained = (side.explained[: sample.width].mean() for side, sample in ((of_x, x), (of_y, y)))
+    return ConditionalResult(verdict, len(x), *(nan_unless(~jnp.isnan(verdict.pvalue), share) for share in explained))
+
+
+def _features(sample: Sample) -> tuple[Array, np.ndarray]:
+    """Blocks of four features, of shape (blocks, n, 4), and their prior weights. The first blocks are the columns."""
+    scores, blocks, later = smooth_scores(sample), [], []
+    for column, score in enumerate(scores):
+        if column not in sample.label_columns:
+            damping = jnp.exp(-(score**2) / 12)  # keeps the higher powers from resting on a few rows
+            blocks.append(([score, *(score**power * damping for power in (2, 3, 4))], _ORDERS))
+            continue
+        indicators = list(jax.nn.one_hot(classes(sample.columns([column])) % _CLASSES, _CLASSES, dtype=sample.dtype).T)
+        blocks.append((indicators[:4], np.array([1.0, 0.6, 0.4, 0.3])))
+        later.append((indicators[4:], np.full(4, 0.2)))
+    if sample.width <= _MOST_PAIRED_COLUMNS:
+        for a, b in itertools.combinations(jnp.tanh(scores), 2):
+            later.append(([a * b, a * b**2, a**2 * b, (a * b) ** 2], _ORDERS / 4))
+    features = jnp.stack([jnp.stack(block, axis=1) for block, _ in blocks + later])
+    return jax.vmap(_orthonormal)(features), np.stack([priors for _, priors in blocks + later])
+
+
+def _orthonormal(features: Array) -> Array:
+    """Gram-Schmidt. A feature that adds nothing, as on binary data, becomes exactly 0."""
+    done: list[Array] = []
+    for feature in standardised(features).T:
+        for earlier in done:
+            feature = feature - earlier * jnp.mean(earlier * feature)
+        size = jnp.mean(feature**2)
+        done.append(safe_divide(feature, safe_sqrt(jnp.where(size > 1e-5, size, 0))))
+    return jnp.stack(done, axis=1)
+
+
+def _weightings(scores: Array) -> tuple[Array, Array]:
+    """The constant, and an odd and an even function of each column of z, with their shares of the level."""
+    odd, even = (standardised(values.T).T for values in (jnp.tanh(scores), jnp.exp(-(scores**2) / 2)))
+    per_column = jnp.full(len(scores), safe_divide(jnp.ones((), scores.dtype), jnp.sum(jnp.mean(odd**2, axis=1))))
+    shares = jnp.concatenate([jnp.full(1, _UNWEIGHTED, scores.dtype), _ODD * per_column, _EVEN * per_column])
+    return jnp.vstack([jnp.ones_like(scores[:1]), odd, even]), shares
+
+
+def _covariance_scores(x: Residuals, y: Residuals, weighting: Array) -> tuple[Array, Array]:
+    """Σ weighting · r_x · r_y over its standard error, for each pair of features, and whether that error is positive."""
+    r_x, r_y = (jnp.moveaxis(side.values, 1, 0).reshape(len(weighting), -1) for side in (x, y))
+    # Directions that both regressions fitted make the residuals look less variable than their sum is.
+    inflation = weighting**2 / jnp.maximum(1 - jnp.minimum(x.leverage.max(axis=0), y.leverage.max(axis=0)), 0.1)
+    observed = einsum("na,nb->ab", inflation[:, None] * r_x**2, r_y**2)
+    # Two rare events may never coincide in the sample, and the observed variance then misses most of the true one.
+    if_independent = jnp.outer(einsum("n,na->a", inflation, r_x**2), einsum("n,nb->b", inflation, r_y**2))
+    variance = jnp.maximum(observed, safe_divide(if_independent, inflation.sum()))
+    return safe_divide(einsum("na,nb->ab", weighting[:, None] * r_x, r_y), safe_sqrt(variance)), variance > 0
+
+
+def _cauchy_combination(scores: Array, priors: Array, is_valid: Array) -> Verdict:
+    """A weighted mean of Cauchy variables has Cauchy's tail, however they depend on each other (Liu and Xie 2020)."""
+    # Capped, since one p-value of 1 would outweigh all others.
+    pvalues = jnp.clip(2 * ndtr(-jnp.abs(scores)), jnp.finfo(scores.dtype).tiny, 0.99)
+    statistic = nan_unless(is_valid, jnp.sum(safe_divide(priors, priors.sum()) / jnp.tan(math.pi * pvalues)))
+    return Cauchy(jnp.zeros_like(statistic), jnp.sign(priors.sum())).verdict(statistic, statistic)

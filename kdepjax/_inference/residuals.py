@@ -1,0 +1,127 @@
+"""What is left of a variable once a flexible regression on z is taken out.
+
+The regression of x sees only x and z, and that of y only y and z. So under the null their residuals' products have as
+mean only the product of the two regressions' errors, which is small if either is good.
+"""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.linalg import solve_triangular
+
+from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.scores import standardised
+from kdepjax._inputs.smooth_scores import classes, smooth_score, smooth_scores
+from kdepjax._numerics.arithmetic import einsum, positive_or_one, safe_divide
+from kdepjax._numerics.group_ridge import GroupRidge
+from kdepjax._numerics.orders import some_rows
+from kdepjax._numerics.pairs import Tile
+from kdepjax._numerics.steps import SortedColumns
+
+_BANDS = (4, 6, 12)  # how many cosines on [−4, 4] share a penalty, from the slowest up
+_MOST_COLUMNS = 12  # beyond them z gets the lowest band only, and no products
+_JOINT_BANDWIDTHS = (1.0, 0.4)  # times the root of z's number of columns
+_TREE_DEPTH = 3
+_BOLDNESS = 3.0  # bias breaks the level and variance does not, so the last fit is rougher than predicts best
+
+_Groups = tuple[Array, list[int]]  # features, (p, n), and how many of them in turn share a penalty
+
+
+class Residuals(NamedTuple):
+    values: Array  # (n, k)
+    leverage: Array  # (n,)
+    explained: Array
+
+
+class Conditioner(NamedTuple):
+    """z, prepared for many regressions."""
+
+    scores: Array  # (d, n)
+    sorted: SortedColumns
+    cells: Array | None  # the distinct rows of z's labels, each of which gets its own mean
+    ridge: GroupRidge
+
+    @classmethod
+    def of(cls, z: Sample, key: Array) -> "Conditioner":
+        scores = _without_rescaled_repeats(smooth_scores(z))
+        cells = classes(z.columns(z.label_columns)) if z.label_columns else None
+        groups = [_curves(scores, _BANDS if len(scores) <= _MOST_COLUMNS else _BANDS[:1])]
+        if 1 < len(scores) <= _MOST_COLUMNS:
+            first, second = np.triu_indices(len(scores), 1)
+            groups.append((scores[first] * scores[second], [len(first)]))
+        groups += _joint_features(scores, key)
+        return cls(scores, SortedColumns.of(scores), cells, GroupRidge.of(*_stacked(groups, cells)))
+
+    def residuals(self, targets: Array, importance: Array) -> Residuals:
+        """Regresses `targets`, (n, k), in three rounds: on smooth features, on steps too, and on the fit itself too."""
+        totals = jnp.sum((targets - targets.mean(axis=0)) ** 2, axis=0)
+        targets, cell_leverage = _centred(targets, self.cells), _centred_leverage(targets, self.cells)
+        n_free, leading = positive_or_one(jnp.sum(1 - cell_leverage)), targets[:, 0]
+        ridge = self.ridge.tuned(targets, importance, n_free, 4)
+
+        steps, _ = self.sorted.best_steps(leading - ridge.fit(targets)[0][:, 0])
+        jumps = jnp.vstack([steps.astype(targets.dtype), self.sorted.tree(leading, _TREE_DEPTH)])
+        ridge = ridge.extended(*_stacked([(jumps, [1] * len(jumps))], self.cells)).tuned(targets, importance, n_free, 3)
+
+        # Whatever follows one index of z, such as a variance or a threshold, is a curve in the fitted value.
+        fitted, first_leverage = ridge.fit(targets)
+        index = standardised(smooth_score(fitted[:, 0])[:, None])[:, 0]
+        step, _ = SortedColumns.of(index[None]).best_steps(leading - fitted[:, 0])
+        curves = [_curves(index[None], _BANDS[:2], line=False), (step.astype(targets.dtype), [1])]
+        ridge = ridge.extended(*_stacked(curves, self.cells)).tuned(targets, importance, n_free, 3)
+        fitted, leverage = ridge.fit(targets, _BOLDNESS)
+
+        leverage = jnp.minimum(cell_leverage + jnp.maximum(leverage, first_leverage), 1)
+        values = targets - fitted
+        left = safe_divide(jnp.sum(values**2, axis=0), totals)
+        explained = 1 - left[0] * (len(targets) - 1) / positive_or_one(jnp.sum(1 - leverage))
+        # Where z determines a target, all that is left is the regression's error, which must not be tested.
+        return Residuals(jnp.where(left < 1e-3, 0, values), leverage, jnp.clip(explained, 0, 1) * (totals[0] > 0))
+
+
+def _curves(scores: Array, bands: tuple[int, ...], line: bool = True) -> _Groups:
+    """For each column a line and bands of cosines, all 0 if it is constant."""
+    angles = (jnp.clip(scores, -4, 4) + 4)[:, None] * (math.pi / 8)
+    frequencies = np.arange(0 if line else 1, sum(bands) + 1, dtype=scores.dtype)[:, None]
+    curves = jnp.where(frequencies == 0, scores[:, None], jnp.cos(frequencies * angles))
+    curves = jnp.where(jnp.any(scores != 0, axis=1)[:, None, None], curves, 0)
+    return curves.reshape(-1, scores.shape[1]), [*[1] * line, *bands] * len(scores)
+
+
+def _joint_features(scores: Array, key: Array) -> list[_Groups]:
+    """Nyström features of Gaussian kernels on all of z. More rows resolve more, so they get more landmarks."""
+    n = scores.shape[1]
+    landmarks = some_rows(key, n, min(n, int(np.clip(2 * math.sqrt(n), 16, 96))))
+    squared = Tile(landmarks).squared_distances(scores.T) / positive_or_one(jnp.mean(scores**2) * len(scores))
+    groups = []
+    for bandwidth in _JOINT_BANDWIDTHS:
+        gram = jnp.exp(-squared / (2 * bandwidth**2))
+        factor = jnp.linalg.cholesky(gram[:, landmarks] + 1e-3 * jnp.eye(len(landmarks), dtype=gram.dtype))
+        groups.append((solve_triangular(factor, gram - gram[:, :1], lower=True), [len(landmarks)]))
+    return groups
+
+
+def _without_rescaled_repeats(scores: Array) -> Array:
+    correlations = einsum("an,bn->ab", scores, scores) / scores.shape[1]
+    return jnp.where(jnp.tril(jnp.abs(correlations) > 1 - 1e-5, -1).any(axis=1, keepdims=True), 0, scores)
+
+
+def _stacked(groups: list[_Groups], cells: Array | None) -> tuple[Array, np.ndarray]:
+    sizes = [size for _, some in groups for size in some]
+    return _centred(jnp.vstack([features for features, _ in groups]).T, cells), np.repeat(np.arange(len(sizes)), sizes)
+
+
+def _centred(values: Array, cells: Array | None) -> Array:
+    if cells is None:
+        return values - values.mean(axis=0)
+    return values - jnp.zeros_like(values).at[cells].add(values)[cells] * _centred_leverage(values, cells)[:, None]
+
+
+def _centred_leverage(values: Array, cells: Array | None) -> Array:
+    ones = jnp.ones(len(values), values.dtype)
+    return ones / len(values) if cells is None else 1 / jnp.zeros_like(ones).at[cells].add(1)[cells]

@@ -1,0 +1,56 @@
+"""Columns as roughly normal scores that stay smooth functions of the data, and labels as cells."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.special import ndtr, ndtri
+
+from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.scores import precise_numbers, standardised
+from kdepjax._numerics.ranks import sort_floats
+
+_KNOTS = 20
+
+
+def smooth_scores(sample: Sample) -> Array:
+    """Shape (d, n), with mean 0 and variance 1, or 0 if constant. Labels are numbered by falling frequency."""
+    columns = jnp.zeros((sample.width, len(sample)), sample.dtype)
+    if sample.number_columns:
+        columns = columns.at[np.array(sample.number_columns)].set(precise_numbers(sample).T)
+    for column in sample.label_columns:
+        columns = columns.at[column].set(classes(sample.columns([column])).astype(sample.dtype))
+    return standardised(jax.vmap(smooth_score)(jax.lax.stop_gradient(columns)).T).T
+
+
+def smooth_score(column: Array) -> Array:
+    """A staircase through the column's normal quantiles, with each step blurred to the width of its neighbours.
+
+    Ranks would do too, but they are a rough function of the values, and no smooth regression could follow it.
+    """
+    n = len(column)
+    edge = ndtri(0.5 / n)
+    lower = np.floor(n * ndtr(np.linspace(edge, -edge, _KNOTS)[: _KNOTS // 2]) + 1e-6).astype(int)
+    knots = sort_floats(column)[np.append(lower, n - 1 - lower[::-1])]
+    gaps = jnp.diff(knots)
+    widths = (jnp.append(gaps[0], gaps) + jnp.append(gaps, gaps[-1]))[:, None] / 2
+    offsets = column - knots[:, None]
+    return jnp.where(widths > 0, jnp.tanh(offsets / (1.5 * widths)), jnp.sign(offsets)).sum(axis=0)
+
+
+def classes(sample: Sample) -> Array:
+    """Numbers the distinct rows from 0, by falling frequency and then by first appearance, so names do not matter."""
+    n, rows = len(sample), jnp.arange(len(sample), dtype=jnp.int32)
+    *keys, order = jax.lax.sort([*sample.identities().T, rows], num_keys=len(sample.parts) * sample.width)
+    starts = jnp.any(jnp.stack(keys) != jnp.roll(jnp.stack(keys), 1, axis=1), axis=0).at[0].set(True)
+    first = rows.at[order].set(order[jax.lax.cummax(jnp.where(starts, rows, 0))])
+    sizes = jnp.zeros(n, jnp.int32).at[first].add(1)
+    return rows.at[jnp.argsort(-sizes)].set(rows)[first]
+
+
+def without_repeats(sample: Sample) -> Sample:
+    """The sample with each column that repeats an earlier one made constant."""
+    parts = jnp.stack(sample.parts)
+    same = jax.lax.map(lambda column: jnp.all(parts == column[..., None], axis=(0, 1)), jnp.moveaxis(parts, 2, 0))
+    repeats = jnp.tril(same, -1).any(axis=1)
+    return sample._replace(parts=tuple(jnp.where(repeats, 0, part) for part in sample.parts))
