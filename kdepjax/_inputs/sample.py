@@ -107,11 +107,19 @@ class Sample(Pytree):
 
 def stack_samples(samples: Sequence[Sample]) -> Sample:
     """The rows of all samples, one after another, in the widest of their dtypes."""
+    return samples[0]._replace(parts=_concatenated(samples, axis=0))
+
+
+def join_columns(first: Sample, second: Sample) -> Sample:
+    labels = first.label_columns + tuple(first.width + column for column in second.label_columns)
+    return Sample(_concatenated([first, second], axis=1), (first.width + second.width,), labels)
+
+
+def _concatenated(samples: Sequence[Sample], axis: int) -> tuple[Array, ...]:
     dtype = np.result_type(*(sample.dtype for sample in samples))
     depth = max(len(sample.parts) for sample in samples)
     padded = [sample.parts + (jnp.zeros_like(sample.parts[0]),) * (depth - len(sample.parts)) for sample in samples]
-    parts = tuple(jnp.concatenate([part.astype(dtype) for part in level]) for level in zip(*padded, strict=True))
-    return samples[0]._replace(parts=parts)
+    return tuple(jnp.concatenate([part.astype(dtype) for part in level], axis) for level in zip(*padded, strict=True))
 
 
 def _typical_row(rows: Array) -> Array:

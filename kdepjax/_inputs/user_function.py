@@ -27,7 +27,7 @@ class UserFunction(Pytree):
     ) -> None:
         self.function = as_callable(name, function)
         self.takes_samples = getattr(function, "takes_samples", False)
-        self.are_flat = tuple(map(_is_flat, originals))
+        self.are_flat = tuple(map(is_flat, originals))
         for sample in () if self.takes_samples else samples:
             sample.warn_if_rounding_hurts(f"the {name}")
 
@@ -83,10 +83,10 @@ def _outer_values(value: Any, depth: int) -> Iterator[Any]:
         yield from _outer_values(item, max(depth - 1, 0))
 
 
-def as_given(sample: Sample, is_flat: bool) -> Any:
+def as_given(sample: Sample, flat: bool) -> Any:
     if sample.label_columns and sample.number_columns:
         return sample
-    rows = sample.for_user()[:, 0] if is_flat else sample.for_user()
+    rows = sample.for_user()[:, 0] if flat else sample.for_user()
     return Labels(rows, None) if sample.label_columns else rows
 
 
@@ -96,13 +96,13 @@ def take_rows(data: Data, sample: Sample, rows: Array) -> Data:
         return jax.tree.map(jnp.asarray, data)[rows] if not is_concrete(rows) else data[np.asarray(rows)]
     if not is_concrete(rows):
         sample.warn_if_rounding_hurts("traced code")
-        return as_given(jax.tree.map(jnp.asarray, sample)[rows], _is_flat(data))
+        return as_given(jax.tree.map(jnp.asarray, sample)[rows], is_flat(data))
     table = nw.from_native(data, eager_only=True, allow_series=True, pass_through=True)
     if isinstance(table, nw.DataFrame | nw.Series):
         return table[np.asarray(rows)].to_native()
     return (data if hasattr(data, "dtype") else as_array("data", data))[np.asarray(rows)]
 
 
-def _is_flat(data: Data) -> bool:
+def is_flat(data: Data) -> bool:
     data = data.codes if isinstance(data, Labels) else data
     return not isinstance(data, Sample) and len(getattr(data, "shape", None) or np.shape(data[:1])) == 1

@@ -143,6 +143,16 @@ class Matern(Radial):
         return -s if self.nu == 0.5 else jnp.log1p(s if self.nu == 1.5 else s + s**2 / 3) - s
 
 
+def with_scaled_rules(given: Any, fitted: Any, log_factor: Array) -> Any:
+    """The fitted kernel, with each bandwidth that `given` left to a rule multiplied by a factor."""
+    if isinstance(given, Radial):
+        return fitted._replace(log_bandwidth=fitted.log_bandwidth + log_factor) if given._rule else fitted
+    if isinstance(given, tuple):
+        return tuple(with_scaled_rules(*pair, log_factor) for pair in zip(given, fitted, strict=True))
+    inner = [name for name in ("terms", "kernel", "base") if isinstance(given, BlockKernel) and hasattr(given, name)]
+    return fitted._replace(**{n: with_scaled_rules(getattr(given, n), getattr(fitted, n), log_factor) for n in inner})
+
+
 def _log_matern_by_quadrature(squared: Array, nu: float) -> Array:
     """Matérn is the mean of exp(−r²/(2u)) over u ~ Gamma(ν, 1/ν). The trapezoid rule in log u converges fast."""
     step = min(0.25, 0.5 / math.sqrt(nu))

@@ -1,5 +1,16 @@
-"""Functions in a reproducing kernel Hilbert space."""
+"""Functions in reproducing kernel Hilbert spaces, and the covariance operators between those spaces."""
 
+from kdepjax.operators._covariances import conditional_covariance, correlation, covariance
 from kdepjax.operators._function import RKHSFunction
+from kdepjax.operators._operator import Operator
+from kdepjax.operators._regression import conditional_mean, kernel_ridge
 
-__all__ = ["RKHSFunction"]
+__all__ = [
+    "Operator",
+    "RKHSFunction",
+    "conditional_covariance",
+    "conditional_mean",
+    "correlation",
+    "covariance",
+    "kernel_ridge",
+]

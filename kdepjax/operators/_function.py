@@ -41,12 +41,14 @@ class RKHSFunction(Pytree):
         self._column_names = column_names
 
     def __call__(self, points: Data) -> Array:
-        return _evaluate(self.kernel, self._sample, self.weights, self._read("points", points))
+        return evaluate(self.kernel, self._sample, self.weights, self._read("points", points))
 
     def __add__(self, other: "RKHSFunction") -> "RKHSFunction":
         if not isinstance(other, RKHSFunction):
             return NotImplemented
-        weights = nan_unless(self._shares_space(other), jnp.concatenate([self.weights, other.weights]))
+        weights = nan_unless(
+            check_same_kernel(self.kernel, other.kernel), jnp.concatenate([self.weights, other.weights])
+        )
         return self._replace(_sample=stack_samples([self._sample, self._rows_of(other)]), weights=weights)
 
     def __sub__(self, other: "RKHSFunction") -> "RKHSFunction":
@@ -67,8 +69,8 @@ class RKHSFunction(Pytree):
 
     def inner(self, other: "RKHSFunction") -> Array:
         """⟨f, g⟩ = Σ_ij f.weights_i · g.weights_j · k(x_i, y_j)."""
-        shares_space = self._shares_space(other)
-        values = _evaluate(self.kernel, self._sample, self.weights, self._rows_of(other))
+        shares_space = check_same_kernel(self.kernel, other.kernel)
+        values = evaluate(self.kernel, self._sample, self.weights, self._rows_of(other))
         return nan_unless(shares_space, einsum("i,i->", values, other.weights.astype(values.dtype)))
 
     def norm(self) -> Array:
@@ -91,19 +93,19 @@ class RKHSFunction(Pytree):
             return self._read("the other function's data", other._sample.columns([theirs.index(n) for n in mine]))
         return self._read("the other function's data", other._sample)
 
-    def _shares_space(self, other: "RKHSFunction") -> Any:
-        """Raises if the kernels are known to differ. If that depends on traced values, returns the condition."""
-        mine, theirs = jax.tree.leaves(self.kernel), jax.tree.leaves(other.kernel)
-        same: Any = layout_of(self.kernel) == layout_of(other.kernel)
-        for a, b in zip(mine, theirs, strict=True) if same else ():
-            library = np if is_concrete(a) and is_concrete(b) else jnp
-            same = same & library.allclose(a, b, rtol=1e-6, atol=1e-6, equal_nan=True)
-        if is_concrete(same) and not same:
-            raise ValueError(
-                f"the functions have different kernels, {self.kernel!r} and {other.kernel!r}. "
-                "Fit one kernel first, as in kernel.fit(pooled_rows), and use it for both."
-            )
-        return same
+
+def check_same_kernel(first: Kernel, second: Kernel) -> Any:
+    """Raises if the kernels are known to differ. If that depends on traced values, returns the condition."""
+    same: Any = layout_of(first) == layout_of(second)
+    for a, b in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True) if same else ():
+        library = np if is_concrete(a) and is_concrete(b) else jnp
+        same = same & library.allclose(a, b, rtol=1e-6, atol=1e-6, equal_nan=True)
+    if is_concrete(same) and not same:
+        raise ValueError(
+            f"cannot mix different kernels, {first!r} and {second!r}. "
+            "Fit one kernel first, as in kernel.fit(pooled_rows), and use it for both."
+        )
+    return same
 
 
 def kernel_rows(kernel: Kernel, sample: Sample, points: Sample) -> Callable[[Array], Array]:
@@ -115,6 +117,6 @@ def kernel_rows(kernel: Kernel, sample: Sample, points: Sample) -> Callable[[Arr
 
 
 @jax.jit
-def _evaluate(kernel: Kernel, sample: Sample, weights: Array, points: Sample) -> Array:
+def evaluate(kernel: Kernel, sample: Sample, weights: Array, points: Sample) -> Array:
     row = kernel_rows(kernel, sample, points)
-    return batched_map(lambda j: einsum("i,i->", row(j), weights), jnp.arange(len(points)), item_size=len(sample))
+    return batched_map(lambda j: einsum("i,i...->...", row(j), weights), jnp.arange(len(points)), item_size=len(sample))

@@ -1,0 +1,189 @@
+"""Gram matrices for the methods that solve with them: whole, or as n × r features."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.linalg import cho_solve, solve_triangular
+
+from kdepjax._inputs.options import as_count, as_key, is_concrete, log_of_positive
+from kdepjax._numerics.arithmetic import einsum, epsilon_of, nan_unless
+
+DENSE_ROWS = 8000  # the most for which an n × n matrix is factorised
+_TOLERATED_ERROR = 5e-3
+
+
+class Ridge(NamedTuple):
+    """Regression with the matrix K, by M = nε(K + nεI)⁻¹."""
+
+    residuals: Callable[[Array], Array]  # V -> MV
+    kept: Callable[[], Array]  # M's diagonal: 1 less each row's leverage
+
+
+@dataclass(frozen=True)
+class Factored(ABC):
+    """A Gram matrix K. `array` is K itself or, with fewer columns, F for K = FFᵀ."""
+
+    array: Array
+
+    @property
+    def n(self) -> int:
+        return len(self.array)
+
+    def resolves(self, epsilon: Array) -> Array:
+        """Whether rounding in K is small beside nε. If not, a solve would return noise."""
+        return epsilon >= self.least_epsilon()
+
+    def least_epsilon(self) -> Array:
+        return epsilon_of(self.array) / _TOLERATED_ERROR * jax.lax.stop_gradient(self.trace()) / self.n
+
+    @abstractmethod
+    def trace(self) -> Array: ...
+
+    @abstractmethod
+    def centred(self) -> "Factored":
+        """HKH."""
+
+    @abstractmethod
+    def ridge(self, epsilon: Array) -> Ridge: ...
+
+    @abstractmethod
+    def spectrum(self) -> tuple[Array, Array]:
+        """Eigenvalues λ, and U·√λ for the eigenvectors U."""
+
+    @abstractmethod
+    def sandwiched(self, ridge: Ridge) -> "Factored":
+        """MKM."""
+
+    @abstractmethod
+    def regularised(self, epsilon: Array) -> "Factored":
+        """K(K + nεI)⁻¹."""
+
+    @abstractmethod
+    def inner(self, other: Any) -> Array:
+        """tr(KL)."""
+
+    @abstractmethod
+    def over(self, size: Array) -> "Factored":
+        """K/size."""
+
+    def factor(self, epsilon: Array) -> Array:
+        """The Cholesky factor of K + nεI, or of FᵀF + nεI."""
+        square = self.array if isinstance(self, Whole) else einsum("nr,ns->rs", self.array, self.array)
+        shifted = square + self.n * epsilon * jnp.eye(len(square), dtype=square.dtype)
+        return nan_unless(self.resolves(epsilon), jnp.linalg.cholesky(shifted))
+
+
+class Whole(Factored):
+    def trace(self) -> Array:
+        return jnp.trace(self.array)
+
+    def over(self, size: Array) -> "Whole":
+        return Whole(self.array / size)
+
+    def centred(self) -> "Whole":
+        shifted = self.array - self.array[0, 0]  # exactly 0 for constant data
+        offsets = shifted.mean(axis=1) - shifted.mean() / 2
+        return Whole(shifted - (offsets[:, None] + offsets))
+
+    def ridge(self, epsilon: Array) -> Ridge:
+        factor, shift = self.factor(epsilon), self.n * epsilon
+        return Ridge(
+            lambda values: shift * cho_solve((factor, True), values),
+            lambda: shift * jnp.sum(solve_triangular(factor, jnp.eye(self.n, dtype=factor.dtype), lower=True) ** 2, 0),
+        )
+
+    def spectrum(self) -> tuple[Array, Array]:
+        values, vectors = jnp.linalg.eigh(jax.lax.stop_gradient(self.array))
+        return jnp.maximum(values, 0), vectors * jnp.sqrt(jnp.maximum(values, 0))
+
+    def sandwiched(self, ridge: Ridge) -> "Whole":
+        return Whole(ridge.residuals(ridge.residuals(self.array).T))
+
+    def regularised(self, epsilon: Array) -> "Whole":
+        return Whole(self.ridge(epsilon).residuals(self.array) / (self.n * epsilon))
+
+    def inner(self, other: "Whole") -> Array:
+        return jnp.sum(self.array * other.array)
+
+
+class LowRank(Factored):
+    def trace(self) -> Array:
+        return jnp.sum(self.array**2)
+
+    def over(self, size: Array) -> "LowRank":
+        return LowRank(self.array / jnp.sqrt(size))
+
+    def centred(self) -> "LowRank":
+        shifted = self.array - self.array[0]
+        return LowRank(shifted - shifted.mean(axis=0))
+
+    def ridge(self, epsilon: Array) -> Ridge:
+        q = self.regularised(epsilon).array
+        return Ridge(lambda v: v - einsum("nr,rk->nk", q, einsum("nr,nk->rk", q, v)), lambda: 1 - jnp.sum(q**2, axis=1))
+
+    def spectrum(self) -> tuple[Array, Array]:
+        features = jax.lax.stop_gradient(self.array)
+        values, vectors = jnp.linalg.eigh(einsum("nr,ns->rs", features, features))
+        return jnp.maximum(values, 0), einsum("nr,rs->ns", features, vectors)
+
+    def sandwiched(self, ridge: Ridge) -> "LowRank":
+        return LowRank(ridge.residuals(self.array))
+
+    def regularised(self, epsilon: Array) -> "LowRank":
+        return LowRank(solve_triangular(self.factor(epsilon), self.array.T, lower=True).T)
+
+    def inner(self, other: "LowRank") -> Array:
+        return jnp.sum(einsum("nr,ns->rs", self.array, other.array) ** 2)
+
+
+def leave_one_out(gram: Factored, targets: Array, *, intercept: bool) -> tuple[Array, Array]:
+    """The ε with the least leave-one-out error in regressing `targets`, (n, k), and that error."""
+    values, scaled = gram.spectrum()
+    targets, n = jax.lax.stop_gradient(targets), gram.n
+    projections = einsum("nr,nk->rk", scaled, targets)
+    size = jnp.where(values.sum() > 0, values.sum() / n, 1)
+    least = jnp.maximum(4 * gram.least_epsilon(), 1e-8 * size)
+    epsilons = jnp.geomspace(least, 10 * size, 24, dtype=values.dtype)
+
+    def error(epsilon: Array) -> Array:
+        shrunk = scaled / (values + n * epsilon)
+        kept = 1 - intercept / n - jnp.sum(shrunk * scaled, axis=1, keepdims=True)
+        mean_square = jnp.mean(((targets - einsum("nr,rk->nk", shrunk, projections)) / kept) ** 2)
+        return jnp.where(kept.min() > 1e3 * epsilon_of(kept), mean_square, jnp.inf)  # else it is rounding over rounding
+
+    errors = jax.lax.map(error, epsilons)
+    return epsilons[jnp.argmin(errors)], errors.min()
+
+
+def checked_rank(rank: Any, key: Any, n: int) -> tuple[int | None, Any]:
+    """The rank and its key. Without a rank, refuses an n whose matrices would be too large."""
+    if rank is not None:
+        return min(as_count("rank", rank), n), as_key(key, "rank=")
+    if n > DENSE_ROWS:
+        raise ValueError(
+            f"this call factorises n × n matrices, up to a limit of {DENSE_ROWS} rows; got {n}. "
+            "Pass rank= and a key to use that many features instead."
+        )
+    return None, as_key(key)
+
+
+def checked_epsilon(epsilon: Any, dtype: Any) -> Any:
+    """One type for every concrete value, so that none recompiles. A traced one that is not positive becomes NaN."""
+    logarithm = log_of_positive("epsilon", epsilon)
+    if is_concrete(epsilon):
+        return dtype.type(epsilon)
+    return nan_unless(~jnp.isnan(logarithm), jnp.asarray(epsilon, dtype))
+
+
+def refuse_unresolved(epsilon: Any, least: Array) -> None:
+    """Says why a plain call would give NaN."""
+    if is_concrete(epsilon) and is_concrete(least) and epsilon < least:
+        raise ValueError(
+            f"epsilon={float(epsilon):.3g} is too small for {least.dtype} on this data, where it must be at least "
+            f"{float(least):.2g}. Raise it" + (", or enable jax_enable_x64." if least.dtype == jnp.float32 else ".")
+        )

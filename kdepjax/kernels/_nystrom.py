@@ -1,0 +1,51 @@
+"""Finite features that stand in for a kernel."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.linalg import solve_triangular
+
+from kdepjax._inputs.sample import Sample, stack_samples
+from kdepjax._numerics.arithmetic import cast_floats, epsilon_of, nan_unless, positive_or_one
+from kdepjax._numerics.orders import some_rows
+from kdepjax._numerics.pairs import Tile
+from kdepjax._numerics.pytree import Pytree
+from kdepjax.kernels._base import Kernel
+
+
+class Basis(Pytree):
+    """The functions L⁻¹k(landmarks, ·), with LLᵀ the landmarks' Gram matrix: orthonormal, but for a jitter.
+
+    A row's coordinates in it are its Nyström features. With every row as a landmark, they reproduce the kernel.
+    """
+
+    def __init__(self, kernel: Kernel, landmarks: Sample) -> None:
+        self.kernel = kernel
+        self.landmarks = landmarks
+        gram = gram_between(kernel, landmarks, landmarks)
+        # Cholesky with jitter, since eigh has NaN gradients at repeated eigenvalues.
+        jitter = 2 * epsilon_of(gram) * positive_or_one(jnp.maximum(jnp.trace(gram), 16 * jnp.diag(gram).max()))
+        self.factor = jnp.linalg.cholesky(gram + jitter * jnp.eye(len(gram), dtype=gram.dtype))
+
+    @classmethod
+    def on(cls, kernel: Kernel, sample: Sample, rank: int | None, key: Array | None) -> "Basis":
+        """With `rank` landmarks drawn from the sample, or with all its rows."""
+        return cls(kernel, sample if rank is None or key is None else sample[some_rows(key, len(sample), rank)])
+
+    def features(self, sample: Sample) -> Array:
+        """Shape (n, landmarks)."""
+        return self.coordinates(gram_between(self.kernel, self.landmarks, sample)).T
+
+    def coordinates(self, values: Array) -> Array:
+        """Of the functions that take these values at the landmarks."""
+        return solve_triangular(self.factor, values.astype(self.factor.dtype), lower=True)
+
+    def weights(self, coordinates: Array) -> Array:
+        """On the landmarks' kernel functions, of the functions with these coordinates."""
+        return solve_triangular(self.factor, coordinates, lower=True, trans=1)
+
+
+def gram_between(kernel: Kernel, first: Sample, second: Sample) -> Array:
+    both, n = stack_samples([first, second]), len(first)
+    entries = cast_floats(kernel, both.dtype)._entries(both, for_centring=False)
+    finite = first.is_finite() & jnp.all(jnp.isfinite(second.parts[0]), axis=1)
+    return nan_unless(finite, entries(Tile(slice(n), slice(n, None))))

@@ -1,0 +1,153 @@
+"""Covariance operators of paired samples."""
+
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from kdepjax._gram.factors import LowRank, checked_epsilon, refuse_unresolved
+from kdepjax._inputs.options import Key, check_choice
+from kdepjax._inputs.reading import NanPolicy
+from kdepjax._inputs.variable import Data
+from kdepjax._numerics.arithmetic import einsum
+from kdepjax.kernels import Kernel
+from kdepjax.kernels._nystrom import Basis
+from kdepjax.operators._operator import Operator, shifted_power
+from kdepjax.operators._variables import Variables, read_variables
+
+
+def covariance(
+    x: Data,
+    y: Data = None,
+    *,
+    kernel_x: Kernel | None = None,
+    kernel_y: Kernel | None = None,
+    rank: int | None = None,
+    key: Key | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> Operator:
+    """Σ_YX, for which ⟨g, Σ_YX f⟩ = Cov[f(x), g(y)]; without y, Σ_XX. Its squared Hilbert-Schmidt norm is HSIC.
+
+    Args:
+        x, y: paired observations, of shape (n,) or (n, ...).
+        kernel_x, kernel_y, nan_policy: as in `hsic`.
+        rank, key: use this many Nyström features per variable, in time linear in n. By default it takes n³.
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> x = np.linspace(-1, 1, 100)
+        >>> print(f"{kd.operators.covariance(x, x**2).hs_norm() ** 2:.4f} {kd.hsic(x, x**2):.4f}")
+        0.0316 0.0316
+    """
+    if y is None and kernel_y is not None:
+        raise ValueError("kernel_y was given without y")
+    data = {"x": (x, kernel_x)} | ({} if y is None else {"y": (y, kernel_y)})
+    variables, names = read_variables(data, rank, key, nan_policy)
+    return Operator(*_covariance(variables), (names[-1], names[0]), is_covariance=y is None)
+
+
+def correlation(
+    x: Data,
+    y: Data,
+    *,
+    epsilon: ArrayLike = 1e-3,
+    kernel_x: Kernel | None = None,
+    kernel_y: Kernel | None = None,
+    rank: int | None = None,
+    key: Key | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> Operator:
+    """W_YX = (Σ_YY + εI)^(−½) Σ_YX (Σ_XX + εI)^(−½). Its singular values, at most 1, are kernel canonical correlations.
+
+    The other arguments are those of `covariance`, with x and y of shape (n,) or (n, ...).
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> x = np.linspace(-1, 1, 100)
+        >>> print(f"{kd.operators.correlation(x, x**2).singular_values()[0]:.2f}")
+        0.99
+    """
+    variables, names = read_variables({"x": (x, kernel_x), "y": (y, kernel_y)}, rank, key, nan_policy)
+    epsilon = checked_epsilon(epsilon, variables.dtype)
+    (target, matrix, source), least = _correlation(variables, epsilon)
+    refuse_unresolved(epsilon, least)
+    return Operator(target, matrix, source, (names[1], names[0]))
+
+
+def conditional_covariance(
+    x: Data,
+    y: Data,
+    z: Data,
+    *,
+    epsilon: ArrayLike = 1e-3,
+    pair: Literal["none", "x", "both"] = "none",
+    kernel_x: Kernel | None = None,
+    kernel_y: Kernel | None = None,
+    kernel_z: Kernel | None = None,
+    rank: int | None = None,
+    key: Key | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> Operator:
+    """Σ_YX|Z = Σ_YX − Σ_YZ (Σ_ZZ + εI)⁻¹ Σ_ZX: the mean over z of the covariance given z.
+
+    That mean can be 0 while x and y are dependent given z. `pair="x"` replaces x by (x, z), which makes 0 equivalent to
+    conditional independence, and `pair="both"` also replaces y by (y, z). Functions on a pair take rows with z's
+    columns last. The other arguments are those of `covariance`, with x, y and z of shape (n,) or (n, ...).
+
+    Example:
+        >>> import kdepjax as kd
+        >>> x, y, z = kd.datasets.conditional(0, 200, "tight")
+        >>> given_z, plain = kd.operators.conditional_covariance(x, y, z), kd.operators.covariance(x, y)
+        >>> print(given_z.hs_norm() < 0.2 * plain.hs_norm())
+        True
+    """
+    check_choice("pair", pair, ("none", "x", "both"))
+    variables, names = read_variables(
+        {"x": (x, kernel_x), "y": (y, kernel_y), "z": (z, kernel_z)}, rank, key, nan_policy
+    )
+    epsilon = checked_epsilon(epsilon, variables.dtype)
+    (target, matrix, source), least = _conditional_covariance(variables, epsilon, pair)
+    refuse_unresolved(epsilon, least)
+    return Operator(
+        target, matrix, source, (None if pair == "both" else names[1], names[0] if pair == "none" else None)
+    )
+
+
+def _centred_features(variables: Variables, index: int) -> tuple[Basis, Array]:
+    basis = variables.basis(index)
+    return basis, LowRank(basis.features(variables.samples[index])).centred().array
+
+
+def _cross(first: Array, second: Array) -> Array:
+    return einsum("na,nb->ab", first, second) / len(first)
+
+
+@jax.jit
+def _covariance(variables: Variables) -> tuple[Basis, Array, Basis]:
+    (source, f), (target, g) = (_centred_features(variables.fitted(), i) for i in (0, len(variables.samples) - 1))
+    return target, _cross(g, f), source
+
+
+@jax.jit
+def _correlation(variables: Variables, epsilon: Array) -> tuple[Any, Array]:
+    def whitened(index: int) -> tuple[Basis, Array, Array]:
+        basis, features = _centred_features(variables.fitted(), index)
+        change, least = shifted_power(_cross(features, features), epsilon, -0.5)
+        return basis, einsum("na,ab->nb", features, change) + features / jnp.sqrt(epsilon), least
+
+    (source, f, least_x), (target, g, least_y) = whitened(0), whitened(1)
+    return (target, _cross(g, f), source), jnp.maximum(least_x, least_y)
+
+
+@partial(jax.jit, static_argnames="pair")
+def _conditional_covariance(variables: Variables, epsilon: Array, pair: str) -> tuple[Any, Array]:
+    variables = variables.fitted().paired_with_z(("none", "x", "both").index(pair))
+    (source, f), (target, g), z = (
+        _centred_features(variables, 0),
+        _centred_features(variables, 1),
+        variables.gram(2).centred(),
+    )
+    return (target, _cross(g, z.ridge(epsilon).residuals(f)), source), z.least_epsilon()

@@ -1,0 +1,181 @@
+"""A linear map between two reproducing kernel Hilbert spaces."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from kdepjax._gram.factors import LowRank, checked_epsilon, checked_rank, refuse_unresolved
+from kdepjax._inputs.options import as_static_number, is_concrete
+from kdepjax._inputs.reading import Names
+from kdepjax._inputs.sample import stack_samples
+from kdepjax._numerics.arithmetic import einsum, nan_unless, safe_sqrt
+from kdepjax._numerics.pytree import Pytree
+from kdepjax.kernels._base import Kernel
+from kdepjax.kernels._nystrom import Basis
+from kdepjax.operators._function import RKHSFunction, check_same_kernel
+
+
+class Operator(Pytree):
+    """A map from functions of x to functions of y, held as a matrix between bases of the two spaces.
+
+    `op(f)`, `op.T`, `op @ other`, `op + other`, `op - other` and `c * op` do what they do for a matrix. Functions and
+    operators that meet must have the same kernel there: `op.kernel_x` and `op.kernel_y` are the fitted ones.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> linear = kd.kernels.Linear()
+        >>> op = kd.operators.covariance([0, 2], [0, 6], kernel_x=linear, kernel_y=linear)
+        >>> f = kd.mean_embedding([1.0], kernel=op.kernel_x)  # f(x) = x
+        >>> print(f"{op(f)([1.0])[0]:.2f}", f"{(op.T @ op).hs_norm():.2f}")
+        3.00 9.00
+    """
+
+    __array_ufunc__ = None  # makes NumPy leave `number * op` to __rmul__
+
+    def __init__(
+        self, target: Basis, matrix: Array, source: Basis, names: tuple[Names, Names], is_covariance: bool = False
+    ) -> None:
+        self._target, self._matrix, self._source = target, matrix, source
+        self._target_names, self._source_names = names
+        self._is_covariance = is_covariance
+        self._identity: Array | None = None  # the multiple of I that is added to the matrix
+
+    @property
+    def kernel_x(self) -> Kernel:
+        return self._source.kernel
+
+    @property
+    def kernel_y(self) -> Kernel:
+        return self._target.kernel
+
+    @property
+    def T(self) -> "Operator":
+        """The adjoint."""
+        names = {"_target_names": self._source_names, "_source_names": self._target_names}
+        return self._replace(_target=self._source, _matrix=self._matrix.T, _source=self._target, **names)
+
+    def __call__(self, function: RKHSFunction) -> RKHSFunction:
+        if not isinstance(function, RKHSFunction):
+            raise TypeError(f"an operator acts on an RKHS function, such as mean_embedding gives; got {function!r}")
+        same = check_same_kernel(self.kernel_x, function.kernel)
+        coordinates = einsum("ts,s->t", self._matrix, self._source.coordinates(function(self._source.landmarks)))
+        weights = nan_unless(same, self._target.weights(coordinates))
+        image = RKHSFunction(self.kernel_y, self._target.landmarks, weights, self._target_names)
+        return image if self._identity is None else image + self._identity * function
+
+    def __matmul__(self, other: "Operator") -> "Operator":
+        if not isinstance(other, Operator):
+            return NotImplemented
+        same = check_same_kernel(self.kernel_x, other.kernel_y)
+        matrix = einsum("ab,bc->ac", self._matrix, _transported(other._matrix, other._target, self._source))
+        product = Operator(
+            self._target, nan_unless(same, matrix), other._source, (self._target_names, other._source_names)
+        )
+        # (A + aI)(B + bI) = AB + aB + bA + abI
+        if self._identity is not None:
+            product += self._identity * other._replace(_identity=None)
+        if other._identity is not None:
+            product += other._identity * self
+        return product
+
+    def __add__(self, other: "Operator") -> "Operator":
+        if not isinstance(other, Operator):
+            return NotImplemented
+        same = check_same_kernel(self.kernel_x, other.kernel_x) & check_same_kernel(self.kernel_y, other.kernel_y)
+        target, source = _spanning(self._target, other._target), _spanning(self._source, other._source)
+        first, second = (
+            _transported(_transported(op._matrix, op._target, target).T, op._source, source).T for op in (self, other)
+        )
+        identities = [op._identity for op in (self, other) if op._identity is not None]
+        total = Operator(target, nan_unless(same, first + second), source, (self._target_names, self._source_names))
+        return total._replace(_identity=sum(identities) if identities else None)
+
+    def __sub__(self, other: "Operator") -> "Operator":
+        return self + -other
+
+    def __neg__(self) -> "Operator":
+        return self * -1
+
+    def __mul__(self, factor: ArrayLike) -> "Operator":
+        if isinstance(factor, Operator | RKHSFunction) or np.ndim(factor):
+            raise TypeError("* multiplies an operator by one number: compose with @, and apply with op(f)")
+        factor = jnp.asarray(factor, self._matrix.dtype)
+        identity = None if self._identity is None else factor * self._identity
+        return self._replace(_matrix=factor * self._matrix, _identity=identity, _is_covariance=False)
+
+    __rmul__ = __mul__
+
+    def hs_norm(self) -> Array:
+        """The Hilbert-Schmidt norm: the root of the sum of the squared singular values."""
+        return safe_sqrt(jnp.sum(self._finite_matrix() ** 2))
+
+    def singular_values(self) -> Array:
+        """From the largest down."""
+        return jnp.linalg.svd(self._finite_matrix(), compute_uv=False)
+
+    def power(self, p: float, *, epsilon: ArrayLike) -> "Operator":
+        """(Σ + εI)^p, for a covariance Σ = `covariance(x)`."""
+        if not self._is_covariance:
+            raise ValueError("power needs a covariance of one variable, as covariance(x) gives")
+        epsilon = checked_epsilon(epsilon, self._matrix.dtype)
+        matrix, least = _power(self._matrix, epsilon, as_static_number("p", p))
+        refuse_unresolved(epsilon, least)
+        return self._replace(_matrix=matrix, _identity=jnp.asarray(epsilon) ** p, _is_covariance=False)
+
+    def __repr__(self) -> str:
+        return f"Operator(kernel_x={self.kernel_x!r}, kernel_y={self.kernel_y!r})"
+
+    def _finite_matrix(self) -> Array:
+        if self._identity is not None:
+            raise ValueError(
+                "a power (Σ + εI)^p holds a multiple of the identity, which has no finite Hilbert-Schmidt norm. "
+                "Compose it with a covariance first."
+            )
+        return self._matrix
+
+
+def shifted_power(covariance: Array, epsilon: Array, p: float) -> tuple[Array, Array]:
+    """(Σ + εI)^p − ε^p·I, and the least ε for which that is accurate."""
+    values, vectors = jnp.linalg.eigh(covariance)
+    values = jnp.maximum(values, 0)
+    least = LowRank(jnp.sqrt(values)[None]).least_epsilon() * (p < 0)
+    changes = nan_unless(epsilon >= least, epsilon**p * jnp.expm1(p * jnp.log1p(values / epsilon)))
+    return einsum("ak,bk->ab", vectors * changes, vectors), least
+
+
+_power = jax.jit(shifted_power)
+
+
+def _spanning(first: Basis, second: Basis) -> Basis:
+    if _coincide(first, second):
+        return first
+    checked_rank(None, None, len(first.landmarks) + len(second.landmarks))
+    return _joined(first, second)
+
+
+def _coincide(first: Basis, second: Basis) -> bool:
+    leaves: list[Any] = [jax.tree.leaves(basis.landmarks) for basis in (first, second)]
+    if first is second or len(leaves[0]) != len(leaves[1]):
+        return first is second
+    return all(
+        a is b or (is_concrete(a) and is_concrete(b) and np.array_equal(a, b)) for a, b in zip(*leaves, strict=True)
+    )
+
+
+def _transported(matrix: Array, old: Basis, new: Basis) -> Array:
+    """The columns' coordinates in another basis."""
+    return matrix if _coincide(old, new) else _projected(matrix, old, new)
+
+
+@jax.jit
+def _joined(first: Basis, second: Basis) -> Basis:
+    return Basis(first.kernel, stack_samples([first.landmarks, second.landmarks]))
+
+
+@jax.jit
+def _projected(matrix: Array, old: Basis, new: Basis) -> Array:
+    return new.coordinates(einsum("nr,rk->nk", old.features(new.landmarks), matrix))

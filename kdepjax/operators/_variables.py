@@ -1,0 +1,87 @@
+"""The arguments that every regularised method shares: paired variables, their kernels, and a rank."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from kdepjax._gram.factors import Factored, LowRank, Whole, checked_rank
+from kdepjax._inputs.reading import Names, NanPolicy, read_conditional, read_paired
+from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.smooth_scores import without_repeats
+from kdepjax._inputs.variable import Data
+from kdepjax._numerics.orders import nth_key, scrambled
+from kdepjax._numerics.pytree import Pytree
+from kdepjax.kernels._base import Kernel, fit_kernel
+from kdepjax.kernels._defaults import resolve_kernel
+from kdepjax.kernels._joint import paired_with
+from kdepjax.kernels._nystrom import Basis, gram_between
+
+_TARGET_LANDMARKS = 64
+
+
+class Variables(Pytree):
+    """x, y and perhaps z, in that order."""
+
+    def __init__(
+        self, kernels: list[Kernel], samples: list[Sample], rank: int | None, key: Any, default_z: bool
+    ) -> None:
+        self.kernels, self.samples, self.rank, self.key = kernels, samples, rank, key
+        self.default_z = default_z
+
+    def __len__(self) -> int:
+        return len(self.samples[0])
+
+    @property
+    def dtype(self) -> Any:
+        return self.samples[0].dtype
+
+    def fitted(self) -> "Variables":
+        # A repeated column would count twice in the default kernel's distances.
+        samples = [*self.samples[:2], without_repeats(self.samples[2])] if self.default_z else self.samples
+        return self._replace(kernels=list(map(fit_kernel, self.kernels, samples)), samples=samples)
+
+    def both_vary(self) -> Array:
+        """0 if x or y is constant, and otherwise 1."""
+        return (~self.samples[0].is_constant() & ~self.samples[1].is_constant()).astype(self.dtype)
+
+    def paired_with_z(self, count: int) -> "Variables":
+        """With z joined to x if `count` is 1, and to y too if it is 2."""
+        kernels, samples = list(self.kernels), list(self.samples)
+        for index in range(count):
+            kernels[index], samples[index] = paired_with(kernels[index], samples[index], kernels[2], samples[2])
+        return self._replace(kernels=kernels, samples=samples)
+
+    def basis(self, index: int) -> Basis:
+        """Each variable draws its own landmarks: shared rows would tie x to y."""
+        key = None if self.rank is None else nth_key(self.key, -1 - index)
+        return Basis.on(self.kernels[index], self.samples[index], self.rank, key)
+
+    def gram(self, index: int) -> Factored:
+        sample = self.samples[index]
+        if self.rank is None:
+            return Whole(gram_between(self.kernels[index], sample, sample))
+        return LowRank(self.basis(index).features(sample))
+
+    def as_targets(self, index: int) -> Array:
+        """A few features of a variable: enough to judge how well a regression predicts it."""
+        sample = self.samples[index]
+        landmarks = sample[jnp.asarray(scrambled(len(sample))[:_TARGET_LANDMARKS])]
+        return Basis(self.kernels[index], landmarks).features(sample)
+
+
+def read_variables(
+    data: Mapping[str, tuple[Data, Any]], rank: Any, key: Any, nan_policy: NanPolicy, minimum: int = 2
+) -> tuple[Variables, list[Names]]:
+    """Reads `{name: (data, kernel)}`. Also returns the tables' column names."""
+    values = {name: value for name, (value, _) in data.items()}
+    if "z" in data:
+        samples, names, _ = read_conditional(*values.values(), minimum=minimum, nan_policy=nan_policy)
+    else:
+        samples, names, _ = read_paired(values, minimum=minimum, nan_policy=nan_policy)
+    # With no z to act on, a user's kernel for it need not fit the constant that stands in.
+    given = {name: None if name == "z" and value is None else kernel for name, (value, kernel) in data.items()}
+    kernels = [resolve_kernel(f"kernel_{name}", given[name], [samples[at]], names[at]) for at, name in enumerate(data)]
+    rank, key = checked_rank(rank, key, len(samples[0]))
+    return Variables(kernels, samples, rank, key, default_z="z" in data and given["z"] is None), names
