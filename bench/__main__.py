@@ -7,7 +7,7 @@ from importlib.metadata import version
 from os import cpu_count
 from pathlib import Path
 
-from bench import core, front_doors, selection
+from bench import conditional, core, front_doors, selection
 
 TABLES = {
     "speed": core.speed,
@@ -15,6 +15,10 @@ TABLES = {
     "front-speed": front_doors.speed,
     "front-level": front_doors.level,
     "front-power": front_doors.power,
+    "conditional": conditional.level_and_power,
+    "conditional-large": conditional.level_at_5000,
+    "conditional-held-out": conditional.level_held_out,
+    "conditional-speed": conditional.speed,
     "learned": selection.learned,
     "linear": selection.linear_time,
 }

@@ -24,6 +24,7 @@ from bench.measure import (
     scaled,
     side_by_side,
     speedup,
+    time_and_peak,
     warm,
 )
 
@@ -90,11 +91,6 @@ def _two_samples() -> Table:
     )
     yield speedup("`mmd_test`, 2,000 + 2,000", ours, "dcor", peer, 1000)
     yield speedup("`mmd_test`, 2,000 + 2,000", ours, "one NumPy product", baseline, 4)
-
-
-def time_and_peak(call: str, setup: str) -> np.ndarray:
-    """The time of a second call, and the peak resident memory of a process that makes both."""
-    return in_fresh_process(f"[once(lambda: {call}) for _ in range(2)][1:] + [peak_bytes()]", setup)
 
 
 def _large() -> Table:

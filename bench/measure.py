@@ -71,6 +71,11 @@ def in_fresh_process(expression: str, setup: str = "") -> Any:
     return np.array(done.stdout.split(), float).squeeze()[()]
 
 
+def time_and_peak(call: str, setup: str) -> np.ndarray:
+    """The time of a second call, and the peak resident memory of a process that makes both."""
+    return in_fresh_process(f"[once(lambda: {call}) for _ in range(2)][1:] + [peak_bytes()]", setup)
+
+
 def peak_bytes() -> int:
     status = Path("/proc/self/status")
     if status.exists():  # on Linux, getrusage would report the parent's peak if that is higher

@@ -2,13 +2,17 @@
 
 from kdepjax import datasets, kernels, operators, selection
 from kdepjax._inference.conditional import conditional_independence_test
+from kdepjax._inference.fisher_z import fisher_z_test
 from kdepjax._inference.general import bootstrap, permutation_test
+from kdepjax._inference.hsconic import hsconic_test
 from kdepjax._inference.independence import dcov_test, hsic_test
+from kdepjax._inference.kci import kci_test
 from kdepjax._inference.multiscale import independence_test, two_sample_test
 from kdepjax._inference.two_sample import energy_test, mmd_test
 from kdepjax._inputs.labels import labels
 from kdepjax._measures.distance import dcor2, dcov2, energy_distance, partial_dcor
 from kdepjax._measures.embeddings import hsic_witness, mean_embedding, mmd_witness
+from kdepjax._measures.hsconic import hsconic
 from kdepjax._measures.hsic import cka, hsic
 from kdepjax._measures.intervals import Interval, hsic_interval, mmd2_interval
 from kdepjax._measures.mmd import mmd2
@@ -25,18 +29,22 @@ __all__ = [
     "TestResult",
     "bootstrap",
     "cka",
-    "datasets",
     "conditional_independence_test",
+    "datasets",
     "dcor2",
     "dcov2",
     "dcov_test",
     "energy_distance",
     "energy_test",
+    "fisher_z_test",
+    "hsconic",
+    "hsconic_test",
     "hsic",
     "hsic_interval",
     "hsic_test",
     "hsic_witness",
     "independence_test",
+    "kci_test",
     "kernels",
     "labels",
     "mean_embedding",

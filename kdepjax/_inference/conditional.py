@@ -128,7 +128,7 @@ def _weightings(scores: Array) -> tuple[Array, Array]:
 
 
 def _covariance_scores(x: Residuals, y: Residuals, weighting: Array) -> tuple[Array, Array]:
-    """Σ weighting · r_x · r_y over its standard error, for each pair of features, and whether that error is positive."""
+    """Σ weighting · r_x · r_y over its standard error, for each pair of features, and whether that error is > 0."""
     r_x, r_y = (jnp.moveaxis(side.values, 1, 0).reshape(len(weighting), -1) for side in (x, y))
     # Directions that both regressions fitted make the residuals look less variable than their sum is.
     inflation = weighting**2 / jnp.maximum(1 - jnp.minimum(x.leverage.max(axis=0), y.leverage.max(axis=0)), 0.1)

@@ -4,11 +4,9 @@ The regression of x sees only x and z, and that of y only y and z. So under the 
 mean only the product of the two regressions' errors, which is small if either is good.
 """
 
-import itertools
 import math
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from kdepjax._gram.centred import FEWEST_ROWS
+from kdepjax._gram.factors import DENSE_ROWS
 from kdepjax._inputs.options import as_count, as_key, check_choice
 from kdepjax._nulls.asymptotic import gamma_null, saddlepoint_null, spectral_null
 from kdepjax._nulls.joining import join_by_largest, join_by_smallest_pvalue
@@ -12,7 +13,6 @@ from kdepjax._nulls.problem import Problem
 from kdepjax._nulls.resampling import bootstrap_null, permutation_draws, permutation_null
 
 NullName = Literal["permutation", "bootstrap", "gamma", "spectral", "saddlepoint"]
-DENSE_ROWS = 8000  # the most for which an n × n matrix is factorised
 
 
 class Null(NamedTuple):

@@ -1,0 +1,90 @@
+"""HSCONIC against rearrangements of y that keep its dependence on z."""
+
+from functools import partial
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from kdepjax._gram.factors import checked_epsilon, refuse_unresolved
+from kdepjax._inputs.options import Key, as_count, as_key, check_choice
+from kdepjax._inputs.reading import NanPolicy
+from kdepjax._inputs.variable import Data
+from kdepjax._measures.hsconic import hsconic_of_reordered_y
+from kdepjax._nulls.ranking import rank_observed
+from kdepjax._nulls.result import CONDITIONALLY_INDEPENDENT, TestResult
+from kdepjax._nulls.within_z import cluster_shuffle, local_shuffle
+from kdepjax._numerics.batching import batched_map
+from kdepjax._numerics.orders import nth_key
+from kdepjax.kernels import Kernel
+from kdepjax.operators._variables import Variables, read_variables
+
+_SHUFFLES = {"local": local_shuffle, "cluster": cluster_shuffle}
+
+
+def hsconic_test(
+    x: Data,
+    y: Data,
+    z: Data = None,
+    *,
+    key: Key,
+    null: Literal["local", "cluster"] = "local",
+    n_resamples: int = 199,
+    neighbors: int = 5,
+    kernel_x: Kernel | None = None,
+    kernel_y: Kernel | None = None,
+    kernel_z: Kernel | None = None,
+    epsilon: ArrayLike = 1e-3,
+    normalize: bool = False,
+    rank: int | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> TestResult:
+    """Tests whether x and y are independent given z, by HSCONIC = tr(AMBM)/n², with y permuted among rows of like z.
+
+    The level is exact if z is discrete. **Otherwise it is approximate**, and too liberal where z has several columns or
+    explains y closely.
+
+    Args:
+        x, y, z: paired, independent observations, of shape (n,) or (n, ...).
+        null: "local" draws from each row's nearest neighbours in z, which takes n² time to find. "cluster" permutes
+            within bins of z. Under both, rows with tied z are permuted among themselves.
+        neighbors: the number of neighbours, or the fewest rows in a bin.
+        kernel_x, kernel_y, kernel_z, epsilon, normalize, rank, nan_policy: as in `hsconic`.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> x, y, z = kd.datasets.conditional(0, 100, "tight")
+        >>> print(f"{kd.hsconic_test(x, y + 9 * x, z > 0, key=0).pvalue:.3f}")
+        0.005
+    """
+    check_choice("null", null, _SHUFFLES)
+    data = {"x": (x, kernel_x), "y": (y, kernel_y), "z": (z, kernel_z)}
+    variables, _ = read_variables(data, rank, as_key(key, "hsconic_test"), nan_policy)
+    epsilon, counts = (
+        checked_epsilon(epsilon, variables.dtype),
+        (as_count("n_resamples", n_resamples), as_count("neighbors", neighbors, 2)),
+    )
+    result, least = _compiled_test(variables, epsilon, null, bool(normalize), *counts)
+    refuse_unresolved(epsilon, least)
+    return result
+
+
+@partial(jax.jit, static_argnames=("null", "normalize", "n_resamples", "neighbors"))
+def _compiled_test(
+    variables: Variables, epsilon: Array, null: str, normalize: bool, n_resamples: int, neighbors: int
+) -> tuple[TestResult, Array]:
+    variables, n = variables.fitted(), len(variables)
+    statistic, least = hsconic_of_reordered_y(variables, epsilon, normalize)
+    shuffle = _SHUFFLES[null](variables.samples[2], neighbors)
+
+    def resampled(index: Array) -> Array:
+        return statistic(jnp.where(index == 0, jnp.arange(n), shuffle(nth_key(variables.key, index))))
+
+    values = batched_map(resampled, jnp.arange(n_resamples + 1), item_size=n * (variables.rank or n))
+    method, kernels = f"{'Normalised ' * normalize}HSCONIC test, {null} permutation null", tuple(variables.kernels)
+    result = TestResult(
+        rank_observed(values), method=method, null_hypothesis=CONDITIONALLY_INDEPENDENT, n_used=n, kernels=kernels
+    )
+    return result, least
