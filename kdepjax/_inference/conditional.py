@@ -14,7 +14,7 @@ from kdepjax._inference.residuals import Conditioner, Residuals
 from kdepjax._inputs.options import Key, as_key
 from kdepjax._inputs.reading import NanPolicy, read_conditional
 from kdepjax._inputs.sample import Sample
-from kdepjax._inputs.scores import standardised
+from kdepjax._inputs.scores import orthonormal, standardised
 from kdepjax._inputs.smooth_scores import classes, smooth_scores
 from kdepjax._inputs.variable import Data
 from kdepjax._nulls.laws import Cauchy, Verdict
@@ -32,8 +32,8 @@ _UNWEIGHTED, _ODD, _EVEN = 0.8, 0.15, 0.05  # the shares of the level for each k
 class ConditionalResult(TestResult):
     """A `TestResult` with `explained_x` and `explained_y`: the share of each side's variance that z explains.
 
-    They are adjusted R² of the columns' scores, averaged over columns. Near 1, little is left to test, and what is left
-    may be the regression's own error.
+    They are leave-one-out R² of the columns' scores, averaged over columns. Near 1, little is left to test, and what
+    is left may be the regression's own error.
     """
 
     def __init__(self, verdict: Verdict, n_used: int, explained_x: Array, explained_y: Array) -> None:
@@ -105,18 +105,7 @@ def _features(sample: Sample) -> tuple[Array, np.ndarray]:
         for a, b in itertools.combinations(jnp.tanh(scores), 2):
             later.append(([a * b, a * b**2, a**2 * b, (a * b) ** 2], _ORDERS / 4))
     features = jnp.stack([jnp.stack(block, axis=1) for block, _ in blocks + later])
-    return jax.vmap(_orthonormal)(features), np.stack([priors for _, priors in blocks + later])
-
-
-def _orthonormal(features: Array) -> Array:
-    """Gram-Schmidt. A feature that adds nothing, as on binary data, becomes exactly 0."""
-    done: list[Array] = []
-    for feature in standardised(features).T:
-        for earlier in done:
-            feature = feature - earlier * jnp.mean(earlier * feature)
-        size = jnp.mean(feature**2)
-        done.append(safe_divide(feature, safe_sqrt(jnp.where(size > 1e-5, size, 0))))
-    return jnp.stack(done, axis=1)
+    return jax.vmap(orthonormal)(features), np.stack([priors for _, priors in blocks + later])
 
 
 def _weightings(scores: Array) -> tuple[Array, Array]:
@@ -128,7 +117,7 @@ def _weightings(scores: Array) -> tuple[Array, Array]:
 
 
 def _covariance_scores(x: Residuals, y: Residuals, weighting: Array) -> tuple[Array, Array]:
-    """Σ weighting · r_x · r_y over its standard error, for each pair of features, and whether that error is > 0."""
+    """Σ weighting · r_x · r_y over its standard error, for each pair of features, and whether it can be tested."""
     r_x, r_y = (jnp.moveaxis(side.values, 1, 0).reshape(len(weighting), -1) for side in (x, y))
     # Directions that both regressions fitted make the residuals look less variable than their sum is.
     inflation = weighting**2 / jnp.maximum(1 - jnp.minimum(x.leverage.max(axis=0), y.leverage.max(axis=0)), 0.1)
@@ -136,7 +125,13 @@ def _covariance_scores(x: Residuals, y: Residuals, weighting: Array) -> tuple[Ar
     # Two rare events may never coincide in the sample, and the observed variance then misses most of the true one.
     if_independent = jnp.outer(einsum("n,na->a", inflation, r_x**2), einsum("n,nb->b", inflation, r_y**2))
     variance = jnp.maximum(observed, safe_divide(if_independent, inflation.sum()))
-    return safe_divide(einsum("na,nb->ab", weighting[:, None] * r_x, r_y), safe_sqrt(variance)), variance > 0
+    # Where z determines one side and nearly the other, their products are the regressions' errors.
+    left_x, left_y = jnp.mean(r_x**2, axis=0)[:, None], jnp.mean(r_y**2, axis=0)
+    only_error = (jnp.minimum(left_x, left_y) < 1e-3) & (jnp.maximum(left_x, left_y) < 0.1)
+    only_error |= jnp.minimum(left_x, left_y) < 1e-8
+    return safe_divide(einsum("na,nb->ab", weighting[:, None] * r_x, r_y), safe_sqrt(variance)), (
+        variance > 0
+    ) & ~only_error
 
 
 def _cauchy_combination(scores: Array, priors: Array, is_valid: Array) -> Verdict:

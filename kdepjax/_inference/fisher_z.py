@@ -1,17 +1,22 @@
 """The test of partial correlation."""
 
+from functools import partial
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kdepjax._inputs.options import Key, as_key
 from kdepjax._inputs.reading import NanPolicy, read_conditional
 from kdepjax._inputs.sample import Sample
-from kdepjax._inputs.scores import standardised
 from kdepjax._inputs.variable import Data
 from kdepjax._nulls.laws import HalfNormal
 from kdepjax._nulls.result import TestResult
-from kdepjax._numerics.arithmetic import einsum, epsilon_of, nan_unless, positive_or_one, safe_divide, safe_sqrt
+from kdepjax._numerics.arithmetic import epsilon_of, nan_unless
+
+_HOST_EPSILON = 2.0**-44  # two float32 parts hold 48 bits
 
 
 def fisher_z_test(
@@ -41,27 +46,42 @@ def fisher_z_test(
             raise ValueError(f"fisher_z_test needs one column in {name}, got {sample.width}")
     if z is not None and len(samples[2]) < samples[2].width + 4:
         raise ValueError(f"at least {samples[2].width + 4} rows are needed for this z, got {len(samples[2])}")
-    return _compiled_test(*samples)
+    if all(isinstance(sample.parts[0], np.ndarray) for sample in samples):
+        # In float64: close columns of z, or one outlier, cost more digits than float32 has.
+        x, y, z = (np.sum(sample.parts, axis=0, dtype=np.float64) for sample in samples)
+        statistic = _statistic(np, np.hstack([x, y]), z, _HOST_EPSILON)
+        return _result(statistic.astype(samples[0].dtype), len(x))
+    return _traced_test(*samples)
 
 
 @jax.jit
-def _compiled_test(x: Sample, y: Sample, z: Sample) -> TestResult:
-    n, pair, given = len(x), jnp.hstack([_columns(x), _columns(y)]), jax.lax.stop_gradient(_columns(z))
-    noise = 64 * epsilon_of(pair)
-    directions, sizes, _ = jnp.linalg.svd(jnp.nan_to_num(given), full_matrices=False)
+def _traced_test(x: Sample, y: Sample, z: Sample) -> TestResult:
+    pair, given = jnp.hstack([x.centred_numbers(), y.centred_numbers()]), jax.lax.stop_gradient(z.centred_numbers())
+    with jax.default_matmul_precision("highest"):
+        statistic = _statistic(jnp, pair, jnp.nan_to_num(given), epsilon_of(pair))
+    return _result(nan_unless(x.is_finite() & y.is_finite() & z.is_finite(), statistic), len(x))
+
+
+def _statistic(xp: Any, pair: Any, given: Any, epsilon: float) -> Any:
+    def unit_columns(columns: Any, least: float = 0.0) -> Any:
+        spreads = xp.sqrt(xp.mean(columns**2, axis=0))
+        return xp.where(spreads > least, columns / xp.where(spreads > least, spreads, 1), 0)
+
+    def centred(columns: Any) -> Any:
+        columns = columns - columns[0]
+        return unit_columns(columns - columns.mean(axis=0))
+
+    pair, noise = centred(pair), 16 * epsilon
+    directions, sizes, _ = xp.linalg.svd(centred(given), full_matrices=False)
     counts = sizes > noise * sizes[0]  # a constant or repeated column adds no direction
-    directions = jnp.where(counts, directions, 0)
-    residuals = pair - einsum("nd,dk->nk", directions, einsum("nd,nk->dk", directions, pair))
-    spreads = safe_sqrt(jnp.mean(residuals**2, axis=0))
-    a, b = jnp.where(spreads > noise, safe_divide(residuals, spreads), 0).T
+    directions = xp.where(counts, directions, 0)
+    a, b = unit_columns(pair - directions @ (directions.T @ pair), noise).T
     # atanh r = ½·log(‖a + b‖²/‖a − b‖²), which keeps its precision as r nears 1.
-    agree, differ = (jnp.maximum(jnp.mean(v**2), noise**2) for v in (a + b, a - b))
-    statistic = jnp.sqrt(n - 3 - jnp.sum(counts, dtype=pair.dtype)) * jnp.abs(jnp.log(agree / differ)) / 2
-    statistic = nan_unless(x.is_finite() & y.is_finite() & z.is_finite(), statistic)
+    agree, differ = (xp.maximum(xp.mean(v**2), noise**2) for v in (a + b, a - b))
+    return xp.sqrt(len(pair) - 3 - xp.sum(counts, dtype=pair.dtype)) * xp.abs(xp.log(agree / differ)) / 2
+
+
+@partial(jax.jit, static_argnames="n")
+def _result(statistic: Array, n: int) -> TestResult:
     verdict = HalfNormal(jnp.zeros_like(statistic), jnp.ones_like(statistic)).verdict(statistic, statistic)
     return TestResult(verdict, method="Fisher's z test", null_hypothesis="x and y are uncorrelated given z", n_used=n)
-
-
-def _columns(sample: Sample) -> Array:
-    numbers = sample.centred_numbers()
-    return standardised(numbers / positive_or_one(jnp.abs(numbers).max(axis=0)))

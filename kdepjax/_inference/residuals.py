@@ -13,9 +13,10 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from kdepjax._inputs.sample import Sample
-from kdepjax._inputs.scores import standardised
+from kdepjax._inputs.scores import orthonormal, standardised
 from kdepjax._inputs.smooth_scores import classes, smooth_score, smooth_scores
 from kdepjax._numerics.arithmetic import einsum, positive_or_one, safe_divide
+from kdepjax._numerics.cells import Cells
 from kdepjax._numerics.group_ridge import GroupRidge
 from kdepjax._numerics.orders import some_rows
 from kdepjax._numerics.pairs import Tile
@@ -25,13 +26,14 @@ _BANDS = (4, 6, 12)  # how many cosines on [−4, 4] share a penalty, from the s
 _MOST_COLUMNS = 12  # beyond them z gets the lowest band only, and no products
 _JOINT_BANDWIDTHS = (1.0, 0.4)  # times the root of z's number of columns
 _TREE_DEPTH = 3
+_FEW_LEVELS = 8  # the cosines follow any function of so few
 _BOLDNESS = 3.0  # bias breaks the level and variance does not, so the last fit is rougher than predicts best
 
 _Groups = tuple[Array, list[int]]  # features, (p, n), and how many of them in turn share a penalty
 
 
 class Residuals(NamedTuple):
-    values: Array  # (n, k)
+    values: Array  # (n, k), of targets with variance 1 or 0
     leverage: Array  # (n,)
     explained: Array
 
@@ -41,45 +43,50 @@ class Conditioner(NamedTuple):
 
     scores: Array  # (d, n)
     sorted: SortedColumns
-    cells: Array | None  # the distinct rows of z's labels, each of which gets its own mean
+    cells: Cells
     ridge: GroupRidge
 
     @classmethod
     def of(cls, z: Sample, key: Array) -> "Conditioner":
         scores = _without_rescaled_repeats(smooth_scores(z))
-        cells = classes(z.columns(z.label_columns)) if z.label_columns else None
+        in_order = SortedColumns.of(scores)
+        cells = Cells.of(_cell_index(z, in_order), scores)
         groups = [_curves(scores, _BANDS if len(scores) <= _MOST_COLUMNS else _BANDS[:1])]
         if 1 < len(scores) <= _MOST_COLUMNS:
             first, second = np.triu_indices(len(scores), 1)
             groups.append((scores[first] * scores[second], [len(first)]))
+        if len(z.number_columns) > 1:  # a duration hides in the last digits of a start and an end time
+            groups.append((orthonormal(z.centred_numbers(), least=1e-10).T, [len(z.number_columns)]))
         groups += _joint_features(scores, key)
-        return cls(scores, SortedColumns.of(scores), cells, GroupRidge.of(*_stacked(groups, cells)))
+        return cls(scores, in_order, cells, GroupRidge.of(*_stacked(groups, cells)))
 
     def residuals(self, targets: Array, importance: Array) -> Residuals:
         """Regresses `targets`, (n, k), in three rounds: on smooth features, on steps too, and on the fit itself too."""
-        totals = jnp.sum((targets - targets.mean(axis=0)) ** 2, axis=0)
-        targets, cell_leverage = _centred(targets, self.cells), _centred_leverage(targets, self.cells)
+        totals, plain = jnp.sum((targets - targets.mean(axis=0)) ** 2, axis=0), targets[:, 0]
+        targets, cell_leverage = self.cells.remove(targets), self.cells.leverage()
         n_free, leading = positive_or_one(jnp.sum(1 - cell_leverage)), targets[:, 0]
         ridge = self.ridge.tuned(targets, importance, n_free, 4)
+        fitted, leverage = ridge.fit(targets)
+        # Judged here by leaving one out, since the later rounds choose features from the targets.
+        left_out = (leading - fitted[:, 0]) / jnp.maximum(1 - leverage - cell_leverage, 0.1)
+        explained = jnp.clip(1 - safe_divide(jnp.sum(left_out**2), totals[0]), 0, 1) * (totals[0] > 0).astype(
+            plain.dtype
+        )
 
-        steps, _ = self.sorted.best_steps(leading - ridge.fit(targets)[0][:, 0])
+        steps, _ = self.sorted.best_steps(leading - fitted[:, 0])
         jumps = jnp.vstack([steps.astype(targets.dtype), self.sorted.tree(leading, _TREE_DEPTH)])
         ridge = ridge.extended(*_stacked([(jumps, [1] * len(jumps))], self.cells)).tuned(targets, importance, n_free, 3)
 
         # Whatever follows one index of z, such as a variance or a threshold, is a curve in the fitted value.
         fitted, first_leverage = ridge.fit(targets)
-        index = standardised(smooth_score(fitted[:, 0])[:, None])[:, 0]
-        step, _ = SortedColumns.of(index[None]).best_steps(leading - fitted[:, 0])
-        curves = [_curves(index[None], _BANDS[:2], line=False), (step.astype(targets.dtype), [1])]
+        index = standardised(smooth_score(plain - leading + fitted[:, 0])[:, None]).T
+        step, _ = SortedColumns.of(index).best_steps(leading - fitted[:, 0])
+        curves = [_curves(index, _BANDS[:2], line=False), (step.astype(targets.dtype), [1])]
         ridge = ridge.extended(*_stacked(curves, self.cells)).tuned(targets, importance, n_free, 3)
         fitted, leverage = ridge.fit(targets, _BOLDNESS)
 
-        leverage = jnp.minimum(cell_leverage + jnp.maximum(leverage, first_leverage), 1)
         values = targets - fitted
-        left = safe_divide(jnp.sum(values**2, axis=0), totals)
-        explained = 1 - left[0] * (len(targets) - 1) / positive_or_one(jnp.sum(1 - leverage))
-        # Where z determines a target, all that is left is the regression's error, which must not be tested.
-        return Residuals(jnp.where(left < 1e-3, 0, values), leverage, jnp.clip(explained, 0, 1) * (totals[0] > 0))
+        return Residuals(values, jnp.minimum(cell_leverage + jnp.maximum(leverage, first_leverage), 1), explained)
 
 
 def _curves(scores: Array, bands: tuple[int, ...], line: bool = True) -> _Groups:
@@ -109,17 +116,24 @@ def _without_rescaled_repeats(scores: Array) -> Array:
     return jnp.where(jnp.tril(jnp.abs(correlations) > 1 - 1e-5, -1).any(axis=1, keepdims=True), 0, scores)
 
 
-def _stacked(groups: list[_Groups], cells: Array | None) -> tuple[Array, np.ndarray]:
+def _cell_index(z: Sample, in_order: SortedColumns) -> Array:
+    """The distinct rows of z's labels and, if the rows allow it, of the one number column that is most like a code."""
+    n = len(z)
+    levels = jnp.cumsum(in_order.ordered != jnp.roll(in_order.ordered, 1, axis=1), axis=1, dtype=jnp.int32)
+    is_code = (levels[:, -1] > _FEW_LEVELS) & (4 * levels[:, -1] <= n) & np.isin(np.arange(z.width), z.number_columns)
+    column = jnp.argmax(jnp.where(is_code, levels[:, -1], 0))
+    codes = jnp.zeros(n, jnp.int32).at[in_order.order[column]].set(jnp.where(is_code[column], levels[column], 0))
+    if not z.label_columns:
+        return codes
+    labels = classes(z.columns(z.label_columns))
+    both = classes(Sample.of(jnp.stack([labels, codes], axis=1)))
+    return jnp.where(3 * both.max() < n, both, labels)
+
+
+def _stacked(groups: list[_Groups], cells: Cells) -> tuple[Array, np.ndarray]:
     sizes = [size for _, some in groups for size in some]
-    return _centred(jnp.vstack([features for features, _ in groups]).T, cells), np.repeat(np.arange(len(sizes)), sizes)
-
-
-def _centred(values: Array, cells: Array | None) -> Array:
-    if cells is None:
-        return values - values.mean(axis=0)
-    return values - jnp.zeros_like(values).at[cells].add(values)[cells] * _centred_leverage(values, cells)[:, None]
-
-
-def _centred_leverage(values: Array, cells: Array | None) -> Array:
-    ones = jnp.ones(len(values), values.dtype)
-    return ones / len(values) if cells is None else 1 / jnp.zeros_like(ones).at[cells].add(1)[cells]
+    features = jnp.vstack([features for features, _ in groups]).T
+    left = cells.remove(features)
+    # What the cells explain entirely leaves rounding noise, which must not be fitted.
+    left = jnp.where(jnp.sum(left**2, axis=0) < 1e-9 * jnp.sum(features**2, axis=0), 0, left)
+    return left, np.repeat(np.arange(len(sizes)), sizes)

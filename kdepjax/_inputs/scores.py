@@ -9,7 +9,7 @@ from jax import Array
 from jax.scipy.special import ndtri
 
 from kdepjax._inputs.sample import Sample
-from kdepjax._numerics.arithmetic import positive_or_one, safe_divide
+from kdepjax._numerics.arithmetic import positive_or_one, safe_divide, safe_sqrt
 from kdepjax._numerics.ranks import count_below_and_equal, sort_floats
 
 
@@ -75,3 +75,16 @@ def label_keys(sample: Sample) -> Array:
 def standardised(columns: Array) -> Array:
     columns = columns - columns[0]  # makes a constant column exactly 0
     return (columns - columns.mean(axis=0)) / positive_or_one(columns.std(axis=0))
+
+
+def orthonormal(columns: Array, least: float = 1e-5) -> Array:
+    """Gram-Schmidt, to mean 0 and variance 1. A column that adds a share below `least` becomes exactly 0."""
+    columns = standardised(columns / positive_or_one(jnp.abs(columns).max(axis=0)))
+
+    def next_column(at: Array, columns: Array) -> Array:
+        size = jnp.mean(columns[:, at] ** 2)
+        unit = safe_divide(columns[:, at], safe_sqrt(jnp.where(size > least, size, 0)))
+        overlaps = jnp.where(jnp.arange(columns.shape[1]) > at, jnp.mean(unit[:, None] * columns, axis=0), 0)
+        return (columns - unit[:, None] * overlaps).at[:, at].set(unit)
+
+    return jax.lax.fori_loop(0, columns.shape[1], next_column, columns)

@@ -8,6 +8,8 @@ from jax import Array
 
 from kdepjax._numerics.arithmetic import safe_divide
 
+_FEWEST_ROWS = 10  # on either side, or steps would single out rare events
+
 
 class SortedColumns(NamedTuple):
     columns: Array  # (d, n)
@@ -26,6 +28,7 @@ class SortedColumns(NamedTuple):
         centred = weights * (target - safe_divide(jnp.sum(weights * target), total))
         counts, sums = jnp.cumsum(weights[self.order], axis=1), jnp.cumsum(centred[self.order], axis=1)
         can_split = self.ordered < jnp.roll(self.ordered, -1, axis=1)
+        can_split &= jnp.minimum(counts, total - counts) >= min(_FEWEST_ROWS, len(target) // 10)
         gains = jnp.where(can_split, safe_divide(sums**2 * total, counts * (total - counts)), 0)
         cuts = jnp.take_along_axis(self.ordered, jnp.argmax(gains, axis=1)[:, None], axis=1)
         return (self.columns > cuts) & (gains.max(axis=1, keepdims=True) > 0), gains.max(axis=1)

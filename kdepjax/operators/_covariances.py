@@ -46,7 +46,8 @@ def covariance(
         raise ValueError("kernel_y was given without y")
     data = {"x": (x, kernel_x)} | ({} if y is None else {"y": (y, kernel_y)})
     variables, names = read_variables(data, rank, key, nan_policy)
-    return Operator(*_covariance(variables), (names[-1], names[0]), is_covariance=y is None)
+    target, matrix, source = _covariance(variables)
+    return Operator(target, matrix, source, (names[-1], names[0]), is_covariance=y is None)
 
 
 def correlation(

@@ -73,7 +73,7 @@ def kernel_ridge(
         >>> print(f"{kd.operators.kernel_ridge(x, np.sin(4 * x))([np.pi / 8])[0]:.2f}")
         1.00
     """
-    variables, names = read_variables({"x": (x, kernel), "y": (y, Linear())}, rank, key, nan_policy)
+    variables, names = read_variables({"x": (x, kernel), "y": (y, Linear())}, rank, key, nan_policy, centred="")
     if variables.samples[1].label_columns:
         raise TypeError("kernel_ridge predicts numbers, but y holds labels: use conditional_mean")
     epsilon = None if epsilon is None else checked_epsilon(epsilon, variables.dtype)

@@ -3,10 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from kdepjax._gram.centred import centre
 from kdepjax._gram.factors import Factored, LowRank, Whole, checked_rank
+from kdepjax._gram.matrix import Gram
+from kdepjax._inputs.options import is_concrete
 from kdepjax._inputs.reading import Names, NanPolicy, read_conditional, read_paired
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.smooth_scores import without_repeats
@@ -72,9 +76,14 @@ class Variables(Pytree):
 
 
 def read_variables(
-    data: Mapping[str, tuple[Data, Any]], rank: Any, key: Any, nan_policy: NanPolicy, minimum: int = 2
+    data: Mapping[str, tuple[Data, Any]],
+    rank: Any,
+    key: Any,
+    nan_policy: NanPolicy,
+    minimum: int = 2,
+    centred: str = "xyz",
 ) -> tuple[Variables, list[Names]]:
-    """Reads `{name: (data, kernel)}`. Also returns the tables' column names."""
+    """Reads `{name: (data, kernel)}`. Also returns the tables' column names. `centred` names those that will be."""
     values = {name: value for name, (value, _) in data.items()}
     if "z" in data:
         samples, names, _ = read_conditional(*values.values(), minimum=minimum, nan_policy=nan_policy)
@@ -84,4 +93,25 @@ def read_variables(
     given = {name: None if name == "z" and value is None else kernel for name, (value, kernel) in data.items()}
     kernels = [resolve_kernel(f"kernel_{name}", given[name], [samples[at]], names[at]) for at, name in enumerate(data)]
     rank, key = checked_rank(rank, key, len(samples[0]))
+    for name, kernel, sample in zip(data, kernels, samples, strict=True):
+        if given[name] is not None and name in centred:
+            _refuse_if_flat(name, kernel, sample)
     return Variables(kernels, samples, rank, key, default_z="z" in data and given["z"] is None), names
+
+
+def _refuse_if_flat(name: str, kernel: Kernel, sample: Sample) -> None:
+    is_flat = _is_flat(kernel, sample[scrambled(len(sample))[:_TARGET_LANDMARKS]])
+    if is_concrete(is_flat) and is_flat:
+        raise ValueError(
+            f"{kernel!r} varies too little over {name} for {sample.dtype} to resolve. "
+            f"Centre {name}, take a narrower kernel, or enable jax_enable_x64."
+        )
+
+
+@jax.jit
+def _is_flat(kernel: Kernel, rows: Sample) -> Array:
+    """Whether centring the Gram matrix would leave mostly rounding error."""
+    fitted = fit_kernel(kernel, rows)
+    gram = Whole(gram_between(fitted, rows, rows))
+    true_level = centre(Gram.of(fitted, rows).stored(), "biased").level
+    return (true_level > 0) & (true_level < 2 * gram.least_epsilon())

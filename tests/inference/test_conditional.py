@@ -41,7 +41,7 @@ def test_hsconic_and_kci_match_their_formulas(low_rank, small):
 
 
 def test_kcis_saddlepoint_agrees_with_its_simulated_null(small):
-    pvalue = kd.kci_test(*small, null="spectral", n_resamples=4000, key=0).pvalue
+    pvalue = kd.kci_test(*small, null="spectral", n_resamples=4000, key=0).pvalue.item()
     assert kd.kci_test(*small).pvalue == near(pvalue, abs=4 * np.sqrt(pvalue / 4000) + 0.1 * pvalue)
 
 
@@ -59,6 +59,13 @@ def test_fisher_z_matches_the_precision_matrix(small):
     precision = np.linalg.inv(np.corrcoef(small))
     r = precision[0, 1] / np.sqrt(precision[0, 0] * precision[1, 1])
     assert kd.fisher_z_test(*small).pvalue == near(2 * stats.norm.sf(np.sqrt(30 - 4) * abs(np.arctanh(r))))
+
+
+def test_fisher_z_keeps_a_duration_between_two_timestamps(rng):
+    start, (duration, e, f) = 1.7e9 + 3e7 * rng.uniform(size=N), rng.normal(size=(3, N))
+    x, y = duration + e, duration + f
+    expected = kd.fisher_z_test(x, y, np.c_[start, duration]).statistic
+    assert kd.fisher_z_test(x, y, np.c_[start, start + duration]).statistic == near(expected, 1e-3)
 
 
 @pytest.mark.slow
@@ -82,6 +89,17 @@ def test_the_front_door_holds_its_level(shared, rng):
     dense.assert_level([front_door(*run).pvalue for run in zip(*(noise + shared(3 * z[..., 0])), z, strict=True)])
 
 
+def test_the_front_door_holds_its_level_on_coded_sites_and_close_columns(rng):
+    sites, close = [], []
+    for _ in range(100):
+        site, (dose, e, f), (level, slope) = rng.integers(0, 20, N), rng.normal(size=(3, N)), rng.normal(size=(2, 20))
+        shared, start = level[site] + slope[site] * dose, 1000 * rng.uniform(size=N)
+        sites.append(front_door(shared + e, shared + f, np.c_[site, dose]).pvalue)
+        close.append(front_door(dose + e, dose + f, np.c_[start, start + dose]).pvalue)
+    dense.assert_level(sites)
+    dense.assert_level(close)
+
+
 def test_rare_events_that_never_coincide_are_no_evidence(rng):
     x, y = (np.arange(N) % 20 == np.array([[0], [1]])).astype(float)
     assert front_door(x, y, rng.normal(size=(N, 2))).pvalue > 0.05
@@ -95,7 +113,7 @@ def test_the_front_door_sees_a_change_of_sign_in_any_units_and_reports_the_fit(r
     assert (result.explained_x, result.explained_y) == (near(0.8, abs=0.07), near(0, abs=0.15))
     assert np.log(front_door(1e12 * x, -1e-12 * y, 100 * z + 1.7e9).pvalue) == near(np.log(result.pvalue), 0.02)
     assert front_door(np.append(1e12, x[1:]), y, z).pvalue < 1e-5
-    assert front_door(np.ones(N), y, z).pvalue == front_door(z[:, 0], y, z).pvalue == 1
+    assert front_door(np.ones(N), y, z).pvalue == front_door(z[:, 0], z[:, 0], z).pvalue == 1
 
 
 def test_a_constant_or_repeated_column_of_z_is_left_out_of_the_front_door(rng):

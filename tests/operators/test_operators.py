@@ -115,6 +115,12 @@ def test_float32_is_accurate_or_says_that_epsilon_is_too_small(rng):
         assert single == near(kd.hsconic(x, y, z, epsilon=2e-5), rel=2e-3)
 
 
+def test_a_kernel_that_float32_cannot_centre_is_refused(rng):
+    x, y = rng.normal(size=(2, 50))
+    with pytest.raises(ValueError, match="Centre x"):
+        operators.covariance(x + 2000, y, kernel_x=Linear())
+
+
 @pytest.mark.parametrize("function", [operators.covariance, operators.kernel_ridge, kd.hsconic, kd.kci_test])
 def test_a_dense_call_on_many_rows_is_refused(function):
     with pytest.raises(ValueError, match=r"limit of 8000 rows.*rank="):
