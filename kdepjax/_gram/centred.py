@@ -69,7 +69,9 @@ def centre(gram: Gram, estimator: Estimator) -> Centred:
 
 def centre_each(grams: Sequence[Gram], estimator: Estimator) -> list[Centred]:
     """Centres several matrices on the same rows in one pass."""
-    row_sums = grams[0].rows.off_diagonal_row_sums(*(gram.entries for gram in grams))
+    row_sums = [gram.row_sums for gram in grams if gram.row_sums is not None]
+    if len(row_sums) < len(grams):
+        row_sums = grams[0].rows.off_diagonal_row_sums(*(gram.entries for gram in grams))
     return [_centre(gram, sums, estimator) for gram, sums in zip(grams, row_sums, strict=True)]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -69,6 +70,7 @@ class Gram:
     rows: Rows
     scale: Array
     is_wide: bool = False  # its entries cost far more to compute than to read
+    row_sums: Array | None = None  # off the diagonal, where they are known without a pass
 
     @classmethod
     def of(cls, kernel: Kernel, sample: Sample, count: Array | None = None) -> "Gram":
@@ -78,6 +80,13 @@ class Gram:
             kernel._entries(sample, for_centring=True), Rows(len(sample), count), scale, sample.width > NARROW_WIDTH
         )
 
+    @classmethod
+    def of_features(cls, features: Array, count: Array | None = None) -> "Gram":
+        """FFᵀ, for a few features of shape (n, k)."""
+        rows = Rows(len(features), count)
+        row_sums = jnp.sum(features * (jax.vmap(rows.used, 1, 1)(features).sum(axis=0) - features), axis=1)
+        return cls(lambda pairs: pairs.inner_products(features), rows, jnp.ones((), features.dtype), row_sums=row_sums)
+
     def diagonal(self) -> Array:
         return self.entries(Matched())
 
@@ -86,7 +95,11 @@ class Gram:
 
     def take(self, order: Array) -> "Gram":
         """The Gram matrix of `sample[order]`."""
-        return replace(self, entries=lambda pairs: self.entries(pairs.through(order)))
+        return replace(self, entries=lambda pairs: self.entries(pairs.through(order)), row_sums=None)
+
+    def permuted(self, order: Array) -> "Gram":
+        """`take`, for an order that holds each row once."""
+        return replace(self.take(order), row_sums=None if self.row_sums is None else self.row_sums[order])
 
     def kept(self) -> "Gram":
         """The same matrix, for passes that read it by diagonals in its present order. Kept if small and costly."""
@@ -105,4 +118,4 @@ class Gram:
                 return matrix
             return matrix[pairs.ends(jnp.arange(n, dtype=jnp.int32))]
 
-        return Gram(entries, replace(self.rows, dense=True), self.scale)
+        return replace(self, entries=entries, rows=replace(self.rows, dense=True), is_wide=False)

@@ -121,8 +121,8 @@ def _two_sample_test(samples: list[Sample], key: Array, n_resamples: int) -> Tes
     bank = _bank(pooled, nth_key(key, -1), settings)
     weights = {(p, 0): weight for p, weight in enumerate([3.0, 1.5, 0.5, 2.0, 1.0, 0.5, 0.3, 0.3])}
     # δ/(sample size): under a plain δ, the large samples' noise would drown a small one. Of two, one says it all.
-    indicators = np.repeat(np.diag(sizes**-0.5), sizes, axis=0)[:, : 1 if len(sizes) == 2 else None]
-    membership = Gram.of(Linear(), Sample.of(jnp.asarray(indicators, pooled.dtype)))
+    indicators = np.repeat(np.diag(sizes**-0.5), sizes, axis=0)[:, [sizes.argmin()] if len(sizes) == 2 else slice(None)]
+    membership = Gram.of_features(jnp.asarray(indicators, pooled.dtype))
     verdict, (p, _) = _join(bank.grams, [membership], weights, key, n_resamples)
     method = "Multi-scale MMD test, permutation null"
     return TestResult(verdict, method=method, null_hypothesis=SAME_DISTRIBUTION, n_used=n, kernels=(bank.kernels[p],))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kdepjax._gram.centred import Estimator, centre, inner
-from kdepjax._gram.matrix import Gram
+from kdepjax._gram.matrix import Gram, Rows
 from kdepjax._inputs.options import Key, as_key, check_choice
 from kdepjax._inputs.reading import NanPolicy
 from kdepjax._inputs.sample import Sample, stack_samples
@@ -17,7 +17,7 @@ from kdepjax._measures.arguments import drop_masked, read_two_samples
 from kdepjax._numerics.arithmetic import nan_unless
 from kdepjax._numerics.orders import kept_first, nth_key, random_order
 from kdepjax._numerics.pairs import Matched
-from kdepjax.kernels import Kernel, Linear
+from kdepjax.kernels import Kernel
 from kdepjax.kernels._base import fit_kernel
 
 MMDEstimator = Literal["biased", "unbiased", "linear"]
@@ -69,9 +69,10 @@ def pool(samples: list[Sample], masks: list[Any]) -> tuple[Sample, Sample, Array
 
 def membership_gram(from_x: Sample, count: Array | None, estimator: Estimator) -> Gram:
     """The matrix whose HSIC with the pooled rows' Gram matrix is MMD²."""
-    gram = Gram.of(Linear(), from_x, count)
-    total, m = gram.rows.size(from_x.dtype), jnp.sum(gram.rows.used(from_x.values[:, 0]))
+    rows = Rows(len(from_x), count)
+    total, m = rows.size(from_x.dtype), jnp.sum(rows.used(from_x.values[:, 0]))
     n = total - m
+    gram = Gram.of_features(jnp.where(m <= n, from_x.values, 1 - from_x.values), count)  # mostly 0, which is exact
     if estimator == "biased":
         factor = (total / m * total / n) ** 2
     else:

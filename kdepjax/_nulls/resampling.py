@@ -51,7 +51,7 @@ def _rotations(problem: Problem, key: Array, n_resamples: int) -> tuple[Array, l
     if len(orders) == 1:
         alone = len(problem.pairs) == 1
         # Shuffled before centring, both passes read the same diagonals.
-        xs, ys = problem.centred(lambda gram: gram.take(orders[0]).kept() if alone else gram.take(orders[0]))
+        xs, ys = problem.centred(lambda gram: gram.permuted(orders[0]).kept() if alone else gram.permuted(orders[0]))
         return varying_parts_of_rotations(xs, ys, problem.pairs), xs, ys
     xs, ys = problem.centred()
     shuffled_xs = [x.take(orders[0]) for x in xs]

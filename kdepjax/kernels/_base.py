@@ -19,6 +19,8 @@ from kdepjax._numerics.arithmetic import cast_floats, epsilon_of, nan_unless
 from kdepjax._numerics.pairs import Entries, Tile
 from kdepjax._numerics.pytree import Pytree
 
+_MOST_ENTRIES = 2**30
+
 
 class Kernel(Pytree):
     """A symmetric, positive semi-definite function k(a, b) of two rows, as an immutable pytree.
@@ -53,6 +55,11 @@ class Kernel(Pytree):
     def __call__(self, x: Data, y: Data = None) -> Array:
         """The Gram matrix k(x_i, y_j), of shape (len(x), len(y)). An unset bandwidth is fitted to all rows given."""
         samples, names, _ = read_unpaired({"x": x} if y is None else {"x": x, "y": y}, minimum=1)
+        if len(samples[0]) * len(samples[-1]) > _MOST_ENTRIES:
+            raise ValueError(
+                f"a {len(samples[0])} × {len(samples[-1])} matrix is beyond the limit of {_MOST_ENTRIES:,} entries. "
+                "The measures never store one, and the methods that solve with one take rank=."
+            )
         return _gram_matrix(self._checked(samples, names[0]), samples)
 
     def fit(self, x: Data) -> Self:
@@ -234,9 +241,11 @@ def fit_kernel(kernel: Kernel, sample: Sample, count: Array | None = None) -> Ke
     return cast_floats(kernel.fit(sample.for_user()), sample.dtype)
 
 
-@jax.custom_jvp
-def _evaluate(kernel: Kernel, a: Array, b: Array) -> Array:
+def _value(kernel: Kernel, a: Array, b: Array) -> Array:
     return jnp.asarray(kernel.evaluate(a, b), a.dtype)
+
+
+_evaluate = jax.custom_jvp(_value)
 
 
 @_evaluate.defjvp
@@ -244,7 +253,7 @@ def _evaluate_jvp(primals: tuple[Kernel, Array, Array], tangents: tuple[Kernel, 
     """Differentiates a rounding error away from equal rows, where a norm in a user's kernel would give NaN."""
     kernel, a, b = primals
     nudge = jax.lax.stop_gradient(jnp.where(jnp.all(a == b), epsilon_of(b) * jnp.abs(b) + 1e-15, 0))
-    return _evaluate(*primals), jax.jvp(_evaluate.fun, (kernel, a, b + nudge), tangents)[1]
+    return _evaluate(*primals), jax.jvp(_value, (kernel, a, b + nudge), tangents)[1]
 
 
 def describe(value: Any) -> str:

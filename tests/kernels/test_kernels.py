@@ -147,6 +147,7 @@ def test_any_optax_step_leaves_a_kernel_valid():
         (lambda: k.Gaussian("mean"), "'median' or 'per_column'"),
         (lambda: k.Gaussian([1, 2])(np.ones((4, 3))), "length 2.*3 columns"),
         (lambda: k.Gaussian().evaluate(0.0, 1.0), "no bandwidth yet"),
+        (lambda: k.Linear()(np.arange(10**5)), "beyond the limit"),
         (lambda: k.Distance(2.5), r"\(0, 2\]"),
         (lambda: k.Matern(nu=0), "positive"),
         (lambda: -1 * k.Linear(), "positive"),
