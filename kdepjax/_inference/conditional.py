@@ -32,7 +32,7 @@ _UNWEIGHTED, _ODD, _EVEN = 0.8, 0.15, 0.05  # the shares of the level for each k
 class ConditionalResult(TestResult):
     """A `TestResult` with `explained_x` and `explained_y`: the share of each side's variance that z explains.
 
-    They are leave-one-out R² of the columns' scores, averaged over columns. Near 1, little is left to test, and what
+    They are cross-validated R² of the columns' scores, averaged over columns. Near 1, little is left to test, and what
     is left may be the regression's own error.
     """
 

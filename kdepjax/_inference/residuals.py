@@ -7,6 +7,7 @@ mean only the product of the two regressions' errors, which is small if either i
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -63,27 +64,25 @@ class Conditioner(NamedTuple):
     def residuals(self, targets: Array, importance: Array) -> Residuals:
         """Regresses `targets`, (n, k), in three rounds: on smooth features, on steps too, and on the fit itself too."""
         totals, plain = jnp.sum((targets - targets.mean(axis=0)) ** 2, axis=0), targets[:, 0]
-        targets, cell_leverage = self.cells.remove(targets), self.cells.leverage()
+        targets, cell_leverage = self.cells.remove(targets.T).T, self.cells.leverage()
         n_free, leading = positive_or_one(jnp.sum(1 - cell_leverage)), targets[:, 0]
         ridge = self.ridge.tuned(targets, importance, n_free, 4)
-        fitted, leverage = ridge.fit(targets)
-        # Judged here by leaving one out, since the later rounds choose features from the targets.
-        left_out = (leading - fitted[:, 0]) / jnp.maximum(1 - leverage - cell_leverage, 0.1)
-        explained = jnp.clip(1 - safe_divide(jnp.sum(left_out**2), totals[0]), 0, 1) * (totals[0] > 0).astype(
-            plain.dtype
-        )
+        fitted, _, used = ridge.fit(targets)
+        # By generalised cross-validation, and here, since the later rounds choose features from the targets.
+        unexplained = jnp.sum((leading - fitted[:, 0]) ** 2) * (len(targets) / jnp.maximum(n_free - used, 1)) ** 2
+        explained = jnp.where(totals[0] > 0, jnp.clip(1 - safe_divide(unexplained, totals[0]), 0, 1), 0)
 
         steps, _ = self.sorted.best_steps(leading - fitted[:, 0])
         jumps = jnp.vstack([steps.astype(targets.dtype), self.sorted.tree(leading, _TREE_DEPTH)])
         ridge = ridge.extended(*_stacked([(jumps, [1] * len(jumps))], self.cells)).tuned(targets, importance, n_free, 3)
 
         # Whatever follows one index of z, such as a variance or a threshold, is a curve in the fitted value.
-        fitted, first_leverage = ridge.fit(targets)
+        fitted, first_leverage, _ = ridge.fit(targets)
         index = standardised(smooth_score(plain - leading + fitted[:, 0])[:, None]).T
         step, _ = SortedColumns.of(index).best_steps(leading - fitted[:, 0])
         curves = [_curves(index, _BANDS[:2], line=False), (step.astype(targets.dtype), [1])]
         ridge = ridge.extended(*_stacked(curves, self.cells)).tuned(targets, importance, n_free, 3)
-        fitted, leverage = ridge.fit(targets, _BOLDNESS)
+        fitted, leverage, _ = ridge.fit(targets, _BOLDNESS)
 
         values = targets - fitted
         return Residuals(values, jnp.minimum(cell_leverage + jnp.maximum(leverage, first_leverage), 1), explained)
@@ -91,23 +90,29 @@ class Conditioner(NamedTuple):
 
 def _curves(scores: Array, bands: tuple[int, ...], line: bool = True) -> _Groups:
     """For each column a line and bands of cosines, all 0 if it is constant."""
-    angles = (jnp.clip(scores, -4, 4) + 4)[:, None] * (math.pi / 8)
-    frequencies = np.arange(0 if line else 1, sum(bands) + 1, dtype=scores.dtype)[:, None]
-    curves = jnp.where(frequencies == 0, scores[:, None], jnp.cos(frequencies * angles))
-    curves = jnp.where(jnp.any(scores != 0, axis=1)[:, None, None], curves, 0)
+    first = jnp.cos((jnp.clip(scores, -4, 4) + 4) * (math.pi / 8))
+
+    def chebyshev(last_two: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
+        before, current = last_two
+        return (current, 2 * first * current - before), current  # far cheaper than a cosine each
+
+    cosines = jax.lax.scan(chebyshev, (jnp.ones_like(first), first), length=sum(bands))[1]
+    curves = jnp.concatenate([scores[None], cosines]) if line else cosines
+    curves = jnp.where(jnp.any(scores != 0, axis=1)[:, None, None], curves.swapaxes(0, 1), 0)
     return curves.reshape(-1, scores.shape[1]), [*[1] * line, *bands] * len(scores)
 
 
 def _joint_features(scores: Array, key: Array) -> list[_Groups]:
     """Nyström features of Gaussian kernels on all of z. More rows resolve more, so they get more landmarks."""
     n = scores.shape[1]
-    landmarks = some_rows(key, n, min(n, int(np.clip(2 * math.sqrt(n), 16, 96))))
+    landmarks = some_rows(key, n, int(np.clip(n / 50, np.clip(2 * math.sqrt(n), 16, 44), 96)))
     squared = Tile(landmarks).squared_distances(scores.T) / positive_or_one(jnp.mean(scores**2) * len(scores))
     groups = []
     for bandwidth in _JOINT_BANDWIDTHS:
         gram = jnp.exp(-squared / (2 * bandwidth**2))
         factor = jnp.linalg.cholesky(gram[:, landmarks] + 1e-3 * jnp.eye(len(landmarks), dtype=gram.dtype))
-        groups.append((solve_triangular(factor, gram - gram[:, :1], lower=True), [len(landmarks)]))
+        whitener = solve_triangular(factor, jnp.eye(len(factor), dtype=gram.dtype), lower=True)
+        groups.append((einsum("ab,bn->an", whitener, gram - gram[:, :1]), [len(landmarks)]))
     return groups
 
 
@@ -132,8 +137,8 @@ def _cell_index(z: Sample, in_order: SortedColumns) -> Array:
 
 def _stacked(groups: list[_Groups], cells: Cells) -> tuple[Array, np.ndarray]:
     sizes = [size for _, some in groups for size in some]
-    features = jnp.vstack([features for features, _ in groups]).T
+    features = jnp.vstack([features for features, _ in groups])
     left = cells.remove(features)
     # What the cells explain entirely leaves rounding noise, which must not be fitted.
-    left = jnp.where(jnp.sum(left**2, axis=0) < 1e-9 * jnp.sum(features**2, axis=0), 0, left)
+    left = jnp.where(jnp.sum(left**2 - 1e-9 * features**2, axis=1, keepdims=True) < 0, 0, left)
     return left, np.repeat(np.arange(len(sizes)), sizes)

@@ -22,7 +22,7 @@ class Cells(NamedTuple):
         empty = jnp.zeros((1 + len(columns), len(cell)), columns.dtype)
 
         def add_slope(term: Array, directions: Array) -> Array:
-            left = cls(cell, directions).remove(columns[term - 1][:, None])[:, 0]
+            left = cls(cell, directions).remove(columns[term - 1][None])[0]
             norms = _cell_sums(left**2, cell)
             n_terms = 1 + jnp.sum(_cell_sums(directions.T**2, cell), axis=1)
             fits = (norms > 1e-4 * sizes) & (sizes > _ROWS_PER_TERM * n_terms - 0.5) & (sizes < len(cell))
@@ -34,15 +34,15 @@ class Cells(NamedTuple):
         return jnp.sum(self.directions**2, axis=0)
 
     def remove(self, values: Array) -> Array:
-        """The residuals of `values`, (n, k)."""
+        """The residuals of `values`, (k, n)."""
 
         def project(values: Array, direction: Array) -> tuple[Array, None]:
             return values - direction[:, None] * _cell_sums(direction[:, None] * values, self.cell), None
 
         return jax.lax.cond(
             jnp.all(self.cell == self.cell[0]),
-            lambda: values - values.mean(axis=0),
-            lambda: jax.lax.scan(project, values, self.directions)[0],
+            lambda: values - values.mean(axis=1, keepdims=True),
+            lambda: jax.lax.scan(project, values.T, self.directions)[0].T,
         )
 
 

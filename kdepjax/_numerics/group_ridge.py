@@ -14,33 +14,39 @@ _LEAST_NOISE = 1e-4  # of a target's variance
 _LARGEST_SIGNAL = 2e4  # over the noise, per feature: keeps the factorisation sound in float32
 
 
+class Fit(NamedTuple):
+    values: Array  # (n, k)
+    leverage: Array  # (n,)
+    degrees_of_freedom: Array  # the leverages' sum, at no cost per row
+
+
 class GroupRidge(NamedTuple):
     """A regression by its sums of products. After those, tuning costs nothing per row."""
 
-    features: Array  # (n, p)
+    features: Array  # (p, n)
     products: Array  # (p, p)
     groups: np.ndarray  # (p,)
     variances: Array  # each feature's prior variance, over the noise's
 
     @classmethod
     def of(cls, features: Array, groups: np.ndarray) -> "GroupRidge":
-        empty = cls(features[:, :0], jnp.zeros((0, 0), features.dtype), groups[:0], jnp.zeros(0, features.dtype))
+        empty = cls(features[:0], jnp.zeros((0, 0), features.dtype), groups[:0], jnp.zeros(0, features.dtype))
         return empty.extended(features, groups)
 
     def extended(self, features: Array, groups: np.ndarray) -> "GroupRidge":
         """With more groups, each of which starts out explaining a third of the noise's variance."""
-        cross, own = einsum("np,nq->pq", self.features, features), einsum("np,nq->pq", features, features)
+        cross, own = einsum("pn,qn->pq", self.features, features), einsum("pn,qn->pq", features, features)
         group_norms = einsum("pq,q->p", _same_group(groups, features), jnp.diag(own))
         return GroupRidge(
-            jnp.hstack([self.features, features]),
+            jnp.vstack([self.features, features]),
             jnp.block([[self.products, cross], [cross.T, own]]),
             np.append(self.groups, groups + self.groups.max(initial=-1) + 1),
-            jnp.append(self.variances, len(features) / 3 / positive_or_one(group_norms)),
+            jnp.append(self.variances, features.shape[1] / 3 / positive_or_one(group_norms)),
         )
 
     def tuned(self, targets: Array, importance: Array, n_free: Array, steps: int) -> "GroupRidge":
         """After some of MacKay's fixed-point steps. The targets, (n, k), share the penalties by their `importance`."""
-        projections, totals = einsum("np,nk->pk", self.features, targets), jnp.sum(targets**2, axis=0)
+        projections, totals = einsum("pn,nk->pk", self.features, targets), jnp.sum(targets**2, axis=0)
         same_group = _same_group(self.groups, targets)
         largest = _LARGEST_SIGNAL / positive_or_one(jnp.max(same_group * jnp.diag(self.products), axis=1))
         importance = safe_divide(importance * (totals > 0), jnp.sum(importance * (totals > 0)))
@@ -58,11 +64,15 @@ class GroupRidge(NamedTuple):
 
         return self._replace(variances=jax.lax.fori_loop(0, steps, step, self.variances))
 
-    def fit(self, targets: Array, boldness: float = 1.0) -> tuple[Array, Array]:
-        """The fitted values and the leverages, with the penalties divided by `boldness`."""
+    def fit(self, targets: Array, boldness: float = 1.0) -> Fit:
+        """With the penalties divided by `boldness`. What a caller does not use, XLA does not compute."""
         variances = boldness * self.variances
-        whitened = einsum("np,qp->nq", self.features, self._whitener(variances) * jnp.sqrt(variances))
-        return einsum("nq,qk->nk", whitened, einsum("nq,nk->qk", whitened, targets)), jnp.sum(whitened**2, axis=1)
+        whitener = self._whitener(variances)
+        scaled = whitener * jnp.sqrt(variances)
+        whitened = einsum("qp,pk->qk", scaled, einsum("pn,nk->pk", self.features, targets))
+        values = einsum("kp,pn->nk", einsum("qk,qp->kp", whitened, scaled), self.features)
+        leverage = jnp.sum(einsum("qp,pn->qn", scaled, self.features) ** 2, axis=0)
+        return Fit(values, leverage, len(variances) - jnp.sum(whitener**2))
 
     def _whitener(self, variances: Array) -> Array:
         """L⁻¹, for LLᵀ = I + SΦᵀΦS with S the prior deviations."""
