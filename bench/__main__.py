@@ -3,11 +3,12 @@
 import argparse
 import platform
 import re
+import warnings
 from importlib.metadata import version
 from os import cpu_count
 from pathlib import Path
 
-from bench import conditional, core, front_doors, selection
+from bench import conditional, core, front_doors, methods, selection
 
 TABLES = {
     "speed": core.speed,
@@ -21,6 +22,9 @@ TABLES = {
     "conditional-speed": conditional.speed,
     "learned": selection.learned,
     "linear": selection.linear_time,
+    "series": methods.series,
+    "classifier": methods.classifier,
+    "methods-speed": methods.speed,
 }
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 
@@ -39,6 +43,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.tables) - set(TABLES):
         parser.error(f"no such table: {', '.join(unknown)}")
+    warnings.filterwarnings("ignore", "The number of replications is low")  # hyppo is timed on a few
     for name in arguments.tables or TABLES:
         lines = []
         for cells in TABLES[name]():

@@ -21,6 +21,7 @@ from bench.measure import (
     in_fresh_process,
     memory,
     normal_pair,
+    once,
     scaled,
     side_by_side,
     speedup,
@@ -37,15 +38,15 @@ def speed() -> Table:
     yield from _gradients()
 
 
-def dcor_test(x: np.ndarray, y: np.ndarray, timed: int = 100) -> Clock:
-    return scaled(lambda count: dcor.independence.distance_covariance_test(x, y, num_resamples=count), timed)
+def dcor_test(x: np.ndarray, y: np.ndarray) -> Clock:
+    return partial(once, lambda: dcor.independence.distance_covariance_test(x, y, num_resamples=999))
 
 
 def _independence() -> Table:
     x, y = normal_pair(2000)
     ours = [warm(partial(test, x, y, key=0)) for test in (kd.hsic_test, kd.dcov_test)]
     cold = partial(in_fresh_process, "once(lambda: kd.hsic_test(x, y, key=0))", "x, y = normal_pair(2000)")
-    hsic, dcov, first, peer = side_by_side(*ours, cold, dcor_test(x, y), rounds=5)
+    hsic, dcov, first, peer = side_by_side(*ours, cold, dcor_test(x, y))
     yield speedup("`hsic_test`, n = 2,000", hsic, "dcor", peer, 1000)
     yield speedup("`dcov_test`, n = 2,000", dcov, "dcor", peer, 1000)
     yield speedup("`hsic_test`, first call, with compilation", first, "dcor", peer, 15)

@@ -1,20 +1,25 @@
 """Kernel measures and tests of dependence, on JAX."""
 
 from kdepjax import datasets, kernels, operators, selection
+from kdepjax._inference.classifier import classifier_test
 from kdepjax._inference.conditional import conditional_independence_test
+from kdepjax._inference.dhsic import dhsic_test
 from kdepjax._inference.fisher_z import fisher_z_test
 from kdepjax._inference.general import bootstrap, permutation_test
 from kdepjax._inference.hsconic import hsconic_test
 from kdepjax._inference.independence import dcov_test, hsic_test
 from kdepjax._inference.kci import kci_test
 from kdepjax._inference.multiscale import independence_test, two_sample_test
+from kdepjax._inference.power_divergence import power_divergence_test
 from kdepjax._inference.two_sample import energy_test, mmd_test
 from kdepjax._inputs.labels import labels
 from kdepjax._measures.distance import dcor2, dcov2, energy_distance, partial_dcor
 from kdepjax._measures.embeddings import hsic_witness, mean_embedding, mmd_witness
 from kdepjax._measures.hsconic import hsconic
 from kdepjax._measures.hsic import cka, hsic
+from kdepjax._measures.information import entropy, kl_divergence, mutual_information
 from kdepjax._measures.intervals import Interval, hsic_interval, mmd2_interval
+from kdepjax._measures.joint import dhsic, joint_mmd2
 from kdepjax._measures.mmd import mmd2
 from kdepjax._nulls.result import TestResult
 from kdepjax._workflows.simulation import Study, simulate
@@ -29,13 +34,17 @@ __all__ = [
     "TestResult",
     "bootstrap",
     "cka",
+    "classifier_test",
     "conditional_independence_test",
     "datasets",
     "dcor2",
     "dcov2",
     "dcov_test",
+    "dhsic",
+    "dhsic_test",
     "energy_distance",
     "energy_test",
+    "entropy",
     "fisher_z_test",
     "hsconic",
     "hsconic_test",
@@ -44,17 +53,21 @@ __all__ = [
     "hsic_test",
     "hsic_witness",
     "independence_test",
+    "joint_mmd2",
     "kci_test",
     "kernels",
+    "kl_divergence",
     "labels",
     "mean_embedding",
     "mmd2",
     "mmd2_interval",
     "mmd_test",
     "mmd_witness",
+    "mutual_information",
     "operators",
     "partial_dcor",
     "permutation_test",
+    "power_divergence_test",
     "selection",
     "simulate",
     "two_sample_test",

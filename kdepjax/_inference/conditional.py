@@ -2,7 +2,9 @@
 
 import itertools
 import math
-from typing import Any
+from collections.abc import Iterator
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +13,15 @@ from jax import Array
 from jax.scipy.special import ndtr
 
 from kdepjax._inference.residuals import Conditioner, Residuals
-from kdepjax._inputs.options import Key, as_key
+from kdepjax._inputs.options import Key, as_key, is_concrete
 from kdepjax._inputs.reading import NanPolicy, read_conditional
-from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.sample import Sample, all_finite
 from kdepjax._inputs.scores import orthonormal, standardised
 from kdepjax._inputs.smooth_scores import classes, smooth_scores
 from kdepjax._inputs.variable import Data
 from kdepjax._nulls.laws import Cauchy, Verdict
 from kdepjax._nulls.result import CONDITIONALLY_INDEPENDENT, TestResult
 from kdepjax._numerics.arithmetic import einsum, nan_unless, safe_divide, safe_sqrt
-from kdepjax._numerics.orders import nth_key
 
 FEWEST_ROWS = 10
 _ORDERS = np.array([1.0, 0.6, 0.06, 0.04])  # the prior weights of a column's level, spread, skew and tails
@@ -70,28 +71,53 @@ def conditional_independence_test(
         False True
         True False
     """
-    samples = read_conditional(x, y, z, minimum=FEWEST_ROWS, nan_policy=nan_policy).samples
-    return _compiled_test(*samples, as_key(key, "conditional_independence_test"))
+    x, y, z = read_conditional(x, y, z, minimum=FEWEST_ROWS, nan_policy=nan_policy).samples
+    # In stages: each compiles once for many shapes of the others, and compiling all at once takes twice the memory.
+    conditioner = Conditioner.of(z, as_key(key, "conditional_independence_test"))
+    sides = residual_sides(conditioner, [features_of(x), features_of(y)])
+    return _result(sides, conditioner.scores, [x, y, z])
+
+
+class Side(NamedTuple):
+    """The residuals of a variable's features, and the features' prior weights, in blocks."""
+
+    residuals: list[Residuals]
+    priors: list[Array]
+
+
+def residual_sides(conditioner: Conditioner, variables: list[tuple[list[Array], list[Array]]]) -> list[Side]:
+    """For each of the variables, as `features_of` gives them."""
+    features, priors = ([block for variable in variables for block in variable[part]] for part in (0, 1))
+    if all(map(is_concrete, [conditioner.ridge.products, *features])):
+        residuals: Iterator[Residuals] = map(conditioner.residuals, features, priors)
+    else:  # a trace would hold a copy of the regression for each block
+        stacked = jax.lax.map(lambda block: conditioner.residuals(*block), (jnp.stack(features), jnp.stack(priors)))
+        residuals = map(Residuals, *stacked)
+    return [Side([next(residuals) for _ in own], own) for _, own in variables]
 
 
 @jax.jit
-def _compiled_test(x: Sample, y: Sample, z: Sample, key: Array) -> ConditionalResult:
-    conditioner = Conditioner.of(z, nth_key(key, 0))
-    (features_x, priors_x), (features_y, priors_y) = _features(x), _features(y)
-    blocks = jnp.concatenate([features_x, features_y]), jnp.asarray(np.vstack([priors_x, priors_y]), x.dtype)
-    both = jax.lax.map(lambda block: conditioner.residuals(*block), blocks)
-    of_x, of_y = (Residuals(*(a[part] for a in both)) for part in np.s_[: len(features_x), len(features_x) :])
-
-    weightings, shares = _weightings(conditioner.scores)
-    scores, tested = jax.lax.map(lambda weighting: _covariance_scores(of_x, of_y, weighting), weightings)
-    priors = einsum("w,a,b->wab", shares, *(jnp.asarray(p.ravel(), x.dtype) for p in (priors_x, priors_y)))
-    verdict = _cauchy_combination(scores, jnp.where(tested, priors, 0), x.is_finite() & y.is_finite() & z.is_finite())
-    explained = (side.explained[: sample.width].mean() for side, sample in ((of_x, x), (of_y, y)))
-    return ConditionalResult(verdict, len(x), *(nan_unless(~jnp.isnan(verdict.pvalue), share) for share in explained))
+def verdict_on(x: Side, y: Side, z_scores: Array) -> Verdict:
+    weightings, shares = _weightings(z_scores)
+    scores, tested = jax.lax.map(lambda weighting: _covariance_scores(x.residuals, y.residuals, weighting), weightings)
+    priors = einsum("w,a,b->wab", shares, jnp.concatenate(x.priors), jnp.concatenate(y.priors))
+    return _cauchy_combination(scores, jnp.where(tested, priors, 0))
 
 
-def _features(sample: Sample) -> tuple[Array, np.ndarray]:
-    """Blocks of four features, of shape (blocks, n, 4), and their prior weights. The first blocks are the columns."""
+@jax.jit
+def _result(sides: list[Side], z_scores: Array, samples: list[Sample]) -> ConditionalResult:
+    mark, verdict = partial(nan_unless, all_finite(samples)), verdict_on(*sides, z_scores)
+    explained = (
+        mark(jnp.stack([block.explained for block in side.residuals[: sample.width]]).mean())
+        for side, sample in zip(sides, samples[:2], strict=True)
+    )
+    verdict = verdict._replace(statistic=mark(verdict.statistic), pvalue=mark(verdict.pvalue))
+    return ConditionalResult(verdict, len(samples[0]), *explained)
+
+
+@jax.jit
+def features_of(sample: Sample) -> tuple[list[Array], list[Array]]:
+    """Blocks of four features, each of shape (n, 4), and their prior weights. The first blocks are the columns."""
     scores, blocks, later = smooth_scores(sample), [], []
     for column, score in enumerate(scores):
         if column not in sample.label_columns:
@@ -104,8 +130,8 @@ def _features(sample: Sample) -> tuple[Array, np.ndarray]:
     if sample.width <= _MOST_PAIRED_COLUMNS:
         for a, b in itertools.combinations(jnp.tanh(scores), 2):
             later.append(([a * b, a * b**2, a**2 * b, (a * b) ** 2], _ORDERS / 4))
-    features = jnp.stack([jnp.stack(block, axis=1) for block, _ in blocks + later])
-    return jax.vmap(orthonormal)(features), np.stack([priors for _, priors in blocks + later])
+    features = jax.vmap(orthonormal)(jnp.stack([jnp.stack(block, axis=1) for block, _ in blocks + later]))
+    return list(features), [jnp.asarray(priors, sample.dtype) for _, priors in blocks + later]
 
 
 def _weightings(scores: Array) -> tuple[Array, Array]:
@@ -116,11 +142,12 @@ def _weightings(scores: Array) -> tuple[Array, Array]:
     return jnp.vstack([jnp.ones_like(scores[:1]), odd, even]), shares
 
 
-def _covariance_scores(x: Residuals, y: Residuals, weighting: Array) -> tuple[Array, Array]:
+def _covariance_scores(x: list[Residuals], y: list[Residuals], weighting: Array) -> tuple[Array, Array]:
     """Σ weighting · r_x · r_y over its standard error, for each pair of features, and whether it can be tested."""
-    r_x, r_y = (jnp.moveaxis(side.values, 1, 0).reshape(len(weighting), -1) for side in (x, y))
+    r_x, r_y = (jnp.hstack([block.values for block in side]) for side in (x, y))
+    leverages = (reduce(jnp.maximum, [block.leverage for block in side]) for side in (x, y))
     # Directions that both regressions fitted make the residuals look less variable than their sum is.
-    inflation = weighting**2 / jnp.maximum(1 - jnp.minimum(x.leverage.max(axis=0), y.leverage.max(axis=0)), 0.1)
+    inflation = weighting**2 / jnp.maximum(1 - jnp.minimum(*leverages), 0.1)
     observed = einsum("na,nb->ab", inflation[:, None] * r_x**2, r_y**2)
     # Two rare events may never coincide in the sample, and the observed variance then misses most of the true one.
     if_independent = jnp.outer(einsum("n,na->a", inflation, r_x**2), einsum("n,nb->b", inflation, r_y**2))
@@ -129,14 +156,13 @@ def _covariance_scores(x: Residuals, y: Residuals, weighting: Array) -> tuple[Ar
     left_x, left_y = jnp.mean(r_x**2, axis=0)[:, None], jnp.mean(r_y**2, axis=0)
     only_error = (jnp.minimum(left_x, left_y) < 1e-3) & (jnp.maximum(left_x, left_y) < 0.1)
     only_error |= jnp.minimum(left_x, left_y) < 1e-8
-    return safe_divide(einsum("na,nb->ab", weighting[:, None] * r_x, r_y), safe_sqrt(variance)), (
-        variance > 0
-    ) & ~only_error
+    covariances = einsum("na,nb->ab", weighting[:, None] * r_x, r_y)
+    return safe_divide(covariances, safe_sqrt(variance)), (variance > 0) & ~only_error
 
 
-def _cauchy_combination(scores: Array, priors: Array, is_valid: Array) -> Verdict:
+def _cauchy_combination(scores: Array, priors: Array) -> Verdict:
     """A weighted mean of Cauchy variables has Cauchy's tail, however they depend on each other (Liu and Xie 2020)."""
     # Capped, since one p-value of 1 would outweigh all others.
     pvalues = jnp.clip(2 * ndtr(-jnp.abs(scores)), jnp.finfo(scores.dtype).tiny, 0.99)
-    statistic = nan_unless(is_valid, jnp.sum(safe_divide(priors, priors.sum()) / jnp.tan(math.pi * pvalues)))
+    statistic = jnp.sum(safe_divide(priors, priors.sum()) / jnp.tan(math.pi * pvalues))
     return Cauchy(jnp.zeros_like(statistic), jnp.sign(priors.sum())).verdict(statistic, statistic)

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from kdepjax._inputs.matching import comparable
 from kdepjax._inputs.options import Key, as_count, as_key, as_probability, check_choice
 from kdepjax._inputs.reading import NanPolicy, read_paired, read_samples_in_groups, read_unpaired
-from kdepjax._inputs.sample import Sample, stack_samples
+from kdepjax._inputs.sample import Sample, all_finite, stack_samples
 from kdepjax._inputs.user_function import UserFunction
 from kdepjax._inputs.variable import Data, read_variable
 from kdepjax._measures.intervals import Interval
@@ -160,4 +160,4 @@ def _resample(statistic: Callable[[Array], Array], n_resamples: int, samples: li
     """The statistic of the data and then of each resample, by one compiled function so that ties round alike."""
     # Batches are sized for a statistic that compares all pairs of rows.
     values = batched_map(statistic, jnp.arange(n_resamples + 1), item_size=n * (n + max(s.width for s in samples)))
-    return nan_unless(jnp.all(jnp.stack([sample.is_finite() for sample in samples])), values)
+    return nan_unless(all_finite(samples), values)

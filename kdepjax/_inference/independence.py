@@ -15,7 +15,7 @@ from kdepjax._inputs.variable import Data
 from kdepjax._measures.distance import DCOV_PER_HSIC, distance_kernels
 from kdepjax._nulls.problem import Problem
 from kdepjax._nulls.result import INDEPENDENT, TestResult
-from kdepjax._nulls.table import Calibration, NullName
+from kdepjax._nulls.table import Calibration, NullName, SeriesNullName
 from kdepjax.kernels import Kernel
 from kdepjax.kernels._defaults import fit_kernels, is_list, resolve_kernels
 from kdepjax.kernels._distance import Metric
@@ -29,7 +29,7 @@ def hsic_test(
     kernel_x: Kernel | Sequence[Kernel] | None = None,
     kernel_y: Kernel | Sequence[Kernel] | None = None,
     estimator: Estimator = "biased",
-    null: NullName = "permutation",
+    null: NullName | SeriesNullName = "permutation",
     n_resamples: int = 999,
     groups: Data = None,
     aggregate: Literal["min_p", "max"] = "min_p",
@@ -37,14 +37,15 @@ def hsic_test(
 ) -> TestResult:
     """Tests whether x and y are independent, by HSIC = tr(HKH · HLH)/n².
 
-    The rows must be independent of each other: on autocorrelated series, true nulls are rejected far too often.
+    On autocorrelated rows, true nulls are rejected far too often unless `null` is "shift" or "wild".
 
     Args:
         x, y: paired observations, of shape (n,) or (n, ...).
-        key: a JAX key or a seed. The "gamma" and "saddlepoint" nulls need none.
+        key: a JAX key or a seed. The "gamma", "saddlepoint" and "shift" nulls need none.
         kernel_x, kernel_y: as in `hsic`, or lists, of which every pair is tried under the same permutations.
         estimator, nan_policy: as in `hsic`.
         null: "permutation" is exact. "bootstrap", "gamma", "spectral" and "saddlepoint" are approximate.
+            For stationary time series, "shift" rotates y against x, and "wild" reweights the rows.
         n_resamples: the fewest resamples to draw. Permutations come n at a time.
         groups: labels of shape (n,). Rows are permuted only within a group, which tests independence given the group.
         aggregate: joins lists by the smallest p-value, with −log of it as the statistic, or by the largest HSIC.
@@ -58,7 +59,7 @@ def hsic_test(
           statistic:       0.03164
           pvalue:          0.001
     """
-    calibration = Calibration.checked(null, estimator, n_resamples, groups is not None)
+    calibration = Calibration.checked(null, estimator, n_resamples, groups is not None, paired=True)
     calibration = calibration.joining(aggregate, is_list(kernel_x) or is_list(kernel_y))
     return _test(x, y, (kernel_x, kernel_y), groups, key, nan_policy, calibration, "HSIC", 1.0)
 
@@ -72,7 +73,7 @@ def dcov_test(
     metric_x: Metric | None = None,
     metric_y: Metric | None = None,
     estimator: Estimator = "biased",
-    null: NullName = "permutation",
+    null: NullName | SeriesNullName = "permutation",
     n_resamples: int = 999,
     groups: Data = None,
     aggregate: Literal["min_p", "max"] = "min_p",
@@ -80,9 +81,9 @@ def dcov_test(
 ) -> TestResult:
     """Tests whether x and y are independent, by the squared distance covariance Σ (HAH ∘ HBH)/n².
 
-    x and y have shape (n,) or (n, ...), and their rows must be independent of each other, as those of a time series
-    are not. `exponent` and the metrics are as in `dcov2`; a list of exponents is joined as lists of kernels are,
-    with the same exponent on both sides. The other arguments are as in `hsic_test`.
+    x and y have shape (n,) or (n, ...); time series need null="shift". `exponent` and the metrics are as in `dcov2`; a
+    list of exponents is joined as lists of kernels are, with the same exponent on both sides. The other arguments are
+    as in `hsic_test`.
 
     Example:
         >>> import numpy as np, kdepjax as kd
@@ -90,7 +91,7 @@ def dcov_test(
         >>> print(f"{kd.dcov_test(x, x**2, key=0).pvalue:.3f}")
         0.001
     """
-    calibration = Calibration.checked(null, estimator, n_resamples, groups is not None)
+    calibration = Calibration.checked(null, estimator, n_resamples, groups is not None, paired=True)
     calibration = calibration.joining(aggregate, is_list(exponent))
     kernels = [distance_kernels(exponent, metric) for metric in (metric_x, metric_y)]
     return _test(x, y, kernels, groups, key, nan_policy, calibration, "Distance covariance", DCOV_PER_HSIC, zipped=True)

@@ -58,6 +58,7 @@ def independence_test(
     saw the strongest effect, with bandwidths in standard deviations of the scores.
 
     The rows must be independent of each other: on autocorrelated series, true nulls are rejected far too often.
+    For those, use `hsic_test(null="shift")`.
 
     Args:
         x, y: paired observations of numbers, labels or both, of shape (n,) or (n, ...).

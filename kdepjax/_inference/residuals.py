@@ -5,6 +5,7 @@ mean only the product of the two regressions' errors, which is small if either i
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -17,9 +18,10 @@ from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.scores import orthonormal, standardised
 from kdepjax._inputs.smooth_scores import classes, smooth_score, smooth_scores
 from kdepjax._numerics.arithmetic import einsum, positive_or_one, safe_divide
+from kdepjax._numerics.batching import map_axis
 from kdepjax._numerics.cells import Cells
 from kdepjax._numerics.group_ridge import GroupRidge
-from kdepjax._numerics.orders import some_rows
+from kdepjax._numerics.orders import nth_key, some_rows
 from kdepjax._numerics.pairs import Tile
 from kdepjax._numerics.steps import SortedColumns
 
@@ -47,20 +49,18 @@ class Conditioner(NamedTuple):
     cells: Cells
     ridge: GroupRidge
 
-    @classmethod
-    def of(cls, z: Sample, key: Array) -> "Conditioner":
+    @staticmethod
+    @jax.jit
+    def of(z: Sample, key: Array) -> "Conditioner":
         scores = _without_rescaled_repeats(smooth_scores(z))
         in_order = SortedColumns.of(scores)
         cells = Cells.of(_cell_index(z, in_order), scores)
-        groups = [_curves(scores, _BANDS if len(scores) <= _MOST_COLUMNS else _BANDS[:1])]
-        if 1 < len(scores) <= _MOST_COLUMNS:
-            first, second = np.triu_indices(len(scores), 1)
-            groups.append((scores[first] * scores[second], [len(first)]))
-        if len(z.number_columns) > 1:  # a duration hides in the last digits of a start and an end time
-            groups.append((orthonormal(z.centred_numbers(), least=1e-10).T, [len(z.number_columns)]))
-        groups += _joint_features(scores, key)
-        return cls(scores, in_order, cells, GroupRidge.of(*_stacked(groups, cells)))
+        # A duration hides in the last digits of a start and an end time.
+        linear = orthonormal(z.centred_numbers(), least=1e-10).T if len(z.number_columns) > 1 else scores[:0]
+        ridge = GroupRidge.of(*_stacked([_smooth_features(scores, linear, nth_key(key, 0))], cells))
+        return Conditioner(scores, in_order, cells, ridge)
 
+    @jax.jit
     def residuals(self, targets: Array, importance: Array) -> Residuals:
         """Regresses `targets`, (n, k), in three rounds: on smooth features, on steps too, and on the fit itself too."""
         totals, plain = jnp.sum((targets - targets.mean(axis=0)) ** 2, axis=0), targets[:, 0]
@@ -78,9 +78,13 @@ class Conditioner(NamedTuple):
 
         # Whatever follows one index of z, such as a variance or a threshold, is a curve in the fitted value.
         fitted, first_leverage, _ = ridge.fit(targets)
-        index = standardised(smooth_score(plain - leading + fitted[:, 0])[:, None]).T
+        on_grid = jnp.round((plain - leading + fitted[:, 0]) * 2**14)  # or scores would magnify rounding within a cell
+        index = standardised(smooth_score(on_grid)[:, None]).T
         step, _ = SortedColumns.of(index).best_steps(leading - fitted[:, 0])
-        curves = [_curves(index, _BANDS[:2], line=False), (step.astype(targets.dtype), [1])]
+        curves = [
+            (_curves(index, jnp.any(index != 0, axis=1), sum(_BANDS[:2]))[1:], list(_BANDS[:2])),
+            (step.astype(targets.dtype), [1]),
+        ]
         ridge = ridge.extended(*_stacked(curves, self.cells)).tuned(targets, importance, n_free, 3)
         fitted, leverage, _ = ridge.fit(targets, _BOLDNESS)
 
@@ -88,32 +92,48 @@ class Conditioner(NamedTuple):
         return Residuals(values, jnp.minimum(cell_leverage + jnp.maximum(leverage, first_leverage), 1), explained)
 
 
-def _curves(scores: Array, bands: tuple[int, ...], line: bool = True) -> _Groups:
-    """For each column a line and bands of cosines, all 0 if it is constant."""
+def _smooth_features(scores: Array, linear: Array, key: Array) -> _Groups:
+    """Curves in each column of z, products of columns, `linear`, and kernel features; built a few rows at a time."""
+    is_narrow = len(scores) <= _MOST_COLUMNS
+    bands, (first, second) = _BANDS if is_narrow else _BANDS[:1], np.triu_indices(len(scores) * is_narrow, 1)
+    varies, (joint, n_landmarks) = jnp.any(scores != 0, axis=1), _joint_features(scores, key)
+    sizes = [1, *bands] * len(scores) + [len(first), len(linear)] + [n_landmarks] * len(_JOINT_BANDWIDTHS)
+
+    def of_rows(scores: Array, linear: Array) -> Array:
+        return jnp.vstack([_curves(scores, varies, sum(bands)), scores[first] * scores[second], linear, *joint(scores)])
+
+    return map_axis(of_rows, [scores, linear], axis=1, item_size=sum(sizes)), sizes
+
+
+def _curves(scores: Array, varies: Array, count: int) -> Array:
+    """For each column a line and `count` cosines, all 0 unless it varies."""
     first = jnp.cos((jnp.clip(scores, -4, 4) + 4) * (math.pi / 8))
 
     def chebyshev(last_two: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
         before, current = last_two
         return (current, 2 * first * current - before), current  # far cheaper than a cosine each
 
-    cosines = jax.lax.scan(chebyshev, (jnp.ones_like(first), first), length=sum(bands))[1]
-    curves = jnp.concatenate([scores[None], cosines]) if line else cosines
-    curves = jnp.where(jnp.any(scores != 0, axis=1)[:, None, None], curves.swapaxes(0, 1), 0)
-    return curves.reshape(-1, scores.shape[1]), [*[1] * line, *bands] * len(scores)
+    curves = jnp.concatenate([scores[None], jax.lax.scan(chebyshev, (jnp.ones_like(first), first), length=count)[1]])
+    return jnp.where(varies[:, None, None], curves.swapaxes(0, 1), 0).reshape(-1, scores.shape[1])
 
 
-def _joint_features(scores: Array, key: Array) -> list[_Groups]:
+def _joint_features(scores: Array, key: Array) -> tuple[Callable[[Array], Array], int]:
     """Nyström features of Gaussian kernels on all of z. More rows resolve more, so they get more landmarks."""
     n = scores.shape[1]
-    landmarks = some_rows(key, n, int(np.clip(n / 50, np.clip(2 * math.sqrt(n), 16, 44), 96)))
-    squared = Tile(landmarks).squared_distances(scores.T) / positive_or_one(jnp.mean(scores**2) * len(scores))
-    groups = []
-    for bandwidth in _JOINT_BANDWIDTHS:
-        gram = jnp.exp(-squared / (2 * bandwidth**2))
-        factor = jnp.linalg.cholesky(gram[:, landmarks] + 1e-3 * jnp.eye(len(landmarks), dtype=gram.dtype))
-        whitener = solve_triangular(factor, jnp.eye(len(factor), dtype=gram.dtype), lower=True)
-        groups.append((einsum("ab,bn->an", whitener, gram - gram[:, :1]), [len(landmarks)]))
-    return groups
+    landmarks = scores[:, some_rows(key, n, int(np.clip(n / 50, np.clip(2 * math.sqrt(n), 16, 44), 96)))]
+    count, squared_widths = landmarks.shape[1], jnp.asarray(_JOINT_BANDWIDTHS, scores.dtype)[:, None, None] ** 2
+    rates = -0.5 / (squared_widths * positive_or_one(jnp.mean(scores**2) * len(scores)))
+
+    def grams(rows: Array) -> Array:
+        return jnp.exp(
+            rates * Tile(slice(count), slice(count, None)).squared_distances(jnp.hstack([landmarks, rows]).T)
+        )
+
+    own, identity = grams(landmarks), jnp.eye(count, dtype=scores.dtype)
+    whiteners = jax.vmap(
+        lambda gram: solve_triangular(jnp.linalg.cholesky(gram + 1e-3 * identity), identity, lower=True)
+    )(own)
+    return lambda rows: einsum("kab,kbn->kan", whiteners, grams(rows) - own[:, :, :1]), count
 
 
 def _without_rescaled_repeats(scores: Array) -> Array:
@@ -138,7 +158,11 @@ def _cell_index(z: Sample, in_order: SortedColumns) -> Array:
 def _stacked(groups: list[_Groups], cells: Cells) -> tuple[Array, np.ndarray]:
     sizes = [size for _, some in groups for size in some]
     features = jnp.vstack([features for features, _ in groups])
-    left = cells.remove(features)
-    # What the cells explain entirely leaves rounding noise, which must not be fitted.
-    left = jnp.where(jnp.sum(left**2 - 1e-9 * features**2, axis=1, keepdims=True) < 0, 0, left)
+
+    def outside_cells(some: Array) -> Array:
+        left = cells.remove(some)
+        # What the cells explain entirely leaves rounding noise, which must not be fitted.
+        return jnp.where(jnp.sum(left**2 - 1e-9 * some**2, axis=1, keepdims=True) < 0, 0, left)
+
+    left = map_axis(outside_cells, [features], axis=0, item_size=features.shape[1], in_place=True)
     return left, np.repeat(np.arange(len(sizes)), sizes)

@@ -41,6 +41,18 @@ def read_paired(
     return _finish(variables, [mask] * len(variables))
 
 
+def numbered(variables: Sequence[Data]) -> dict[str, Data]:
+    """Names for the arguments of a function of two or more variables."""
+    if len(variables) < 2:
+        raise TypeError(f"two or more variables are needed, as separate arguments; got {len(variables)}")
+    return {f"variables[{index}]": variable for index, variable in enumerate(variables)}
+
+
+def complete_rows(data: Mapping[str, Data]) -> np.ndarray:
+    """The numbers of the rows that nan_policy="omit" keeps."""
+    return np.flatnonzero(~np.hstack([read_variable(name, value).gaps() for name, value in data.items()]).any(axis=1))
+
+
 def read_conditional(x: Data, y: Data, z: Data, *, minimum: int, nan_policy: NanPolicy) -> Reading:
     """x, y and z, where no z reads as a constant one."""
     data = {"x": x, "y": y} | ({} if z is None else {"z": z})

@@ -105,6 +105,10 @@ class Sample(Pytree):
         return jnp.all(identities == identities[0])
 
 
+def all_finite(samples: Sequence[Sample]) -> Array:
+    return jnp.all(jnp.stack([sample.is_finite() for sample in samples]))
+
+
 def stack_samples(samples: Sequence[Sample]) -> Sample:
     """The rows of all samples, one after another, in the widest of their dtypes."""
     return samples[0]._replace(parts=_concatenated(samples, axis=0))

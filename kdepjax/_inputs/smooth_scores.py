@@ -8,7 +8,7 @@ from scipy.special import ndtr, ndtri
 
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.scores import precise_numbers, standardised
-from kdepjax._numerics.ranks import sort_floats
+from kdepjax._numerics.ranks import cell_sizes, first_equal, sort_floats
 
 _KNOTS = 20
 
@@ -40,12 +40,8 @@ def smooth_score(column: Array) -> Array:
 
 def classes(sample: Sample) -> Array:
     """Numbers the distinct rows from 0, by falling frequency and then by first appearance, so names do not matter."""
-    n, rows = len(sample), jnp.arange(len(sample), dtype=jnp.int32)
-    *keys, order = jax.lax.sort([*sample.identities().T, rows], num_keys=len(sample.parts) * sample.width)
-    starts = jnp.any(jnp.stack(keys) != jnp.roll(jnp.stack(keys), 1, axis=1), axis=0).at[0].set(True)
-    first = rows.at[order].set(order[jax.lax.cummax(jnp.where(starts, rows, 0))])
-    sizes = jnp.zeros(n, jnp.int32).at[first].add(1)
-    return rows.at[jnp.argsort(-sizes)].set(rows)[first]
+    rows, first = jnp.arange(len(sample), dtype=jnp.int32), first_equal(sample.identities().T)
+    return rows.at[jnp.argsort(-cell_sizes(first))].set(rows)[first]
 
 
 def without_repeats(sample: Sample) -> Sample:

@@ -13,9 +13,9 @@ from jax import Array
 from kdepjax._gram.centred import to_statistic
 from kdepjax._nulls.laws import Verdict
 from kdepjax._nulls.problem import Draws
-from kdepjax._nulls.ranking import rank_observed, share, tie_tolerance
+from kdepjax._nulls.ranking import rank_observed, tie_tolerance
 from kdepjax._nulls.resampling import rounding_noise
-from kdepjax._numerics.arithmetic import nan_unless, safe_divide
+from kdepjax._numerics.arithmetic import nan_unless, safe_divide, share
 from kdepjax._numerics.ranks import search, sort_floats
 
 _TAIL_POINTS = 10

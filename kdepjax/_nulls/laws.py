@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import gammaincc, ndtr
 
+from kdepjax._inputs.options import is_concrete
 from kdepjax._numerics.arithmetic import epsilon_of, positive_or_one, safe_sqrt
 from kdepjax._numerics.pytree import Pytree
 
@@ -34,11 +35,29 @@ class Resampled(Law):
     def __init__(self, values: Array) -> None:
         self.values = values
 
+    def shown(self) -> Array:
+        return self.values
+
+    def _count(self) -> Array | int:
+        return len(self.values)
+
     def critical_value(self, alpha: Array) -> Array:
         # p ≤ α exactly if the statistic exceeds the k-th largest resample.
-        k = jnp.floor(alpha * (len(self.values) + 1) * (1 + 2 * epsilon_of(alpha))).astype(int)
-        value = jnp.sort(self.values)[jnp.maximum(len(self.values) - k, 0)]
+        k = jnp.floor(alpha * (self._count() + 1) * (1 + 2 * epsilon_of(alpha))).astype(int)
+        value = jnp.sort(self.values)[jnp.maximum(self._count() - k, 0)]
         return jnp.where(jnp.isnan(alpha), jnp.nan, jnp.where(k > 0, value, jnp.inf))
+
+
+class PartlyKept(Resampled):
+    """Resamples of which the data decides some away. Those are NaN, since a traced shape cannot follow the data."""
+
+    def shown(self) -> Array:
+        return (
+            self.values[~jnp.isnan(self.values)] if is_concrete(self.values) and self.values.ndim == 1 else self.values
+        )
+
+    def _count(self) -> Array:
+        return jnp.sum(~jnp.isnan(self.values)).astype(jnp.int32)
 
 
 class ClosedForm(Law):

@@ -13,6 +13,7 @@ from kdepjax._numerics.pytree import Pytree
 from kdepjax.kernels._base import describe
 
 INDEPENDENT = "x and y are independent"
+MUTUALLY_INDEPENDENT = "the variables are mutually independent"
 CONDITIONALLY_INDEPENDENT = "x and y are independent given z"
 SAME_DISTRIBUTION = "the samples have the same distribution"
 
@@ -52,7 +53,7 @@ class TestResult(Pytree):
     @property
     def null_distribution(self) -> Array | None:
         """The resampled statistics, of shape (n_resamples,); None for a null in closed form."""
-        return self._law.values if isinstance(self._law, Resampled) else None
+        return self._law.shown() if isinstance(self._law, Resampled) else None
 
     @property
     def n_resamples(self) -> int:

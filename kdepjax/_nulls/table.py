@@ -11,8 +11,10 @@ from kdepjax._nulls.joining import join_by_largest, join_by_smallest_pvalue
 from kdepjax._nulls.laws import Verdict
 from kdepjax._nulls.problem import Problem
 from kdepjax._nulls.resampling import bootstrap_null, permutation_draws, permutation_null
+from kdepjax._nulls.series import shift_null, wild_null
 
 NullName = Literal["permutation", "bootstrap", "gamma", "spectral", "saddlepoint"]
+SeriesNullName = Literal["shift", "wild"]
 
 
 class Null(NamedTuple):
@@ -21,6 +23,7 @@ class Null(NamedTuple):
     takes_groups: bool = False
     fewest_rows: int = 2
     dense: bool = False
+    for_series: bool = False  # and so not for two samples
 
 
 NULLS = {
@@ -29,6 +32,8 @@ NULLS = {
     "gamma": Null(gamma_null, fewest_rows=6),
     "spectral": Null(spectral_null, draws=True, dense=True),
     "saddlepoint": Null(saddlepoint_null, dense=True),
+    "shift": Null(shift_null, for_series=True),
+    "wild": Null(wild_null, draws=True, fewest_rows=8, for_series=True),
 }
 
 
@@ -41,9 +46,11 @@ class Calibration(NamedTuple):
     aggregate: str | None = None  # how a list of kernels is joined
 
     @classmethod
-    def checked(cls, null: str, estimator: str, n_resamples: int, has_groups: bool) -> "Calibration":
+    def checked(
+        cls, null: str, estimator: str, n_resamples: int, has_groups: bool, paired: bool = False
+    ) -> "Calibration":
         check_choice("estimator", estimator, FEWEST_ROWS)
-        check_choice("null", null, NULLS)
+        check_choice("null", null, [name for name, row in NULLS.items() if paired or not row.for_series])
         if has_groups and not NULLS[null].takes_groups:
             raise ValueError(f"groups= restricts permutations, so it needs null='permutation', not {null!r}")
         n_resamples = as_count("n_resamples", n_resamples)

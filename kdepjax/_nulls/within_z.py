@@ -13,6 +13,7 @@ from kdepjax._inputs.smooth_scores import classes, without_repeats
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.orders import random_order
 from kdepjax._numerics.pairs import Tile
+from kdepjax._numerics.ranks import cell_sizes
 
 Shuffle = Callable[[Array], Array]
 """From a key to the rows whose y each row receives."""
@@ -76,5 +77,5 @@ def _layout(z: Sample) -> tuple[Array, Array, Array, Array]:
     points = (
         to_scores(z).normal.columns(z.number_columns).values if z.number_columns else jnp.zeros((len(z), 1), z.dtype)
     )
-    is_tied = jnp.zeros_like(exact).at[exact].add(1)[exact] > 1
+    is_tied = cell_sizes(exact)[exact] > 1
     return points, cells, exact, is_tied | (jnp.mean(is_tied) >= _DISCRETE)

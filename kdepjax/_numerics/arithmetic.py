@@ -32,6 +32,12 @@ def safe_divide(numerator: Array, denominator: Array) -> Array:
     return jnp.where(vanishes & ~jnp.isnan(numerator), 0, numerator / jnp.where(vanishes, 1, denominator))
 
 
+def share(count: Array, total: Array | int, dtype: Any) -> Array:
+    """count/total, correctly rounded. XLA would multiply by a rounded 1/total, and 6/120 would then exceed 0.05."""
+    # Tied to the count, the divisor stays an array of its own under vmap too.
+    return count.astype(dtype) / jnp.where(count < 0, 1, jnp.asarray(total, dtype))
+
+
 def positive_or_one(value: Array) -> Array:
     return jnp.where(value <= 0, 1, value)
 

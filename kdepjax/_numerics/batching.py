@@ -1,6 +1,6 @@
 """Loops whose memory stays bounded, under `grad` too."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -40,3 +40,29 @@ def sum_over(function: Callable[[Any], Any], n_steps: int) -> Any:
         return jax.tree.map(jnp.add, total, step(index)), None
 
     return jax.lax.scan(add, zeros, jnp.arange(n_steps, dtype=jnp.int32))[0]
+
+
+def map_axis(
+    function: Callable[..., Array], arrays: Sequence[Array], *, axis: int, item_size: int, in_place: bool = False
+) -> Array:
+    """`function(*arrays)`, a stretch of one axis at a time. It must treat each place along that axis apart.
+
+    `in_place` reuses the memory of a single array, for a function that changes nothing if applied twice.
+    """
+    n = arrays[0].shape[axis]
+    n_steps = -(-n // max(BATCH_ELEMENTS // item_size, 1))
+    if n_steps <= 1:
+        return function(*arrays)
+    size = -(-n // n_steps)
+
+    def of_stretch(sources: Sequence[Array], start: Array | int) -> Array:  # the last stretch slides back to fit
+        return function(*(jax.lax.dynamic_slice_in_dim(source, start, size, axis) for source in sources))
+
+    def write(step: Array, results: Array) -> Array:
+        stretch = of_stretch([results] if in_place else arrays, step * size)
+        return jax.lax.dynamic_update_slice_in_dim(results, stretch, step * size, axis % results.ndim)
+
+    like = jax.eval_shape(of_stretch, arrays, 0)
+    shape = list(like.shape)
+    shape[axis] = n
+    return jax.lax.fori_loop(0, n_steps, write, arrays[0] if in_place else jnp.zeros(shape, like.dtype))

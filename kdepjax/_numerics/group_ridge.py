@@ -1,5 +1,6 @@
 """Ridge regression with one penalty per group of features, tuned on the marginal likelihood."""
 
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
@@ -9,6 +10,8 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from kdepjax._numerics.arithmetic import einsum, positive_or_one, safe_divide
+from kdepjax._numerics.batching import map_axis
+from kdepjax._numerics.pytree import Pytree
 
 _LEAST_NOISE = 1e-4  # of a target's variance
 _LARGEST_SIGNAL = 2e4  # over the noise, per feature: keeps the factorisation sound in float32
@@ -20,34 +23,36 @@ class Fit(NamedTuple):
     degrees_of_freedom: Array  # the leverages' sum, at no cost per row
 
 
-class GroupRidge(NamedTuple):
+class GroupRidge(Pytree):
     """A regression by its sums of products. After those, tuning costs nothing per row."""
 
-    features: Array  # (p, n)
-    products: Array  # (p, p)
-    groups: np.ndarray  # (p,)
-    variances: Array  # each feature's prior variance, over the noise's
+    def __init__(self, blocks: tuple[Array, ...], products: Array, groups: np.ndarray, variances: Array) -> None:
+        self.blocks = blocks  # of features, together (p, n). Stacking them would copy them at each extension
+        self.products = products  # (p, p)
+        self.groups = tuple(groups.tolist())  # (p,)
+        self.variances = variances  # each feature's prior variance, over the noise's
 
     @classmethod
     def of(cls, features: Array, groups: np.ndarray) -> "GroupRidge":
-        empty = cls(features[:0], jnp.zeros((0, 0), features.dtype), groups[:0], jnp.zeros(0, features.dtype))
+        empty = cls((), jnp.zeros((0, 0), features.dtype), groups[:0], jnp.zeros(0, features.dtype))
         return empty.extended(features, groups)
 
     def extended(self, features: Array, groups: np.ndarray) -> "GroupRidge":
         """With more groups, each of which starts out explaining a third of the noise's variance."""
-        cross, own = einsum("pn,qn->pq", self.features, features), einsum("pn,qn->pq", features, features)
+        blocks = (*self.blocks, features)
+        cross, own = jnp.split(_times(blocks, features), [len(self.groups)])
         group_norms = einsum("pq,q->p", _same_group(groups, features), jnp.diag(own))
         return GroupRidge(
-            jnp.vstack([self.features, features]),
+            blocks,
             jnp.block([[self.products, cross], [cross.T, own]]),
-            np.append(self.groups, groups + self.groups.max(initial=-1) + 1),
+            np.append(self.groups, groups + max(self.groups, default=-1) + 1).astype(int),
             jnp.append(self.variances, features.shape[1] / 3 / positive_or_one(group_norms)),
         )
 
     def tuned(self, targets: Array, importance: Array, n_free: Array, steps: int) -> "GroupRidge":
         """After some of MacKay's fixed-point steps. The targets, (n, k), share the penalties by their `importance`."""
-        projections, totals = einsum("pn,nk->pk", self.features, targets), jnp.sum(targets**2, axis=0)
-        same_group = _same_group(self.groups, targets)
+        projections, totals = _times(self.blocks, targets.T), jnp.sum(targets**2, axis=0)
+        same_group = _same_group(np.array(self.groups), targets)
         largest = _LARGEST_SIGNAL / positive_or_one(jnp.max(same_group * jnp.diag(self.products), axis=1))
         importance = safe_divide(importance * (totals > 0), jnp.sum(importance * (totals > 0)))
 
@@ -69,9 +74,15 @@ class GroupRidge(NamedTuple):
         variances = boldness * self.variances
         whitener = self._whitener(variances)
         scaled = whitener * jnp.sqrt(variances)
-        whitened = einsum("qp,pk->qk", scaled, einsum("pn,nk->pk", self.features, targets))
-        values = einsum("kp,pn->nk", einsum("qk,qp->kp", whitened, scaled), self.features)
-        leverage = jnp.sum(einsum("qp,pn->qn", scaled, self.features) ** 2, axis=0)
+        whitened = einsum("qp,pk->qk", scaled, _times(self.blocks, targets.T))
+        coefficients = einsum("qk,qp->kp", whitened, scaled)
+        parts = jnp.split(coefficients, np.cumsum([len(block) for block in self.blocks[:-1]]).astype(int), axis=1)
+        values = reduce(jnp.add, map(partial(einsum, "kp,pn->nk"), parts, self.blocks))
+
+        def leverage_of(*blocks: Array) -> Array:
+            return jnp.sum(einsum("qp,pn->qn", scaled, jnp.vstack(blocks)) ** 2, axis=0)
+
+        leverage = map_axis(leverage_of, self.blocks, axis=-1, item_size=len(scaled))
         return Fit(values, leverage, len(variances) - jnp.sum(whitener**2))
 
     def _whitener(self, variances: Array) -> Array:
@@ -79,6 +90,10 @@ class GroupRidge(NamedTuple):
         scales, identity = jnp.sqrt(variances), jnp.eye(len(variances), dtype=variances.dtype)
         factor = jnp.linalg.cholesky(identity + self.products * jnp.outer(scales, scales), symmetrize_input=False)
         return solve_triangular(factor, identity, lower=True)
+
+
+def _times(blocks: tuple[Array, ...], others: Array) -> Array:
+    return jnp.vstack([einsum("pn,qn->pq", block, others) for block in blocks])
 
 
 def _same_group(groups: np.ndarray, like: Array) -> Array:

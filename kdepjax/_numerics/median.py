@@ -1,11 +1,11 @@
-"""Medians without sorting, which is slow on CPU."""
+"""Medians. Those of many values avoid sorting, which is slow on CPU."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kdepjax._numerics.arithmetic import sum_by_layers
+from kdepjax._numerics.arithmetic import positive_or_one, sum_by_layers
 
 
 @jax.custom_jvp
@@ -40,3 +40,11 @@ def _middle_positives_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tupl
     middle = middle_positives(*primals)
     chosen = (primals[0].ravel() == middle[:, None]).astype(middle.dtype)
     return middle, jnp.sum(chosen * tangents[0].ravel(), axis=1) / jnp.maximum(chosen.sum(axis=1), 1)
+
+
+def median_and_spread(column: Array, used: Array) -> tuple[Array, Array]:
+    """The median, and the median positive distance from it: deaf to outliers, and positive on mostly tied data."""
+    n_used = jnp.sum(used)
+    ordered = jnp.sort(jnp.where(used, column, jnp.inf))
+    median = ordered[(n_used - 1) // 2] / 2 + ordered[n_used // 2] / 2
+    return median, positive_or_one(middle_positives(jnp.where(used, jnp.abs(column - median), 0)).mean())

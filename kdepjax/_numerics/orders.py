@@ -38,8 +38,10 @@ def some_rows(key: Array, n: int, count: int) -> Array:
     # One from each of `count` stretches, which costs nothing per row left out.
     offset_key, start_key = jax.random.split(key)
     stretch = n // count
-    within = jax.random.randint(offset_key, (count,), 0, stretch)
-    rows = (jax.random.randint(start_key, (), 0, n) + stretch * jnp.arange(count) + within) % n
+    within = jax.random.randint(offset_key, (count,), 0, stretch, jnp.int32)
+    rows = (
+        jax.random.randint(start_key, (), 0, n, jnp.int32) + stretch * np.arange(count, dtype=np.int32) + within
+    ) % n
     return jnp.asarray(scrambled(n))[rows]
 
 

@@ -1,9 +1,15 @@
 """Progress bars, driven from the host between compiled batches."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+from jax import Array
 from tqdm import tqdm
+
+_STEPS_PER_UPDATE = 10
 
 
 def progress_bar(total: int, description: str, progress: bool | None, *, concrete: bool = True) -> Any:
@@ -11,3 +17,13 @@ def progress_bar(total: int, description: str, progress: bool | None, *, concret
     if progress is None:
         progress = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     return tqdm(total=total, desc=description, disable=not (progress and concrete), leave=False)
+
+
+def advance_in_view(advance: Callable[[Any, int], Any], state: Any, steps: int, bar: Any) -> tuple[Any, Array]:
+    """`advance(state, steps) -> (state, history)`: in one go, or in stretches if a bar shows."""
+    histories, stretch = [], steps if bar.disable else _STEPS_PER_UPDATE
+    for done in range(0, steps, stretch):
+        state, history = advance(state, min(stretch, steps - done))
+        histories.append(jax.block_until_ready(history))
+        bar.update(len(history))
+    return state, jnp.concatenate(histories)

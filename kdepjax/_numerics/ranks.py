@@ -33,3 +33,16 @@ def search(ordered: Array, values: Array, *, inclusive: bool = False) -> Array:
         return jnp.where(last <= values if inclusive else last < values, more, count)
 
     return jax.lax.fori_loop(0, n.bit_length(), narrow, jnp.zeros(values.shape, jnp.int32))
+
+
+def first_equal(keys: Array) -> Array:
+    """For each of the n columns of `keys`, (k, n), the first that equals it: a name for its cell, below n."""
+    rows = jnp.arange(keys.shape[1], dtype=jnp.int32)
+    *ordered, order = jax.lax.sort([*keys, rows], num_keys=len(keys))
+    starts = jnp.any(jnp.stack(ordered) != jnp.roll(jnp.stack(ordered), 1, axis=1), axis=0).at[0].set(True)
+    return rows.at[order].set(order[jax.lax.cummax(jnp.where(starts, rows, 0))])
+
+
+def cell_sizes(cells: Array) -> Array:
+    """How many rows each of the cells 0 … n − 1 holds."""
+    return jnp.zeros(len(cells), jnp.int32).at[cells].add(1)

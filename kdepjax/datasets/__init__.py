@@ -1,7 +1,16 @@
 """Test problems: functions `(key, n, ...) -> arrays` that work under `jit` and `vmap`. Sizes are static."""
 
 from kdepjax.datasets._conditional import conditional
-from kdepjax.datasets._independence import rotated_sources, sinusoid
+from kdepjax.datasets._independence import ar_pair, radial_regression, rotated_sources, sinusoid
 from kdepjax.datasets._two_samples import am_signals, blobs, mixture
 
-__all__ = ["am_signals", "blobs", "conditional", "mixture", "rotated_sources", "sinusoid"]
+__all__ = [
+    "am_signals",
+    "ar_pair",
+    "blobs",
+    "conditional",
+    "mixture",
+    "radial_regression",
+    "rotated_sources",
+    "sinusoid",
+]

@@ -63,3 +63,34 @@ def _source(key: Array, n: int) -> Array:
         0.9 * ((u < 0.25).astype(u.dtype) - 0.25) / math.sqrt(0.1875) + math.sqrt(1 - 0.9**2) * normals[0],
     ]
     return random.choice(choice_key, jnp.stack(sources))
+
+
+def ar_pair(key: Key, n: int, coefficient: ArrayLike = 0.9, *, coupling: ArrayLike = 0.0) -> tuple[Array, Array]:
+    """Two stationary series s_t = coefficient·s_(t−1) + noise, of variance 1 and with correlation `coupling`.
+
+    Returns x and y of shape (n,); coupling = 0 is independence.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> kd.datasets.ar_pair(0, 200, 0.9)[1].shape
+        (200,)
+    """
+    noise = random.normal(as_key(key, "ar_pair"), (as_count("n", n), 2))
+    memory, link = jnp.asarray(coefficient, noise.dtype), jnp.asarray(coupling, noise.dtype)
+    x, own = jax.lax.scan(lambda last, new: (memory * last + jnp.sqrt(1 - memory**2) * new, last), noise[-1], noise)[
+        1
+    ].T
+    return x, link * x + jnp.sqrt(1 - link**2) * own
+
+
+def radial_regression(key: Key, n: int, d: int = 1, *, noise: ArrayLike = 0.1) -> tuple[Array, Array]:
+    """y = 1/(1.5 + ‖x‖²) + noise·e, for standard normal x and e. Returns x of shape (n, d) and y of shape (n,).
+
+    Example:
+        >>> import kdepjax as kd
+        >>> kd.datasets.radial_regression(0, 100, d=5)[0].shape
+        (100, 5)
+    """
+    normals = random.normal(as_key(key, "radial_regression"), (as_count("n", n), as_count("d", d) + 1))
+    x, e = normals[:, 1:], normals[:, 0]
+    return x, 1 / (1.5 + jnp.sum(x**2, axis=1)) + noise * e

@@ -10,7 +10,7 @@ from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data
 from kdepjax._numerics.arithmetic import nan_unless, positive_or_one, safe_sqrt
 from kdepjax._numerics.diagonals import Diagonals
-from kdepjax._numerics.median import middle_positives
+from kdepjax._numerics.median import median_and_spread, middle_positives
 from kdepjax._numerics.orders import scrambled
 from kdepjax._numerics.pairs import Entries
 from kdepjax.kernels._geometry import safe_scale, squared_distances
@@ -56,17 +56,9 @@ def per_column_bandwidth(sample: Sample, count: Array | None) -> Array:
     spread = jnp.ones(sample.width, sample.dtype)
     if sample.number_columns:
         used = jnp.arange(len(sample)) < (len(sample) if count is None else count)
-        spreads = jax.vmap(_spread, (1, None))(sample.centred_numbers(), used)
+        _, spreads = jax.vmap(median_and_spread, (1, None))(sample.centred_numbers(), used)
         spread = spread.at[np.array(sample.number_columns)].set(spreads)
     return spread * median_distance(sample, count, spread)
-
-
-def _spread(column: Array, used: Array) -> Array:
-    """The median positive distance from the median: deaf to outliers, and positive on mostly tied data."""
-    n_used = jnp.sum(used)
-    ordered = jnp.sort(jnp.where(used, column, jnp.inf))
-    median = ordered[(n_used - 1) // 2] / 2 + ordered[n_used // 2] / 2
-    return positive_or_one(middle_positives(jnp.where(used, jnp.abs(column - median), 0)).mean())
 
 
 def _middle_of_all_pairs(squared: Entries, n: int, count: Array | None) -> Array:

@@ -15,7 +15,7 @@ from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.user_function import UserFunction
 from kdepjax._inputs.variable import Data
 from kdepjax._numerics.orders import nth_key, some_rows
-from kdepjax._numerics.progress import progress_bar
+from kdepjax._numerics.progress import advance_in_view, progress_bar
 from kdepjax._numerics.pytree import Pytree
 from kdepjax.kernels import Deep, Precomputed
 from kdepjax.kernels._defaults import is_list
@@ -24,7 +24,6 @@ from kdepjax.selection._starts import best_start, leaves_start_open
 
 _FOR_BANDWIDTHS = optax.adam(0.1)  # steps in a logarithm
 _FOR_NETWORKS = optax.adam(0.01)
-_STEPS_PER_UPDATE = 10  # of the progress bar
 
 
 def optimize(
@@ -74,13 +73,9 @@ def optimize(
 
     concrete = all(map(is_concrete, jax.tree.leaves(ascent)))
     with progress_bar(steps, "optimize", progress, concrete=concrete) as bar:
-        state, histories = ascent.begin(leaves_start_open(kernels)), []
-        for done in range(0, steps, steps if bar.disable else _STEPS_PER_UPDATE):
-            state, history = ascent.advance(state, steps if bar.disable else min(_STEPS_PER_UPDATE, steps - done))
-            histories.append(jax.block_until_ready(history))
-            bar.update(len(history))
+        state, history = advance_in_view(ascent.advance, ascent.begin(leaves_start_open(kernels)), steps, bar)
     best, value = ascent.finish(state)
-    selection = Selection(best, value, jnp.concatenate(histories))
+    selection = Selection(best, value, history)
     if is_concrete(selection.history) and not (finite := np.isfinite(selection.history)).all():
         warn(f"the optimisation diverged at step {np.argmin(finite)}, and returns the best kernel before it")
     return selection

@@ -1,0 +1,210 @@
+"""The test that trains a classifier to tell true pairs from shuffled ones."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from kdepjax._inference.scorer import Scorer, Training, apply_towers, init_towers
+from kdepjax._inputs.encoding import Encoding
+from kdepjax._inputs.labels import Labels, labels
+from kdepjax._inputs.options import Key, as_count, as_key, as_probability, as_static_number, is_concrete, warn
+from kdepjax._inputs.reading import Names, NanPolicy, complete_rows, read_paired, read_points
+from kdepjax._inputs.sample import Sample, all_finite
+from kdepjax._inputs.user_function import as_callable, take_rows
+from kdepjax._inputs.variable import Data, as_array, read_variable
+from kdepjax._nulls.laws import Verdict
+from kdepjax._nulls.ranking import rank_observed
+from kdepjax._nulls.result import INDEPENDENT, TestResult
+from kdepjax._numerics.arithmetic import epsilon_of, nan_unless
+from kdepjax._numerics.batching import batched_map, sum_over
+from kdepjax._numerics.orders import nth_key, random_order
+from kdepjax._numerics.progress import advance_in_view, progress_bar
+
+_OPTIMIZER = optax.adamw(3e-3, weight_decay=0.1)
+_BLOCK_ROWS = 256
+_CLASSES, _MOST_CLASSES = 32, 1024
+
+
+class ClassifierResult(TestResult):
+    """A `TestResult` with the trained scorer f, an estimate of log p(x, y)/(p(x)·p(y)).
+
+    Attributes:
+        ranked_rows: the numbers of the held-out rows, from the most strongly related pair down.
+        ranked_scores: f on those rows.
+    """
+
+    def __init__(self, verdict: Verdict, scorer: Scorer, encodings: list[Encoding], rows: Array, scores: Array) -> None:
+        method = "Classifier test, permutation null on held-out rows"
+        super().__init__(verdict, method=method, null_hypothesis=INDEPENDENT, n_used=len(rows))
+        order = jnp.argsort(-scores)
+        self.ranked_rows, self.ranked_scores = rows[order], scores[order]
+        self._scorer, self._encodings = scorer, encodings
+        self._column_names: list[Names] = [None, None]
+
+    def score(self, x: Data, y: Data) -> Array:
+        """f(x_i, y_i), of shape (m,), for m paired rows."""
+        samples = [self._read(0, "x", x), self._read(1, "y", y)]
+        if len(samples[0]) != len(samples[1]):
+            raise ValueError(f"x and y are pairs, but have {len(samples[0])} and {len(samples[1])} rows")
+        return _score(self._scorer, self._encodings, samples)
+
+    def predict(self, x: Data, candidates: Data, *, log_prior: Any = None) -> Any:
+        """For each row of x, the one of the `candidates` for y with the largest f: labels, or a grid of numbers.
+
+        That is the y under which x is most likely. For the most probable y, pass log p(y) of each as `log_prior`.
+        """
+        samples = [self._read(0, "x", x), self._read(1, "candidates", candidates)]
+        prior = jnp.zeros(len(samples[1])) if log_prior is None else jnp.asarray(log_prior)
+        if prior.shape != (len(samples[1]),):
+            raise ValueError(f"log_prior needs one number per candidate, {len(samples[1])}; got shape {prior.shape}")
+        best, is_valid = _best_candidates(self._scorer, self._encodings, samples, prior.astype(samples[0].dtype))
+        if hasattr(candidates, "columns"):
+            return take_rows(candidates, samples[1], best)
+        values = as_array("candidates", candidates.codes if isinstance(candidates, Labels) else candidates)
+        if is_concrete(best):
+            return values[np.asarray(best)]
+        chosen = jnp.asarray(values)[best]
+        return jax.vmap(nan_unless)(is_valid, chosen) if jnp.issubdtype(chosen.dtype, jnp.floating) else chosen
+
+    def _read(self, side: int, name: str, data: Data) -> Sample:
+        if np.ndim(self.pvalue):
+            raise ValueError("this is a batch of results from vmap: use it under jax.vmap too")
+        like = self._encodings[side].like
+        if not like.number_columns and not read_variable(name, data).label_columns:
+            data = labels(data)
+        return read_points(name, data, like, self._column_names[side])
+
+
+def classifier_test(
+    x: Data,
+    y: Data,
+    *,
+    key: Key,
+    model: Any = None,
+    optimizer: optax.GradientTransformation | None = None,
+    steps: int = 300,
+    fraction: float = 0.5,
+    n_resamples: int = 999,
+    nan_policy: NanPolicy = "raise",
+    progress: bool | None = None,
+) -> ClassifierResult:
+    """Tests whether x and y are independent, by the mean of a learned score f(x, y) over held-out rows.
+
+    f is trained on the other rows to tell true pairs from shuffled ones, and its mean is compared with those under
+    permutations of y. The level is exact, whatever the model. The result can also `score`, `predict` and rank pairs.
+
+    Args:
+        x, y: paired, independent observations of numbers, labels or both, of shape (n,) or (n, ...).
+        model: a pair of functions `init(key, x, y) -> params` and `apply(params, x, y) -> score`, or an object with
+            both, such as a Flax module. They get one row of each as a vector: its scaled numbers, then its labels
+            one-hot. The default is the inner product of two small networks.
+        optimizer: by default AdamW at rate 0.003.
+        steps: of 64 rows each. The step that does best on a fifth of the training rows, set aside, is kept.
+        fraction: the share of rows that training gets.
+        progress: shows a bar; by default only at a terminal or in a notebook.
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> x = np.linspace(-1, 1, 200)
+        >>> result = kd.classifier_test(x, np.where(abs(x) < 0.5, "inside", "outside"), key=0)
+        >>> print(result.pvalue < 0.01, result.predict([-0.9, 0.0], ["inside", "outside"]))
+        True ['outside' 'inside']
+    """
+    samples, names, _ = read_paired({"x": x, "y": y}, minimum=8, nan_policy=nan_policy)
+    key, steps, n_resamples = (
+        as_key(key, "classifier_test"),
+        as_count("steps", steps),
+        as_count("n_resamples", n_resamples),
+    )
+    n = len(samples[0])
+    n_held_out = n - round(n * float(as_probability("fraction", as_static_number("fraction", fraction))))
+    if not 2 <= n_held_out <= n - 4:
+        raise ValueError(f"fraction={fraction} of {n} rows leaves fewer than 4 to train on, or fewer than 2 to test")
+    n_blocks = -(-n_held_out // _BLOCK_ROWS)
+    n_classes = _class_count(x, samples[0]), _class_count(y, samples[1])
+    rows, encodings, (train_x, train_y) = _split(samples, key, n_held_out // n_blocks * n_blocks, n_classes)
+
+    training = Training(*_read_model(model), optimizer or _OPTIMIZER, train_x, train_y, nth_key(key, -2))
+    with progress_bar(steps, "classifier_test", progress, concrete=is_concrete(rows)) as bar:
+        state, losses = advance_in_view(training.advance, training.begin(), steps, bar)
+    if is_concrete(losses) and not np.isfinite(losses).all():
+        warn(f"training diverged at step {np.argmin(np.isfinite(losses))}; the best scorer before it is tested")
+    result = _test(state.best, encodings, samples, rows, key, n_blocks, n_resamples)._replace(_column_names=names)
+    if nan_policy == "omit":
+        return result._replace(ranked_rows=jnp.asarray(complete_rows({"x": x, "y": y}))[result.ranked_rows])
+    return result
+
+
+def _read_model(model: Any) -> tuple[Any, Any]:
+    if model is None:
+        return init_towers, apply_towers
+    functions = (model.init, model.apply) if hasattr(model, "apply") else model
+    if not isinstance(functions, tuple | list) or len(functions) != 2:
+        raise TypeError(f"model must be a pair of functions (init, apply), or an object with both; got {model!r}")
+    return as_callable("the model's init", functions[0]), as_callable("the model's apply", functions[1])
+
+
+def _class_count(data: Data, sample: Sample) -> int:
+    """The width of each one-hot block. Traced labels show theirs only by `n_classes`."""
+    count = data.n_classes if isinstance(data, Labels) and data.n_classes else 0
+    if not count and isinstance(sample.parts[0], np.ndarray):
+        count = max((len(np.unique(sample.parts[0][:, column])) for column in sample.label_columns), default=0)
+    return min(max(count, _CLASSES), _MOST_CLASSES)
+
+
+@partial(jax.jit, static_argnames=("n_held_out", "n_classes"))
+def _split(
+    samples: list[Sample], key: Array, n_held_out: int, n_classes: tuple[int, int]
+) -> tuple[Array, list[Encoding], list[Array]]:
+    held_out, training = jnp.split(random_order(nth_key(key, -1), len(samples[0])), [n_held_out])
+    parts = [jax.lax.stop_gradient(sample[training]) for sample in samples]
+    encodings = list(map(Encoding, parts, n_classes))
+    return held_out, encodings, _encoded(encodings, parts)
+
+
+@partial(jax.jit, static_argnames=("n_blocks", "n_resamples"))
+def _test(
+    scorer: Scorer,
+    encodings: list[Encoding],
+    samples: list[Sample],
+    rows: Array,
+    key: Array,
+    n_blocks: int,
+    n_resamples: int,
+) -> ClassifierResult:
+    held_out = [sample[rows] for sample in samples]
+    x, y = (side.reshape(n_blocks, -1, side.shape[1]) for side in _encoded(encodings, held_out))
+    # Every block of rows gets the same permutation. That is a group too, and needs only the blocks' summed scores.
+    scores = sum_over(lambda block: scorer.matrix(x[block], y[block]), n_blocks) / n_blocks
+    scores, places = nan_unless(all_finite(samples), scores), jnp.arange(len(scores))
+
+    def mean_score(index: Array) -> Array:
+        return scores[places, jnp.where(index == 0, places, random_order(nth_key(key, index), len(places)))].mean()
+
+    means = batched_map(mean_score, jnp.arange(n_resamples + 1), item_size=8 * len(places))
+    verdict = rank_observed(means, noise=8 * epsilon_of(scores) * jnp.abs(scores).mean())
+    return ClassifierResult(verdict, scorer, encodings, rows, _score(scorer, encodings, held_out))
+
+
+def _encoded(encodings: list[Encoding], samples: list[Sample]) -> list[Array]:
+    return [encode(sample) for encode, sample in zip(encodings, samples, strict=True)]
+
+
+@jax.jit
+def _score(scorer: Scorer, encodings: list[Encoding], samples: list[Sample]) -> Array:
+    scores = batched_map(lambda pair: scorer(*pair), _encoded(encodings, samples), item_size=256)
+    return nan_unless(jnp.isfinite(jnp.hstack([sample.parts[0] for sample in samples])).all(axis=1), scores)
+
+
+@jax.jit
+def _best_candidates(
+    scorer: Scorer, encodings: list[Encoding], samples: list[Sample], log_prior: Array
+) -> tuple[Array, Array]:
+    x, y = _encoded(encodings, samples)
+    best = batched_map(lambda row: jnp.argmax(scorer.matrix(row[None], y)[0] + log_prior), x, item_size=64 * len(y))
+    return best, jnp.isfinite(samples[0].parts[0]).all(axis=1)

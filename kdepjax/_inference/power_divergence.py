@@ -1,0 +1,133 @@
+"""Pearson's χ², the G-test and the rest of Cressie and Read's family, on binned variables."""
+
+import math
+from functools import partial, reduce
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from kdepjax._inputs.bins import LEAST_EXPECTED, Bins, read_bins, to_cells
+from kdepjax._inputs.options import Key, as_count, as_key, as_static_number, check_choice, is_concrete, warn
+from kdepjax._inputs.reading import NanPolicy, numbered, read_paired
+from kdepjax._inputs.sample import Sample, all_finite
+from kdepjax._inputs.variable import Data
+from kdepjax._nulls.laws import Gamma
+from kdepjax._nulls.ranking import rank_observed
+from kdepjax._nulls.result import MUTUALLY_INDEPENDENT, TestResult
+from kdepjax._numerics.arithmetic import nan_unless, positive_or_one
+from kdepjax._numerics.batching import batched_map
+from kdepjax._numerics.orders import nth_key, random_order
+from kdepjax._numerics.ranks import cell_sizes, first_equal
+
+
+def power_divergence_test(
+    *variables: Data,
+    key: Key | None = None,
+    lambda_: ArrayLike = 1.0,
+    bins: Bins = None,
+    null: Literal["chi2", "permutation"] = "chi2",
+    n_resamples: int = 999,
+    nan_policy: NanPolicy = "raise",
+) -> TestResult:
+    """Tests mutual independence by T = 2/(λ(λ + 1)) · Σ O[(O/E)^λ − 1], over the observed and expected counts of cells.
+
+    Args:
+        variables: two or more, with independent rows, each of shape (n,) or (n, ...).
+        key: needed by the "permutation" null.
+        lambda_: 1 is Pearson's χ², with no Yates correction; 0 is the G-test. From −1 down, an empty cell makes T
+            infinite, which only the "permutation" null can judge.
+        bins: a number of equal-count bins per number column, or one list of cuts per column; a value on a cut goes in
+            the upper bin. By default as many as keep expected counts at 5 or more. Labels are their own bins.
+        null: "chi2" has Πc − Σc + d − 1 degrees of freedom, for d variables with c occupied cells each, and warns if
+            the cells are too sparse for it. "permutation" is exact.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> result = kd.power_divergence_test(["a"] * 20 + ["b"] * 20, [0] * 15 + [1] * 20 + [0] * 5)
+        >>> print(f"{result.statistic:.1f}, {result.pvalue:.4f}")
+        10.0, 0.0016
+    """
+    check_choice("null", null, ("chi2", "permutation"))
+    samples = read_paired(numbered(variables), minimum=2, nan_policy=nan_policy).samples
+    if is_concrete(lambda_) and not math.isfinite(as_static_number("lambda_", lambda_)):
+        raise ValueError(f"lambda_ must be finite, got {lambda_}")
+    key, n_resamples = as_key(key, None if null == "chi2" else f"null={null!r}"), as_count("n_resamples", n_resamples)
+    power, draws = jnp.asarray(lambda_, samples[0].dtype), (None, 0) if null == "chi2" else (key, n_resamples)
+    result, sizes = _compiled_test(samples, read_bins(bins, samples), power, *draws)
+    if null == "chi2":
+        _check_chi2(result, sizes, samples, bins)
+    return result
+
+
+@partial(jax.jit, static_argnames="n_resamples")
+def _compiled_test(
+    samples: list[Sample], bins: Any, power: Array, key: Any, n_resamples: int
+) -> tuple[TestResult, Array]:
+    cells, n = jnp.stack(to_cells(samples, bins)), len(samples[0])
+    sizes = jax.vmap(cell_sizes)(cells)
+    levels = jnp.sum(sizes > 0, axis=1).astype(power.dtype)
+    degrees = levels.prod() - levels.sum() + len(samples) - 1
+
+    def statistic(cells: Array) -> Array:
+        value = _divergence(cells, jnp.take_along_axis(sizes, cells, axis=1), levels.prod(), power)
+        return nan_unless(all_finite(samples), jnp.where(degrees > 0, value, 0))
+
+    def permuted(index: Array) -> Array:
+        keys = jax.random.split(nth_key(key, index), len(cells) - 1)
+        moved = jax.vmap(lambda key, own: own[random_order(key, n)])(keys, cells[1:])
+        return statistic(cells.at[1:].set(jnp.where(index > 0, moved, cells[1:])))
+
+    if key is None:
+        value = statistic(cells)
+        law = Gamma(positive_or_one(degrees / 2), jnp.zeros_like(value), 2 * jnp.sign(degrees))
+        verdict = law.verdict(value, value / 2)
+        verdict = verdict._replace(pvalue=nan_unless(jnp.isfinite(value), verdict.pvalue))
+    else:
+        verdict = rank_observed(batched_map(permuted, jnp.arange(n_resamples + 1), item_size=8 * cells.size))
+    method = f"Power divergence test, {'chi2' if key is None else 'permutation'} null"
+    return TestResult(verdict, method=method, null_hypothesis=MUTUALLY_INDEPENDENT, n_used=n), sizes
+
+
+def _divergence(cells: Array, margins: Array, n_cells: Array, power: Array) -> Array:
+    """T as a sum of terms that are never negative, so that it keeps its precision on many rows."""
+    n = cells.shape[1]
+    counts = cell_sizes(first_equal(cells))  # of the joint cells, at the first row of each
+    observed = jnp.maximum(counts, 1).astype(power.dtype)
+    log_ratio = jnp.log(observed / margins[0].astype(power.dtype)) - jnp.log(margins[1:].astype(power.dtype) / n).sum(0)
+    expected = observed * jnp.exp(-log_ratio)
+    # Exchanging O with E and λ with −1 − λ leaves T as it is, and keeps λ + 1 away from 0.
+    mirrored = power < -0.5
+    own, t = jnp.where(mirrored, -1 - power, power), jnp.where(mirrored, -log_ratio, log_ratio)
+    growth = jnp.where(own == 0, t, jnp.expm1(own * t) / jnp.where(own == 0, 1, own))
+    terms = jnp.where(mirrored, expected, observed) * (growth + jnp.expm1(-t)) / (own + 1)
+    in_empty_cells = jnp.maximum(n - jnp.sum(expected, where=counts > 0), 0)
+    of_empty_cells = jnp.where(power > -1, in_empty_cells / (power + 1), jnp.inf)
+    has_empty_cells = jnp.sum(counts > 0).astype(power.dtype) < n_cells
+    return 2 * (jnp.sum(jnp.maximum(terms, 0), where=counts > 0) + jnp.where(has_empty_cells, of_empty_cells, 0))
+
+
+def _check_chi2(result: TestResult, sizes: Array, samples: list[Sample], bins: Bins) -> None:
+    n = len(samples[0])
+    if not is_concrete(sizes):  # only the shapes are known
+        width = sum(len(sample.number_columns) for sample in samples)
+        is_sparse = n < LEAST_EXPECTED * (bins if isinstance(bins, int) else 2) ** width
+    elif np.isinf(result.statistic):
+        raise ValueError("an empty cell makes the statistic infinite at this lambda_: use null='permutation'")
+    else:
+        is_sparse = _is_sparse([own[own > 0] / n for own in np.asarray(sizes)], n)
+    if is_sparse:
+        warn("the cells are too sparse for the chi2 null, so its p-value may be far off: use null='permutation'")
+
+
+def _is_sparse(shares: list[np.ndarray], n: int) -> bool:
+    """Cochran's rule: no expected count below 1, and at most a fifth of them below 5."""
+    if sum(len(own) > 1 for own in shares) < 2:
+        return False
+    if math.prod(map(len, shares)) > n:
+        return True
+    expected = n * (1 + 1e-9) * reduce(np.multiply.outer, shares)
+    return bool(expected.min() < 1 or np.mean(expected < LEAST_EXPECTED) > 0.2)

@@ -1,0 +1,99 @@
+"""Variables cut into cells. A row's cell is named by a row number, so memory does not grow with the possible cells."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kdepjax._inputs.options import as_count, is_concrete
+from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.scores import precise_numbers
+from kdepjax._numerics.arithmetic import share
+from kdepjax._numerics.ranks import cell_sizes, count_below_and_equal, first_equal
+
+Bins = int | Sequence[Any] | None
+"""A number of equal-count bins per number column, or one list of cuts per column."""
+
+LEAST_EXPECTED = 5.0
+
+
+def read_bins(bins: Any, samples: Sequence[Sample]) -> Any:
+    """None, a count, or for each number column its cuts, in two parts that add up to them."""
+    if bins is None or isinstance(bins, numbers.Number):
+        return None if bins is None else np.int32(min(as_count("bins", bins, 2), 2**24))
+    is_number = [column in sample.number_columns for sample in samples for column in range(sample.width)]
+    if isinstance(bins, str) or not hasattr(bins, "__len__") or getattr(bins, "ndim", 1) == 0:
+        raise TypeError(f"bins must be a Python integer, or one list of cuts per column; got {bins!r}")
+    lists = list(bins)
+    if len(lists) == len(is_number):
+        lists = [cuts for cuts, wanted in zip(lists, is_number, strict=True) if wanted]
+    if len(lists) != sum(is_number) or any(np.ndim(cuts) != 1 for cuts in lists):
+        raise ValueError(f"bins needs one list of cuts for each of the {sum(is_number)} number columns, got {bins!r}")
+    return [_read_cuts(cuts, samples[0].dtype) for cuts in lists]
+
+
+def _read_cuts(cuts: Any, dtype: Any) -> tuple[Any, Any]:
+    if not all(map(is_concrete, jax.tree.leaves(cuts))):
+        return jnp.asarray(cuts, dtype), jnp.zeros(len(cuts), dtype)
+    cuts = np.asarray(cuts, float)
+    if np.isnan(cuts).any() or np.any(cuts[1:] <= cuts[:-1]):
+        raise ValueError(f"the cuts in bins must increase, got {cuts}")
+    rounded = cuts.astype(dtype)
+    return rounded, np.subtract(cuts, rounded, out=np.zeros_like(cuts), where=np.isfinite(rounded)).astype(dtype)
+
+
+def to_cells(samples: Sequence[Sample], bins: Any, least_expected: float = LEAST_EXPECTED) -> list[Array]:
+    """Each variable's cells. With no `bins`, it takes as many as keep the expected count of every joint cell."""
+    samples = jax.lax.stop_gradient(list(samples))
+    columns = [sample.columns([column]) for sample in samples for column in sample.number_columns]
+    labels = [sample.columns(sample.label_columns).identities().T for sample in samples]
+    if isinstance(bins, list):
+        binned = [_between_cuts(column, *cuts) for column, cuts in zip(columns, bins, strict=True)]
+    elif columns:
+        numbers = jnp.hstack([precise_numbers(s) for s in samples if s.number_columns])
+        below, equal = jax.vmap(count_below_and_equal, 1)(numbers)
+        mid_ranks = below + equal / 2
+        if bins is None:
+            rarest = [_rarest_share(first_equal(codes)) for codes in labels if len(codes)]
+            bins = _most_bins(mid_ranks, math.prod(rarest), least_expected)
+        binned = list(_equal_count_bins(mid_ranks, bins))
+    cells, start = [], 0
+    for sample, codes in zip(samples, labels, strict=True):
+        stop = start + len(sample.number_columns)
+        own = [binned[at][None].astype(sample.dtype) for at in range(start, stop)]
+        cells.append(first_equal(jnp.vstack([codes, *own])))
+        start = stop
+    return cells
+
+
+def _between_cuts(column: Sample, rounded_cuts: Array, rest_of_cuts: Array) -> Array:
+    """The number of cuts at or below each value. The two are compared at the value's precision."""
+    rounded, *lost = column.parts
+    ahead = rounded - rounded_cuts + (sum(lost) - rest_of_cuts if lost else 0)
+    return jnp.sum(ahead >= 0, axis=1, dtype=jnp.int32)
+
+
+def _equal_count_bins(mid_ranks: Array, count: Array) -> Array:
+    """Tied rows stay together. By their mid-rank, since a quantile as the cut could merge both values of a coin."""
+    return share(mid_ranks * count.astype(mid_ranks.dtype), mid_ranks.shape[1], mid_ranks.dtype).astype(jnp.int32)
+
+
+def _rarest_share(cells: Array) -> Array:
+    return cell_sizes(cells)[cells].min().astype(jnp.float32) / len(cells)
+
+
+def _most_bins(mid_ranks: Array, label_share: Array | int, least_expected: float) -> Array:
+    n = mid_ranks.shape[1]
+    limit = max(int(n / least_expected), 2)
+
+    def try_bit(step: Array, count: Array) -> Array:
+        more = jnp.minimum(count + (1 << (limit.bit_length() - 1 - step)).astype(jnp.int32), limit)
+        expected = n * label_share * jax.vmap(_rarest_share)(_equal_count_bins(mid_ranks, more)).prod()
+        return jnp.where(expected >= least_expected * (1 - 1e-6), more, count)
+
+    return jax.lax.fori_loop(0, limit.bit_length(), try_bit, jnp.int32(2))

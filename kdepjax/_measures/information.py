@@ -1,0 +1,178 @@
+"""Entropy, mutual information and Kullback-Leibler divergence."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from kdepjax._inputs.bins import LEAST_EXPECTED, Bins, read_bins, to_cells
+from kdepjax._inputs.options import as_count, check_choice, is_concrete, log_of_positive
+from kdepjax._inputs.reading import NanPolicy, read_paired, read_unpaired
+from kdepjax._inputs.sample import Sample, all_finite, join_columns, stack_samples
+from kdepjax._inputs.variable import Data
+from kdepjax._measures import knn
+from kdepjax._numerics.arithmetic import nan_unless, share
+from kdepjax._numerics.host import on_host
+from kdepjax._numerics.ranks import cell_sizes, first_equal
+
+Method = Literal["knn", "binned"]
+
+
+def mutual_information(
+    x: Data,
+    y: Data,
+    z: Data = None,
+    *,
+    method: Method = "knn",
+    neighbors: int = 3,
+    bins: Bins = None,
+    base: ArrayLike | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> Array:
+    """I(X; Y) = H(X) + H(Y) − H(X, Y), or with z, I(X; Y | Z) = I(X; Y, Z) − I(X; Z). It has no gradient.
+
+    Args:
+        x, y, z: paired observations, of shape (n,) or (n, ...).
+        method: "knn" is the estimate of Kraskov et al., on columns scaled to variance 1; it may be slightly negative.
+            "binned" is the plug-in value of the cells, which is biased upwards. Labels alone always get that one.
+        neighbors: for "knn". More lower the variance and raise the bias.
+        bins: for "binned", as in `power_divergence_test`. By default, cells expect max(5, ∛n) rows or more.
+        base: of the logarithm: 2 gives bits. By default nats.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> print(kd.mutual_information(list("aabb"), list("ccdd"), base=2))
+        1.0
+    """
+    data = {"x": x, "y": y} | ({} if z is None else {"z": z})
+    minimum = _fewest_rows(method, neighbors, bins)
+    samples = read_paired(data, minimum=minimum, nan_policy=nan_policy, may_be_empty={"z"}).samples
+    return _mutual_information(samples, *_options(samples, method, neighbors, bins, base))
+
+
+def entropy(
+    x: Data,
+    *,
+    method: Method = "knn",
+    neighbors: int = 3,
+    bins: Bins = None,
+    base: ArrayLike | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> Array:
+    """H(X) = −E log p(X), for x of shape (n,) or (n, ...). The options are those of `mutual_information`.
+
+    Under "knn", p is a density for continuous and rounded columns, and a probability for labels, for columns of up to
+    ten levels and for other repeated values. Under "binned" it is the share of a row's cell.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> print(f"{kd.entropy(list('aabc'), base=2):.2f}")
+        1.50
+    """
+    samples = read_paired({"x": x}, minimum=_fewest_rows(method, neighbors, bins), nan_policy=nan_policy).samples
+    return _entropy(samples[0], *_options(samples, method, neighbors, bins, base))
+
+
+def kl_divergence(
+    x: Data,
+    y: Data,
+    *,
+    method: Method = "knn",
+    neighbors: int = 3,
+    bins: Bins = None,
+    base: ArrayLike | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> Array:
+    """KL(P ‖ Q) = E_P log(p/q), for samples x of P and y of Q, of shapes (m, ...) and (n, ...).
+
+    It is infinite if a label or bin of x holds no row of y. "knn" reads too low where y has hardly a row near x's. The
+    options are those of `mutual_information`; bins come from the pooled rows.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> print(kd.kl_divergence(list("aaaa"), list("abab"), base=2))
+        1.0
+    """
+    minimum = _fewest_rows(method, neighbors, bins)
+    samples = read_unpaired({"x": x, "y": y}, minimum=minimum, nan_policy=nan_policy).samples
+    return _kl_divergence(samples, *_options(samples[:1], method, neighbors, bins, base))
+
+
+def _fewest_rows(method: str, neighbors: int, bins: Bins) -> int:
+    check_choice("method", method, ("knn", "binned"))
+    if method == "knn" and bins is not None:
+        raise ValueError("bins= needs method='binned'")
+    return as_count("neighbors", neighbors) + 1 if method == "knn" else 1
+
+
+def _options(samples: list[Sample], method: str, neighbors: int, bins: Bins, base: Any) -> tuple[int, Any, Any]:
+    """The number of neighbours, or 0 for cells; the bins; and the unit in nats."""
+    unit = np.ones(()) if base is None else log_of_positive("base", base)
+    if is_concrete(unit) and unit <= 0:
+        raise ValueError(f"base must be above 1, got {base}")
+    uses_neighbours = method == "knn" and any(sample.number_columns for sample in samples)
+    return int(neighbors) * uses_neighbours, read_bins(bins, samples), unit.astype(samples[0].dtype)
+
+
+@partial(jax.jit, static_argnames="k")
+def _mutual_information(samples: list[Sample], k: int, bins: Any, unit: Array) -> Array:
+    if k:
+        estimate = partial(knn.mutual_information, k=k, widths=tuple(sample.width for sample in samples))
+        nats = _by_neighbours(estimate, reduce(join_columns, samples))
+    else:
+        x, y, *z = to_cells(samples, bins, _least_expected(len(samples[0])))
+        given = _sizes(z, unit) if z else len(x)
+        ratios = _sizes([x, y, *z], unit) * given / (_sizes([x, *z], unit) * _sizes([y, *z], unit))
+        nats = jnp.maximum(jnp.log(ratios).mean(), 0)
+    is_constant = samples[0].is_constant() | samples[1].is_constant()
+    return nan_unless(all_finite(samples), jnp.where(is_constant, 0, nats) / unit)
+
+
+@partial(jax.jit, static_argnames="k")
+def _entropy(x: Sample, k: int, bins: Any, unit: Array) -> Array:
+    if k:
+        nats = _by_neighbours(partial(knn.entropy, k=k), x)
+    else:
+        nats = jnp.log(len(x) / _sizes(to_cells([x], bins, _least_expected(len(x))), unit)).mean()
+    return nan_unless(x.is_finite(), nats / unit)
+
+
+@partial(jax.jit, static_argnames="k")
+def _kl_divergence(samples: list[Sample], k: int, bins: Any, unit: Array) -> Array:
+    pooled, (m, n) = stack_samples(samples), map(len, samples)
+    if k:
+        nats = _by_neighbours(partial(knn.kl_divergence, k=k, m=m), pooled)
+    else:
+        # Wider bins than elsewhere, since one that y happens to miss makes the value infinite.
+        (cells,) = to_cells([pooled], bins, max(LEAST_EXPECTED, min(m, n) ** (2 / 3)) * (m + n) / min(m, n))
+        in_x = jnp.zeros_like(cells).at[cells[:m]].add(1)
+        p, q = share(in_x, m, unit.dtype), share(cell_sizes(cells) - in_x, n, unit.dtype)
+        nats = jnp.log(p / q)[cells[:m]].mean()
+    return nan_unless(pooled.is_finite(), jnp.where(pooled.is_constant(), 0, nats) / unit)
+
+
+def _least_expected(n: int) -> float:
+    """It grows with n, or the plug-in value's bias would never vanish."""
+    return max(LEAST_EXPECTED, n ** (1 / 3))
+
+
+def _sizes(cells: list[Array], like: Array) -> Array:
+    """For each row, the size of its joint cell."""
+    joint = first_equal(jnp.stack(cells))
+    return cell_sizes(joint)[joint].astype(like.dtype)
+
+
+def _by_neighbours(estimate: Callable[[knn.Space], float], sample: Sample) -> Array:
+    def run(parts: np.ndarray) -> float:
+        if not np.isfinite(parts).all():
+            return np.nan
+        is_float32 = np.array_equal(parts[0], parts[0].astype(np.float32)) and not parts[1:].any()
+        return estimate(knn.Space.of(parts, label_columns, slack=1e-4 if is_float32 else 1e-7))
+
+    label_columns = sample.label_columns
+    return on_host(run, [jnp.stack(sample.parts)])

@@ -1,0 +1,109 @@
+"""The distance between a joint distribution and the product of its marginals, beyond what HSIC covers."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kdepjax._gram.products import Factor, constant_part, varying_parts
+from kdepjax._inputs.options import Key, as_count, as_key
+from kdepjax._inputs.reading import NanPolicy, numbered, read_paired
+from kdepjax._inputs.sample import Sample, join_columns, stack_samples
+from kdepjax._inputs.variable import Data
+from kdepjax._numerics.arithmetic import einsum, nan_unless
+from kdepjax._numerics.batching import batched_map
+from kdepjax._numerics.orders import nth_key, random_order
+from kdepjax._numerics.pairs import Tile
+from kdepjax.kernels import Kernel
+from kdepjax.kernels._base import fit_kernel
+from kdepjax.kernels._defaults import is_list, resolve_kernel
+
+Kernels = Kernel | Sequence[Kernel | None] | None
+
+
+def dhsic(*variables: Data, kernels: Kernels = None, nan_policy: NanPolicy = "raise") -> Array:
+    """dHSIC = mean Π Kᵐ + Π mean Kᵐ − 2·mean_i Π mean_j Kᵐ_ij, over the variables m (Pfister et al. 2018).
+
+    In the limit it is 0 exactly if the variables are mutually independent. For two, it is HSIC.
+
+    Args:
+        variables: two or more, each of shape (n,) or (n, ...).
+        kernels: one for all variables, or one for each. The defaults are those of `hsic`.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> a, b = [0, 0, 1, 1], [0, 1, 0, 1]
+        >>> print(f"{kd.dhsic(a, b, [0, 1, 1, 0], kernels=kd.kernels.Delta()):.3f}")
+        0.125
+    """
+    return _dhsic(*read_variables_with_kernels(variables, kernels, nan_policy))
+
+
+def joint_mmd2(
+    x: Data, y: Data, *, kernel: Kernel | None, key: Key, n_shuffles: int = 8, nan_policy: NanPolicy = "raise"
+) -> Array:
+    """MMD² between the pairs (x_i, y_i) and all pairs (x_i, y_j), under any kernel on x's columns followed by y's.
+
+    That would take n⁴ time. This is the mean of ⟨m − m′, m − m″⟩, for the kernel means m of the pairs and m′ and m″ of
+    two shuffles. Over keys it averages to the exact value, which under a product kernel is the biased HSIC.
+
+    Args:
+        x, y: paired observations, of shape (n,) or (n, ...).
+        kernel: an unset bandwidth is fitted to the pairs.
+        n_shuffles: at least 2. The shuffles' noise, which can make the value negative, falls with the root of this.
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> x, k = np.linspace(-1, 1, 200), kd.kernels.Gaussian(0.5)
+        >>> value = kd.joint_mmd2(x, x, kernel=k.on(0) * k.on(1), key=0)
+        >>> print(f"{value:.2f} {kd.hsic(x, x, kernel_x=k, kernel_y=k):.2f}")
+        0.11 0.11
+    """
+    samples, names, _ = read_paired({"x": x, "y": y}, minimum=2, nan_policy=nan_policy)
+    joint_names = tuple(name for s, own in zip(samples, names, strict=True) for name in own or [None] * s.width)
+    kernel = resolve_kernel("kernel", kernel, [join_columns(*samples)], joint_names if any(names) else None)
+    return _joint_mmd2(kernel, samples, as_key(key, "joint_mmd2"), as_count("n_shuffles", n_shuffles, 2))
+
+
+def read_variables_with_kernels(
+    variables: Sequence[Data], kernels: Any, nan_policy: NanPolicy
+) -> tuple[list[Kernel], list[Sample]]:
+    samples, names, _ = read_paired(numbered(variables), minimum=2, nan_policy=nan_policy)
+    kernels = kernels if is_list(kernels) else [kernels] * len(samples)
+    if len(kernels) != len(samples):
+        raise ValueError(f"kernels must hold one kernel for each of the {len(samples)} variables, got {len(kernels)}")
+    return [resolve_kernel("kernels", k, [s], own) for k, s, own in zip(kernels, samples, names, strict=True)], samples
+
+
+def to_dhsic(factors: Sequence[Factor], varying: Array) -> Array:
+    return jnp.maximum(varying + constant_part(factors), 0) * math.prod(factor.size for factor in factors)
+
+
+@jax.jit
+def _dhsic(kernels: list[Kernel], samples: list[Sample]) -> Array:
+    factors = [Factor.of(fit_kernel(kernel, sample), sample) for kernel, sample in zip(kernels, samples, strict=True)]
+    return to_dhsic(factors, varying_parts(factors))
+
+
+@partial(jax.jit, static_argnames="n_shuffles")
+def _joint_mmd2(kernel: Kernel, samples: list[Sample], key: Array, n_shuffles: int) -> Array:
+    (x, y), n = samples, len(samples[0])
+    pairs = join_columns(x, y)
+    kernel, signs = fit_kernel(kernel, pairs), jnp.repeat(jnp.array([1, -1], x.dtype), n) / n
+
+    @jax.checkpoint
+    def with_next(index: Array) -> Array:
+        first, second = (join_columns(x, y[random_order(nth_key(key, i % n_shuffles), n)]) for i in (index, index + 1))
+        entries = kernel._entries(stack_samples([first, pairs, second]), for_centring=True)
+
+        def witness(row: Array) -> Array:
+            return einsum("j,j->", entries(Tile(row[None], slice(n, None)))[0], signs)
+
+        return -einsum("i,i->", batched_map(witness, jnp.arange(2 * n), item_size=8 * n), signs)
+
+    value = jax.lax.map(with_next, jnp.arange(n_shuffles)).mean()
+    return nan_unless(pairs.is_finite(), jnp.where(x.is_constant() | y.is_constant(), 0, value))

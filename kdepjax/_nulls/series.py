@@ -1,0 +1,79 @@
+"""Null distributions of HSIC that keep the order of the rows, for stationary time series."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kdepjax._gram.centred import Centred, hadamard, inner, to_statistic
+from kdepjax._gram.rotations import varying_parts_of_rotations
+from kdepjax._nulls.laws import Verdict
+from kdepjax._nulls.problem import Problem
+from kdepjax._nulls.ranking import rank_observed
+from kdepjax._nulls.resampling import rounding_noise
+from kdepjax._numerics.arithmetic import einsum, positive_or_one, safe_divide
+from kdepjax._numerics.batching import batched_map
+from kdepjax._numerics.orders import nth_key
+from kdepjax._numerics.pairs import Matched, Tile
+
+_REMEMBERED = 0.2  # the autocorrelation down to which a lag lies inside a series' memory
+_MOST_LAGS = 512
+
+
+def shift_null(problem: Problem, key: Array | None, n_resamples: int) -> Verdict:
+    """All rotations of y, but for the lags inside the memory of both series.
+
+    Under dependence those lags look dependent too. But each one left out adds up to 1/n to the level, so they are at
+    most a hundredth of all.
+    """
+    (a,), (b,) = problem.centred(lambda gram: gram)
+    n, (values,) = problem.n, varying_parts_of_rotations([a], [b], problem.pairs)
+    correlations = jnp.minimum(*(_autocorrelations(side, min(n // 200, _MOST_LAGS)) for side in (a, b)))
+    memory, lags = jnp.cumprod(correlations > _REMEMBERED).sum(), jnp.arange(n)
+    kept = (lags == 0) | (jnp.minimum(lags, n - lags) > memory)
+    return rank_observed(values, lambda varying: to_statistic(a, b, varying), rounding_noise(a, b), kept)
+
+
+def wild_null(problem: Problem, key: Array, n_resamples: int) -> Verdict:
+    """WᵀMW against ΣM, for M = HKH ∘ HLH and autocorrelated weights W (Chwialkowski et al. 2014)."""
+    (a,), (b,) = problem.centred()
+    (a, size_a), (b, size_b), n = a.normalised(), b.normalised(), problem.n
+    weights = _weights(key, n_resamples, n, _block_length(a, b))
+    weights = jnp.hstack([jnp.ones_like(weights[:, :1]), weights])
+    entries, diagonal = hadamard(a, b)
+
+    def of_row(row: Array) -> Array:
+        products = entries(Tile(row[None]))[0].at[row].set(diagonal[row])
+        return weights[row] * einsum("j,jb->b", products, weights)
+
+    biased, statistic = batched_map(of_row, jnp.arange(n), item_size=n).sum(axis=0) / n / n, inner(a, b)
+    return rank_observed(biased, lambda values: size_a * size_b * (values - biased[0] + statistic))
+
+
+def _autocorrelations(a: Centred, count: int) -> Array:
+    """Of the rows' kernel features, at lags 1 … count. They wrap around, so no rotation changes them."""
+    rows = jnp.arange(a.rows.n)
+
+    def covariance(lag: Array) -> Array:
+        return a.unit * a.entries(Matched(rows, (rows + lag) % len(rows))).mean()
+
+    return jax.lax.stop_gradient(safe_divide(jax.lax.map(covariance, jnp.arange(1, count + 1)), a.level))
+
+
+def _block_length(a: Centred, b: Centred) -> Array:
+    """3·∛(n·m²), as for a long-run variance, where m sums the autocorrelations of the features' products."""
+    count = min(a.rows.n // 4, _MOST_LAGS)
+    products = _autocorrelations(a, count) * _autocorrelations(b, count)
+    memory = jnp.sum(products, where=jnp.cumprod(products > 0).astype(bool))
+    return jnp.clip(3 * jnp.cbrt(a.n * memory**2), 0.1, a.n / 4)
+
+
+def _weights(key: Array, count: int, n: int, block_length: Array) -> Array:
+    """AR(1) series, (n, count), each with mean 0. Centring takes variance from slow ones, which is given back."""
+    noise = jax.vmap(lambda index: jax.random.normal(nth_key(key, index), (n,), block_length.dtype))(jnp.arange(count))
+    coefficient = jnp.exp(-1 / block_length)
+
+    def step(last: Array, new: Array) -> tuple[Array, Array]:
+        return coefficient * last + jnp.sqrt(1 - coefficient**2) * new, last
+
+    series = jax.lax.scan(step, noise[:, -1], noise.T)[1]
+    return (series - series.mean(axis=0)) / positive_or_one(series.std(axis=0))
