@@ -8,7 +8,7 @@ from importlib.metadata import version
 from os import cpu_count
 from pathlib import Path
 
-from bench import conditional, core, front_doors, methods, selection
+from bench import conditional, core, front_doors, methods, scale, selection
 
 TABLES = {
     "speed": core.speed,
@@ -25,6 +25,10 @@ TABLES = {
     "series": methods.series,
     "classifier": methods.classifier,
     "methods-speed": methods.speed,
+    "scale": scale.speed,
+    "costs": scale.costs,
+    "rank-power": scale.power,
+    "switch": scale.switch,
 }
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 

@@ -63,16 +63,16 @@ def level() -> Table:
             yield [f"`{test.__name__}`", str(n), *(f"{value:.3f}" for value in rates)]
 
 
-def _coarse(key: Array, problem: float) -> tuple[Array, Array]:
-    x, e, f = random.normal(key, (3, 200))
-    t = random.uniform(random.fold_in(key, 1), (200,), maxval=2 * np.pi)
+def coarse(key: Array, problem: float, n: int = 200) -> tuple[Array, Array]:
+    x, e, f = random.normal(key, (3, n))
+    t = random.uniform(random.fold_in(key, 1), (n,), maxval=2 * np.pi)
     pairs = [(x, 0.2 * x + e), (x, e * (1 + 0.6 * abs(x))), (jnp.cos(t) + 0.33 * e, jnp.sin(t) + 0.33 * f)]
     return tuple(jnp.array([*pairs, (x, jnp.sin(6 * x) + 1.6 * e)])[jnp.int32(problem)])
 
 
-def _ten_columns(key: Array) -> tuple[Array, Array]:
-    x, e = random.normal(key, (2, 200, 10))
-    return x, 0.12 * x + e
+def ten_columns(key: Array, n: int = 200, slope: float = 0.12) -> tuple[Array, Array]:
+    x, e = random.normal(key, (2, n, 10))
+    return x, slope * x + e
 
 
 def _moved(key: Array, shift: float, scale: float) -> tuple[Array, Array]:
@@ -86,7 +86,7 @@ def power() -> Table:
     for frequency, target in ((2.0, 0.95), (3.0, 0.78), (4.0, 0.5)):
         rates = [rate(test, kd.datasets.sinusoid, n=200, frequency=frequency) for test in independence]
         yield _row(f"sinusoid, frequency {frequency:g}", rates, target)
-    problems = [(_coarse, {"problem": float(index)}) for index in range(4)] + [(_ten_columns, {})]
+    problems = [(coarse, {"problem": float(index)}) for index in range(4)] + [(ten_columns, {})]
     for name, (sampler, point) in zip(("linear", "scale", "circle", "wave", "10 columns"), problems, strict=True):
         rates = [rate(test, sampler, **point) for test in independence]
         yield _row(name, rates, max(max(rates[1:]) - 0.1, 0))

@@ -62,13 +62,14 @@ def side_by_side(*clocks: Clock, rounds: int = 3) -> list[float]:
     return np.median([[clock() for clock in clocks] for _ in range(rounds)], axis=0).tolist()
 
 
-def in_fresh_process(expression: str, setup: str = "") -> Any:
+def in_fresh_process(expression: str, setup: str = "", core: int | None = None) -> Any:
     """The numbers that an expression gives in a new interpreter, where nothing is compiled or allocated yet."""
-    code = f"{_PRELUDE}\n{setup}\nprint(*np.ravel({expression}))"
+    pin = "" if core is None else f"import os; os.sched_setaffinity(0, [{core}])"
+    code = f"{pin}{_PRELUDE}\n{setup}\nprint(*np.ravel({expression}))"
     done = subprocess.run(
         [sys.executable, "-c", code], cwd=Path(__file__).parent.parent, stdout=subprocess.PIPE, check=True
     )
-    return np.array(done.stdout.split(), float).squeeze()[()]
+    return np.array(done.stdout.splitlines()[-1].split(), float).squeeze()[()]
 
 
 def time_and_peak(call: str, setup: str) -> np.ndarray:

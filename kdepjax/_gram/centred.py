@@ -19,8 +19,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from kdepjax._gram.features import Features
 from kdepjax._gram.matrix import Gram, Rows
-from kdepjax._numerics.arithmetic import epsilon_of, nan_unless, positive_or_one, safe_divide, safe_sqrt
+from kdepjax._numerics.arithmetic import einsum, epsilon_of, nan_unless, positive_or_one, safe_divide, safe_sqrt
 from kdepjax._numerics.pairs import Entries, Pairs
 
 Estimator = Literal["biased", "unbiased"]
@@ -38,6 +39,8 @@ class Centred:
     rounding: Array  # the typical error that centring leaves in an entry, in units
     rows: Rows
     estimator: Estimator
+    features: Features | None  # of HKH, in units
+    unit_level: Array  # ḡ, in units
 
     @property
     def n(self) -> Array:
@@ -49,7 +52,8 @@ class Centred:
 
     def take(self, order: Array) -> "Centred":
         """The matrix with its rows and columns permuted."""
-        return replace(self, entries=lambda pairs: self.entries(pairs.through(order)), spikes=self.spikes[order])
+        moved = replace(self, spikes=self.spikes[order], features=self.features and self.features.take(order))
+        return replace(moved, entries=lambda pairs: self.entries(pairs.through(order)))
 
     def normalised(self) -> tuple["Centred", Array]:
         """The matrix divided by a size that brings its entries near 1, and that size."""
@@ -98,13 +102,23 @@ def _centre(gram: Gram, sums: Array, estimator: Estimator) -> Centred:
         return (gram.entries(pairs) - jnp.add(*pairs.ends(offsets))) * per_unit
 
     rounding = epsilon * jnp.sqrt(rows.mean(jax.lax.stop_gradient(offsets / unit) ** 2))
-    return Centred(entries, spikes * per_unit, level * scale, unit * scale, rounding, rows, estimator)
+    features = gram.features and gram.features.map(lambda block: block * jnp.sqrt(per_unit))
+    spikes, unit_level = spikes * per_unit, level * per_unit
+    return Centred(entries, spikes, level * scale, unit * scale, rounding, rows, estimator, features, unit_level)
 
 
 def varying_part(a: Centred, b: Centred) -> Array:
     """The part of ⟨A, B⟩ that a permutation can change, in units."""
+    if a.features and b.features and not a.rows.dense:
+        return varying_part_of_whole(a, b, jnp.sum(a.features.times(b.features) ** 2), jnp.sum(a.spikes * b.spikes))
     off_diagonal = a.rows.off_diagonal_sum(lambda pairs: a.entries(pairs) * b.entries(pairs))
     return off_diagonal + a.spike_weight * jnp.sum(a.spikes * b.spikes)
+
+
+def varying_part_of_whole(a: Centred, b: Centred, whole: Array, of_spikes: Array) -> Array:
+    """From ⟨HKH, HLH⟩ and the spikes' inner product, in units."""
+    varying = whole - (a.n - 1) * a.unit_level * b.unit_level
+    return varying if a.estimator == "biased" else varying - (1 - 2 / a.n) * of_spikes
 
 
 def to_statistic(a: Centred, b: Centred, varying: Array) -> Array:
@@ -134,6 +148,15 @@ def hadamard(a: Centred, b: Centred) -> tuple[Entries, Array]:
     """HKH ∘ HLH: its entries off the diagonal, and its diagonal."""
     (entries_a, diagonal_a), (entries_b, diagonal_b) = a.doubly_centred(), b.doubly_centred()
     return lambda pairs: entries_a(pairs) * entries_b(pairs), diagonal_a * diagonal_b
+
+
+def product_row_sums(a: Centred, b: Centred) -> Array:
+    """The row sums of HKH ∘ HLH."""
+    if (f := a.features) and (g := b.features):
+        cross = a.unit * b.unit * f.times(g)
+        return f.per_row(lambda rows: jnp.sum(f.at(rows) * einsum("ab,bn->an", cross, g.at(rows)), axis=0))
+    entries, diagonal = hadamard(a, b)
+    return a.rows.off_diagonal_row_sums(entries)[0] + diagonal
 
 
 def _norm(a: Centred) -> Array:

@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from kdepjax._gram.features import Features
 from kdepjax._inputs.sample import Sample
 from kdepjax._numerics.arithmetic import nan_unless, sum_by_layers
 from kdepjax._numerics.diagonals import kept_by_diagonals, sum_over_diagonals
 from kdepjax._numerics.pairs import NARROW_WIDTH, Entries, Matched, Pairs, Tile
 from kdepjax.kernels._base import Kernel
+from kdepjax.kernels._features import FeatureKernel
 
 STORED_ROWS = 1000  # up to here one dense tile is faster than streaming
 _KEPT_ROWS = 4096
@@ -71,35 +73,58 @@ class Gram:
     scale: Array
     is_wide: bool = False  # its entries cost far more to compute than to read
     row_sums: Array | None = None  # off the diagonal, where they are known without a pass
+    known_diagonal: Array | None = None
+    features: Features | None = None  # centred, where the matrix has few
 
     @classmethod
     def of(cls, kernel: Kernel, sample: Sample, count: Array | None = None) -> "Gram":
         """The Gram matrix of a fitted kernel."""
         scale = nan_unless(sample.is_finite(), (~sample.is_constant()).astype(sample.dtype))
-        return cls(
-            kernel._entries(sample, for_centring=True), Rows(len(sample), count), scale, sample.width > NARROW_WIDTH
-        )
+        if streams(kernel, sample):
+            return cls.streamed(features_of(kernel, sample, count), scale)
+        entries = kernel._entries(sample, for_centring=True)
+        return cls(entries, Rows(len(sample), count), scale, sample.width > NARROW_WIDTH)
+
+    @classmethod
+    def streamed(cls, features: Features, scale: Array) -> "Gram":
+        mean = features.mean()
+        centred = features.map(lambda block: block - mean)
+        norms = centred.per_row(lambda rows: jnp.sum(centred.at(rows) ** 2, axis=0))
+        stored = centred.stored()  # XLA drops it unless the other matrix is exact
+        rows = Rows(features.n, features.count)
+        return cls(lambda pairs: pairs.inner_products(stored), rows, scale, False, -norms, norms, centred)
 
     @classmethod
     def of_features(cls, features: Array, count: Array | None = None) -> "Gram":
-        """FFᵀ, for a few features of shape (n, k)."""
+        """FFᵀ, for a few features of shape (n, k). Its entries are not centred first, so that ties stay exact."""
         rows = Rows(len(features), count)
-        row_sums = jnp.sum(features * (jax.vmap(rows.used, 1, 1)(features).sum(axis=0) - features), axis=1)
-        return cls(lambda pairs: pairs.inner_products(features), rows, jnp.ones((), features.dtype), row_sums=row_sums)
+        totals = jax.vmap(rows.used, 1, 1)(features).sum(axis=0)
+        return cls(
+            lambda pairs: pairs.inner_products(features),
+            rows,
+            jnp.ones((), features.dtype),
+            row_sums=jnp.sum(features * (totals - features), axis=1),
+            features=Features.of(features - totals / rows.size(features.dtype), count),
+        )
 
     def diagonal(self) -> Array:
-        return self.entries(Matched())
+        return self.entries(Matched()) if self.known_diagonal is None else self.known_diagonal
 
     def times(self, factor: Array | float) -> "Gram":
         return replace(self, scale=self.scale * factor)
 
     def take(self, order: Array) -> "Gram":
         """The Gram matrix of `sample[order]`."""
-        return replace(self, entries=lambda pairs: self.entries(pairs.through(order)), row_sums=None)
+        if self.known_diagonal is not None and self.features is not None:
+            return Gram.streamed(self.features.take(order), self.scale)
+        return replace(self.permuted(order), row_sums=None, features=None)
 
     def permuted(self, order: Array) -> "Gram":
         """`take`, for an order that holds each row once."""
-        return replace(self.take(order), row_sums=None if self.row_sums is None else self.row_sums[order])
+        row_sums, diagonal = jax.tree.map(lambda values: values[order], (self.row_sums, self.known_diagonal))
+        features = self.features and self.features.take(order)
+        moved = replace(self, row_sums=row_sums, known_diagonal=diagonal, features=features)
+        return replace(moved, entries=lambda pairs: self.entries(pairs.through(order)))
 
     def kept(self) -> "Gram":
         """The same matrix, for passes that read it by diagonals in its present order. Kept if small and costly."""
@@ -119,3 +144,13 @@ class Gram:
             return matrix[pairs.ends(jnp.arange(n, dtype=jnp.int32))]
 
         return replace(self, entries=entries, rows=replace(self.rows, dense=True), is_wide=False)
+
+
+def streams(kernel: Kernel, sample: Sample) -> bool:
+    """Whether to work with the kernel's features. On few rows, its Gram matrix is as cheap and allows more."""
+    return isinstance(kernel, FeatureKernel) and len(sample) > STORED_ROWS
+
+
+def features_of(kernel: Any, sample: Sample, count: Array | None = None) -> Features:
+    feature_map = kernel._feature_map()
+    return Features(lambda rows: feature_map(sample[rows]), kernel.rank, len(sample), count)

@@ -4,20 +4,25 @@ Each matrix is held as its mean a plus deviations δ. In Π(a + δ), the constan
 δ have mean 0, so neither is ever formed: in float32 they would drown the rest.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kdepjax._gram.matrix import Rows
+from kdepjax._gram.features import Features
+from kdepjax._gram.matrix import Rows, features_of, streams
 from kdepjax._inputs.sample import Sample
-from kdepjax._numerics.arithmetic import nan_unless, sum_by_layers
+from kdepjax._numerics.arithmetic import einsum, nan_unless, sum_by_layers
 from kdepjax._numerics.diagonals import Diagonals, sum_over_diagonals
 from kdepjax._numerics.pairs import Entries, Matched
 from kdepjax.kernels._base import Kernel
+
+_MOST_TERMS = 2**24
 
 
 @dataclass(frozen=True)
@@ -29,16 +34,34 @@ class Factor:
     diagonal: Array  # δ's
     row_means: Array  # δ's
     size: Array
+    features: Features | None
 
     @classmethod
     def of(cls, kernel: Kernel, sample: Sample) -> "Factor":
         entries, n = kernel._entries(sample, for_centring=False), len(sample)
-        diagonal, varies = entries(Matched()), (~sample.is_constant()).astype(sample.dtype)
-        row_means = (Rows(n).off_diagonal_row_sums(entries)[0] + diagonal) / n
+        varies, features = (~sample.is_constant()).astype(sample.dtype), None
+        if streams(kernel, sample):
+            features = own = features_of(kernel, sample)
+            centre = own.mean()
+            diagonal = own.per_row(lambda rows: jnp.sum(own.at(rows) ** 2, axis=0))
+            row_means = own.per_row(lambda rows: jnp.sum(own.at(rows) * centre, axis=0))
+        else:
+            diagonal = entries(Matched())
+            row_means = (Rows(n).off_diagonal_row_sums(entries)[0] + diagonal) / n
         size = nan_unless(sample.is_finite(), jnp.where(jnp.any(diagonal != 0), jnp.abs(diagonal).mean(), 1))
         mean, scale = row_means.mean(), varies / size
         deviations = (diagonal - mean) * scale, (row_means - mean) * scale
-        return cls(mean / size, lambda pairs: (entries(pairs) - mean) * scale, *deviations, size)
+        features = features and features.map(lambda block: block / jnp.sqrt(size))
+        return cls(mean / size, lambda pairs: (entries(pairs) - mean) * scale, *deviations, size, features)
+
+    def variance(self) -> Array:
+        """The mean of δ²."""
+        n = float(len(self.diagonal))
+        if self.features:
+            squares = jnp.sum((self.features.times(self.features) / n) ** 2) - self.mean**2
+            return jnp.where(jnp.any(self.diagonal != 0), jnp.maximum(squares, 0), 0)
+        off_diagonal = Rows(len(self.diagonal)).off_diagonal_sum(lambda pairs: self.entries(pairs) ** 2)
+        return (off_diagonal + jnp.sum(self.diagonal**2)) / n**2
 
     def take(self, order: Array) -> "Factor":
         return replace(
@@ -46,6 +69,7 @@ class Factor:
             entries=lambda pairs: self.entries(pairs.through(order)),
             diagonal=self.diagonal[order],
             row_means=self.row_means[order],
+            features=self.features and self.features.take(order),
         )
 
 
@@ -65,7 +89,10 @@ def constant_part(factors: Sequence[Factor]) -> Array:
 
 def varying_parts(factors: Sequence[Factor], shifts: Array | None = None) -> Array:
     """dHSIC less its constant part. With `shifts`, (count, d − 1), for each rotation of the later variables' rows."""
-    n = len(factors[0].diagonal)
+    n, features = len(factors[0].diagonal), [factor.features for factor in factors if factor.features]
+    if len(features) == len(factors):
+        two_vary = sum(jnp.any(factor.diagonal != 0).astype(int) for factor in factors) > 1
+        return jnp.where(two_vary, _of_features(features, shifts), 0) - constant_part(factors)
 
     def totals(arrays: list[Array], adjust: Callable[[Array], Array] = lambda terms: terms) -> Array:
         if shifts is None:
@@ -85,6 +112,29 @@ def varying_parts(factors: Sequence[Factor], shifts: Array | None = None) -> Arr
     off_diagonal = 2 * sum_over_diagonals(of_diagonals, n, 4 * len(factors))
     diagonal = totals([factor.diagonal for factor in factors], lambda terms: terms - n * constant_part(factors))
     return ((off_diagonal + diagonal) / n - 2 * totals([factor.row_means for factor in factors])) / n
+
+
+def _of_features(features: list[Features], shifts: Array | None) -> Array:
+    """‖mean ⊗φ − ⊗mean φ‖², which has rank^d terms."""
+    (first, *rest), n = features, features[0].n
+    if (size := math.prod(own.rank for own in features)) > _MOST_TERMS:
+        raise ValueError(
+            f"dHSIC holds the product of the ranks, up to a limit of {_MOST_TERMS:,}; got {size:,}: lower rank="
+        )
+
+    def outer(blocks: list[Array]) -> Array:
+        return reduce(lambda a, b: (a[:, None] * b).reshape(-1, b.shape[1]), blocks)
+
+    means = [own.mean() for own in features]
+
+    def distance(by: Array) -> Array:
+        def of_block(rows: Array, used: Array) -> Array:
+            others = outer([own.at((rows + by[at]) % n) for at, own in enumerate(rest)])
+            return einsum("an,bn->ab", used * first.at(rows), others)
+
+        return jnp.sum((first.sum(of_block, size // first.rank).ravel() / n - outer(means)[:, 0]) ** 2)
+
+    return distance(jnp.zeros(len(rest), int)) if shifts is None else jax.lax.map(distance, shifts)
 
 
 def _higher(factors: Sequence[Factor], deviations: list[Array]) -> Array:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from kdepjax._gram.centred import Centred
+from kdepjax._gram.centred import Centred, varying_part_of_whole
+from kdepjax._numerics.batching import sum_over
 from kdepjax._numerics.diagonals import Diagonals, sum_over_diagonals
 
 KernelPairs = Sequence[tuple[int, int]]
@@ -17,6 +18,8 @@ def varying_parts_of_rotations(xs: Sequence[Centred], ys: Sequence[Centred], cho
     Rotating the rows rotates every wrapped diagonal, so the n statistics are a sum of circular cross-correlations.
     """
     n = xs[0].rows.n
+    if all(side.features for side in (*xs, *ys)):
+        return jnp.stack([_of_features(xs[p], ys[q]) for p, q in chosen])
 
     def cross_spectra(x_series: list[Array], y_series: list[Array]) -> Array:
         x_spectra = [jnp.conj(jnp.fft.rfft(series.reshape(-1, n))) for series in x_series]
@@ -30,3 +33,13 @@ def varying_parts_of_rotations(xs: Sequence[Centred], ys: Sequence[Centred], cho
     if xs[0].estimator == "biased":
         spectra += cross_spectra([x.spike_weight * x.spikes for x in xs], [y.spikes for y in ys])
     return jnp.fft.irfft(spectra, n)
+
+
+def _of_features(a: Centred, b: Centred) -> Array:
+    """By one cross-correlation for each pair of features."""
+    assert a.features and b.features
+    n = a.rows.n
+    of_x, of_y = jnp.conj(jnp.fft.rfft(a.features.stored().T)), jnp.fft.rfft(b.features.stored().T)
+    whole = sum_over(lambda at: jnp.sum(jnp.fft.irfft(of_x[at] * of_y, n) ** 2, axis=0), len(of_x))
+    of_spikes = jnp.fft.irfft(jnp.conj(jnp.fft.rfft(a.spikes)) * jnp.fft.rfft(b.spikes), n)
+    return varying_part_of_whole(a, b, whole, of_spikes)

@@ -12,7 +12,16 @@ from jax import Array
 from kdepjax._inference.scorer import Scorer, Training, apply_towers, init_towers
 from kdepjax._inputs.encoding import Encoding
 from kdepjax._inputs.labels import Labels, labels
-from kdepjax._inputs.options import Key, as_count, as_key, as_probability, as_static_number, is_concrete, warn
+from kdepjax._inputs.options import (
+    Key,
+    as_count,
+    as_key,
+    as_optimizer,
+    as_probability,
+    as_static_number,
+    is_concrete,
+    warn,
+)
 from kdepjax._inputs.reading import Names, NanPolicy, complete_rows, read_paired, read_points
 from kdepjax._inputs.sample import Sample, all_finite
 from kdepjax._inputs.user_function import as_callable, take_rows
@@ -62,6 +71,10 @@ class ClassifierResult(TestResult):
         prior = jnp.zeros(len(samples[1])) if log_prior is None else jnp.asarray(log_prior)
         if prior.shape != (len(samples[1]),):
             raise ValueError(f"log_prior needs one number per candidate, {len(samples[1])}; got shape {prior.shape}")
+        if is_concrete(prior) and np.isnan(prior).any():
+            raise ValueError("log_prior holds NaN")
+        if samples[1].label_columns and is_concrete(known := self._encodings[1].knows(samples[1])) and not known.all():
+            warn(f"candidate {np.argmin(known)} is a label that training did not see, so its score means nothing")
         best, is_valid = _best_candidates(self._scorer, self._encodings, samples, prior.astype(samples[0].dtype))
         if hasattr(candidates, "columns"):
             return take_rows(candidates, samples[1], best)
@@ -129,7 +142,7 @@ def classifier_test(
     n_classes = _class_count(x, samples[0]), _class_count(y, samples[1])
     rows, encodings, (train_x, train_y) = _split(samples, key, n_held_out // n_blocks * n_blocks, n_classes)
 
-    training = Training(*_read_model(model), optimizer or _OPTIMIZER, train_x, train_y, nth_key(key, -2))
+    training = Training(*_read_model(model), as_optimizer(optimizer, _OPTIMIZER), train_x, train_y, nth_key(key, -2))
     with progress_bar(steps, "classifier_test", progress, concrete=is_concrete(rows)) as bar:
         state, losses = advance_in_view(training.advance, training.begin(), steps, bar)
     if is_concrete(losses) and not np.isfinite(losses).all():

@@ -12,6 +12,7 @@ from kdepjax._inputs.options import Key, as_count, as_key, check_choice
 from kdepjax._inputs.reading import NanPolicy
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data
+from kdepjax._measures.cost import warn_if_slow, with_rank
 from kdepjax._measures.joint import Kernels, read_variables_with_kernels
 from kdepjax._nulls.mutual import gamma_null, rotation_null
 from kdepjax._nulls.problem import Problem
@@ -27,6 +28,7 @@ def dhsic_test(
     kernels: Kernels = None,
     null: Literal["permutation", "gamma"] = "permutation",
     n_resamples: int = 999,
+    rank: int | None = None,
     nan_policy: NanPolicy = "raise",
 ) -> TestResult:
     """Tests whether the variables are mutually independent, by `dhsic`. It sees dependence that no pair shows.
@@ -34,7 +36,7 @@ def dhsic_test(
     Args:
         variables: two or more, with independent rows, each of shape (n,) or (n, ...).
         key: needed by the "permutation" null.
-        kernels: as in `dhsic`.
+        kernels, rank: as in `dhsic`.
         null: "permutation" is exact, and takes n² time per resample beyond two variables. "gamma" is approximate,
             and too liberal with few rows, many variables or mostly tied data.
         n_resamples: the fewest resamples to draw.
@@ -48,6 +50,8 @@ def dhsic_test(
     check_choice("null", null, ("permutation", "gamma"))
     checked, samples = read_variables_with_kernels(variables, kernels, nan_policy)
     key, n_resamples = as_key(key, None if null == "gamma" else f"null={null!r}"), as_count("n_resamples", n_resamples)
+    checked = with_rank(checked, rank, key, for_test=True, centred=len(samples) == 2)
+    warn_if_slow(checked, samples, sweeps=n_resamples / 5 if null == "permutation" and len(samples) > 2 else 4)
     if null == "permutation":
         return _compiled_test(checked, samples, key, n_resamples)
     if len(samples[0]) < (fewest := 4 * len(samples) - 2):

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, Literal
 
 import jax
+from jax.sharding import Mesh
 
 from kdepjax._gram.centred import FEWEST_ROWS, Estimator
 from kdepjax._gram.matrix import Gram
@@ -12,10 +13,12 @@ from kdepjax._inputs.options import Key
 from kdepjax._inputs.reading import NanPolicy, read_paired
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data
+from kdepjax._measures.cost import is_low_rank, warn_if_slow, with_rank
 from kdepjax._measures.distance import DCOV_PER_HSIC, distance_kernels
 from kdepjax._nulls.problem import Problem
 from kdepjax._nulls.result import INDEPENDENT, TestResult
 from kdepjax._nulls.table import Calibration, NullName, SeriesNullName
+from kdepjax._numerics.devices import spread
 from kdepjax.kernels import Kernel
 from kdepjax.kernels._defaults import fit_kernels, is_list, resolve_kernels
 from kdepjax.kernels._distance import Metric
@@ -33,6 +36,8 @@ def hsic_test(
     n_resamples: int = 999,
     groups: Data = None,
     aggregate: Literal["min_p", "max"] = "min_p",
+    rank: int | None = None,
+    mesh: Mesh | None = None,
     nan_policy: NanPolicy = "raise",
 ) -> TestResult:
     """Tests whether x and y are independent, by HSIC = tr(HKH · HLH)/n².
@@ -43,7 +48,7 @@ def hsic_test(
         x, y: paired observations, of shape (n,) or (n, ...).
         key: a JAX key or a seed. The "gamma", "saddlepoint" and "shift" nulls need none.
         kernel_x, kernel_y: as in `hsic`, or lists, of which every pair is tried under the same permutations.
-        estimator, nan_policy: as in `hsic`.
+        estimator, rank, mesh, nan_policy: as in `hsic`. Permutations stay exact at any rank.
         null: "permutation" is exact. "bootstrap", "gamma", "spectral" and "saddlepoint" are approximate.
             For stationary time series, "shift" rotates y against x, and "wild" reweights the rows.
         n_resamples: the fewest resamples to draw. Permutations come n at a time.
@@ -61,7 +66,7 @@ def hsic_test(
     """
     calibration = Calibration.checked(null, estimator, n_resamples, groups is not None, paired=True)
     calibration = calibration.joining(aggregate, is_list(kernel_x) or is_list(kernel_y))
-    return _test(x, y, (kernel_x, kernel_y), groups, key, nan_policy, calibration, "HSIC", 1.0)
+    return _test(x, y, (kernel_x, kernel_y), groups, key, rank, mesh, nan_policy, calibration, "HSIC", 1.0)
 
 
 def dcov_test(
@@ -77,6 +82,8 @@ def dcov_test(
     n_resamples: int = 999,
     groups: Data = None,
     aggregate: Literal["min_p", "max"] = "min_p",
+    rank: int | None = None,
+    mesh: Mesh | None = None,
     nan_policy: NanPolicy = "raise",
 ) -> TestResult:
     """Tests whether x and y are independent, by the squared distance covariance Σ (HAH ∘ HBH)/n².
@@ -94,7 +101,20 @@ def dcov_test(
     calibration = Calibration.checked(null, estimator, n_resamples, groups is not None, paired=True)
     calibration = calibration.joining(aggregate, is_list(exponent))
     kernels = [distance_kernels(exponent, metric) for metric in (metric_x, metric_y)]
-    return _test(x, y, kernels, groups, key, nan_policy, calibration, "Distance covariance", DCOV_PER_HSIC, zipped=True)
+    return _test(
+        x,
+        y,
+        kernels,
+        groups,
+        key,
+        rank,
+        mesh,
+        nan_policy,
+        calibration,
+        "Distance covariance",
+        DCOV_PER_HSIC,
+        zipped=True,
+    )
 
 
 def _test(
@@ -103,6 +123,8 @@ def _test(
     kernels: Sequence[Any],
     groups: Data,
     key: Key | None,
+    rank: int | None,
+    mesh: Mesh | None,
     nan_policy: NanPolicy,
     calibration: Calibration,
     name: str,
@@ -112,8 +134,11 @@ def _test(
     data = {"x": x, "y": y} | ({} if groups is None else {"groups": groups})
     samples, names, _ = read_paired(data, minimum=FEWEST_ROWS[calibration.estimator], nan_policy=nan_policy)
     kernels = [resolve_kernels(f"kernel_{v}", kernels[i], [samples[i]], names[i]) for i, v in enumerate("xy")]
-    calibration.check_rows(len(samples[0]))
-    return _compiled_test(kernels, samples, calibration.key(key), calibration, name, factor, zipped)
+    kernels = with_rank(kernels, rank, key, for_test=True)
+    calibration.check_rows(len(samples[0]), is_low_rank(kernels))
+    warn_if_slow(kernels, samples, sweeps=calibration.sweeps(groups is not None))
+    static = {"calibration": calibration, "name": name, "factor": factor, "zipped": zipped}
+    return spread(_compiled_test, mesh, kernels, samples, calibration.key(key), **static)
 
 
 @partial(jax.jit, static_argnames=("calibration", "name", "factor", "zipped"))

@@ -23,6 +23,8 @@ from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.orders import nth_key, random_order
 from kdepjax._numerics.ranks import cell_sizes, first_equal
 
+_TOLERATED_BIAS = 0.15  # in standard deviations of the χ² law: it would raise a level of 0.05 to 0.067
+
 
 def power_divergence_test(
     *variables: Data,
@@ -39,9 +41,10 @@ def power_divergence_test(
         variables: two or more, with independent rows, each of shape (n,) or (n, ...).
         key: needed by the "permutation" null.
         lambda_: 1 is Pearson's χ², with no Yates correction; 0 is the G-test. From −1 down, an empty cell makes T
-            infinite, which only the "permutation" null can judge.
+            infinite, which is an error.
         bins: a number of equal-count bins per number column, or one list of cuts per column; a value on a cut goes in
-            the upper bin. By default as many as keep expected counts at 5 or more. Labels are their own bins.
+            the upper bin. By default as many as keep expected counts at 5 or more; on many rows, unless λ is
+            near 1 or 2/3, the χ² limit needs more. Labels are their own bins.
         null: "chi2" has Πc − Σc + d − 1 degrees of freedom, for d variables with c occupied cells each, and warns if
             the cells are too sparse for it. "permutation" is exact.
 
@@ -58,8 +61,10 @@ def power_divergence_test(
     key, n_resamples = as_key(key, None if null == "chi2" else f"null={null!r}"), as_count("n_resamples", n_resamples)
     power, draws = jnp.asarray(lambda_, samples[0].dtype), (None, 0) if null == "chi2" else (key, n_resamples)
     result, sizes = _compiled_test(samples, read_bins(bins, samples), power, *draws)
-    if null == "chi2":
-        _check_chi2(result, sizes, samples, bins)
+    if is_concrete(result.statistic) and np.isinf(result.statistic):
+        raise ValueError("an empty cell makes the statistic infinite: take fewer bins, or a lambda_ above −1")
+    if null == "chi2" and _are_sparse(sizes, power, samples, bins):
+        warn("the cells are too sparse for the chi2 null, so its p-value may be far off: use null='permutation'")
     return result
 
 
@@ -67,7 +72,10 @@ def power_divergence_test(
 def _compiled_test(
     samples: list[Sample], bins: Any, power: Array, key: Any, n_resamples: int
 ) -> tuple[TestResult, Array]:
-    cells, n = jnp.stack(to_cells(samples, bins)), len(samples[0])
+    n = len(samples[0])
+    # With n/E cells that expect E rows each, T's bias is about bias·n/E², and its spread √(2n/E).
+    least_expected = jnp.maximum(LEAST_EXPECTED, (_bias(power) * math.sqrt(n / 2) / (_TOLERATED_BIAS / 2)) ** (2 / 3))
+    cells = jnp.stack(to_cells(samples, bins, least_expected))
     sizes = jax.vmap(cell_sizes)(cells)
     levels = jnp.sum(sizes > 0, axis=1).astype(power.dtype)
     degrees = levels.prod() - levels.sum() + len(samples) - 1
@@ -85,9 +93,9 @@ def _compiled_test(
         value = statistic(cells)
         law = Gamma(positive_or_one(degrees / 2), jnp.zeros_like(value), 2 * jnp.sign(degrees))
         verdict = law.verdict(value, value / 2)
-        verdict = verdict._replace(pvalue=nan_unless(jnp.isfinite(value), verdict.pvalue))
     else:
         verdict = rank_observed(batched_map(permuted, jnp.arange(n_resamples + 1), item_size=8 * cells.size))
+    verdict = verdict._replace(pvalue=nan_unless(jnp.isfinite(verdict.statistic), verdict.pvalue))
     method = f"Power divergence test, {'chi2' if key is None else 'permutation'} null"
     return TestResult(verdict, method=method, null_hypothesis=MUTUALLY_INDEPENDENT, n_used=n), sizes
 
@@ -110,24 +118,22 @@ def _divergence(cells: Array, margins: Array, n_cells: Array, power: Array) -> A
     return 2 * (jnp.sum(jnp.maximum(terms, 0), where=counts > 0) + jnp.where(has_empty_cells, of_empty_cells, 0))
 
 
-def _check_chi2(result: TestResult, sizes: Array, samples: list[Sample], bins: Bins) -> None:
+def _bias(power: Array) -> Array:
+    """A cell that expects E rows adds about this over E to T's mean, beyond what the χ² law allows for."""
+    return jnp.abs((power - 1) * (3 * power - 2)) / 12
+
+
+def _are_sparse(sizes: Array, power: Array, samples: list[Sample], bins: Bins) -> bool:
+    """By Cochran's rule, which wants no expected count below 1 and at most a fifth below 5, and by T's bias."""
     n = len(samples[0])
     if not is_concrete(sizes):  # only the shapes are known
         width = sum(len(sample.number_columns) for sample in samples)
-        is_sparse = n < LEAST_EXPECTED * (bins if isinstance(bins, int) else 2) ** width
-    elif np.isinf(result.statistic):
-        raise ValueError("an empty cell makes the statistic infinite at this lambda_: use null='permutation'")
-    else:
-        is_sparse = _is_sparse([own[own > 0] / n for own in np.asarray(sizes)], n)
-    if is_sparse:
-        warn("the cells are too sparse for the chi2 null, so its p-value may be far off: use null='permutation'")
-
-
-def _is_sparse(shares: list[np.ndarray], n: int) -> bool:
-    """Cochran's rule: no expected count below 1, and at most a fifth of them below 5."""
+        return n < LEAST_EXPECTED * (bins if isinstance(bins, int) else 2) ** width
+    shares = [own[own > 0] / n for own in np.asarray(sizes)]
     if sum(len(own) > 1 for own in shares) < 2:
         return False
     if math.prod(map(len, shares)) > n:
         return True
     expected = n * (1 + 1e-9) * reduce(np.multiply.outer, shares)
-    return bool(expected.min() < 1 or np.mean(expected < LEAST_EXPECTED) > 0.2)
+    is_biased = _bias(power) * np.sum(1 / expected) > _TOLERATED_BIAS * math.sqrt(2 * expected.size)
+    return bool(expected.min() < 1 or np.mean(expected < LEAST_EXPECTED) > 0.2 or is_biased)

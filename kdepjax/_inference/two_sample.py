@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import jax
 from jax import Array
+from jax.sharding import Mesh
 
 from kdepjax._gram.centred import Estimator
 from kdepjax._gram.matrix import Gram
@@ -14,11 +15,13 @@ from kdepjax._inputs.options import Key, check_choice
 from kdepjax._inputs.reading import NanPolicy, read_samples_in_groups
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data
+from kdepjax._measures.cost import is_low_rank, warn_if_slow, with_rank
 from kdepjax._measures.distance import ENERGY_PER_MMD, distance_kernels
-from kdepjax._measures.mmd import MMDEstimator, membership_gram, pool
+from kdepjax._measures.mmd import MMDEstimator, membership_gram, pool, refuse_options_of_linear
 from kdepjax._nulls.problem import Problem
 from kdepjax._nulls.result import SAME_DISTRIBUTION, TestResult
 from kdepjax._nulls.table import Calibration, NullName
+from kdepjax._numerics.devices import spread
 from kdepjax.kernels import Kernel
 from kdepjax.kernels._defaults import fit_kernels, is_list, resolve_kernels
 from kdepjax.kernels._distance import Metric
@@ -35,6 +38,8 @@ def mmd_test(
     n_resamples: int = 999,
     groups: Data = None,
     aggregate: Literal["min_p", "max"] = "min_p",
+    rank: int | None = None,
+    mesh: Mesh | None = None,
     nan_policy: NanPolicy = "raise",
 ) -> TestResult:
     """Tests whether two samples have the same distribution, by MMD² = mean K_xx + mean K_yy − 2 mean K_xy.
@@ -44,8 +49,8 @@ def mmd_test(
     Args:
         x, y: two samples, of shapes (m, ...) and (n, ...).
         key: a JAX key or a seed. The "gamma", "saddlepoint" and "normal" nulls need none.
-        kernel, estimator, nan_policy: as in `mmd2`. For the linear estimator the rows are shuffled first: as
-            `mmd2` does with the same key, or by a checksum of the data if there is none.
+        kernel, estimator, rank, mesh, nan_policy: as in `mmd2`. For the linear estimator the rows are shuffled first:
+            as `mmd2` does with the same key, or by a checksum of the data if there is none.
         null: "permutation", the default, is exact. "bootstrap", "gamma", "spectral" and "saddlepoint" are approximate.
             The linear estimator takes "normal", its default, and "permutation".
         n_resamples: the fewest resamples to draw. Permutations come m + n at a time.
@@ -61,14 +66,15 @@ def mmd_test(
     """
     check_choice("estimator", estimator, ("biased", "unbiased", "linear"))
     if estimator == "linear":
-        if groups is not None or is_list(kernel):
-            raise ValueError("groups= and lists of kernels need the 'biased' or 'unbiased' estimator, not 'linear'")
+        if is_list(kernel):
+            raise ValueError("lists of kernels need the 'biased' or 'unbiased' estimator, not 'linear'")
+        refuse_options_of_linear(groups=groups, rank=rank, mesh=mesh)
         return linear_mmd_test(x, y, kernel, key, "normal" if null is None else null, n_resamples, nan_policy)
     calibration = Calibration.checked(
         "permutation" if null is None else null, estimator, n_resamples, groups is not None
     )
     calibration = calibration.joining(aggregate, is_list(kernel))
-    return _test(x, y, kernel, groups, key, nan_policy, calibration, "MMD", 1.0)
+    return _test(x, y, kernel, groups, key, rank, mesh, nan_policy, calibration, "MMD", 1.0)
 
 
 def energy_test(
@@ -83,6 +89,8 @@ def energy_test(
     n_resamples: int = 999,
     groups: Data = None,
     aggregate: Literal["min_p", "max"] = "min_p",
+    rank: int | None = None,
+    mesh: Mesh | None = None,
     nan_policy: NanPolicy = "raise",
 ) -> TestResult:
     """Tests whether two samples have the same distribution, by 2 mean ρ(x, y) − mean ρ(x, x′) − mean ρ(y, y′).
@@ -100,7 +108,7 @@ def energy_test(
         "permutation" if null is None else null, estimator, n_resamples, groups is not None
     )
     calibration, kernel = calibration.joining(aggregate, is_list(exponent)), distance_kernels(exponent, metric)
-    return _test(x, y, kernel, groups, key, nan_policy, calibration, "Energy", ENERGY_PER_MMD)
+    return _test(x, y, kernel, groups, key, rank, mesh, nan_policy, calibration, "Energy", ENERGY_PER_MMD)
 
 
 def _test(
@@ -109,15 +117,19 @@ def _test(
     kernel: Any,
     groups: Data,
     key: Key | None,
+    rank: int | None,
+    mesh: Mesh | None,
     nan_policy: NanPolicy,
     calibration: Calibration,
     name: str,
     factor: float,
 ) -> TestResult:
     samples, names, _ = read_samples_in_groups(x, y, groups, nan_policy)
-    kernel = resolve_kernels("kernel", kernel, samples[:2], names[0])
-    calibration.check_rows(len(samples[0]) + len(samples[1]))
-    return _compiled_test(kernel, samples, calibration.key(key), calibration, name, factor)
+    (kernel,) = with_rank([resolve_kernels("kernel", kernel, samples[:2], names[0])], rank, key, for_test=True)
+    calibration.check_rows(len(samples[0]) + len(samples[1]), is_low_rank(kernel))
+    warn_if_slow(kernel, samples[:2], pooled=True, sweeps=2 * calibration.sweeps(groups is not None))
+    static = {"calibration": calibration, "name": name, "factor": factor}
+    return spread(_compiled_test, mesh, kernel, samples, calibration.key(key), **static)
 
 
 @partial(jax.jit, static_argnames=("calibration", "name", "factor"))

@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kdepjax._inputs.columns import read_column
 from kdepjax._inputs.options import as_count, is_concrete
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.scores import precise_numbers
+from kdepjax._inputs.smooth_scores import without_repeats
 from kdepjax._numerics.arithmetic import share
 from kdepjax._numerics.ranks import cell_sizes, count_below_and_equal, first_equal
 
@@ -40,16 +42,19 @@ def read_bins(bins: Any, samples: Sequence[Sample]) -> Any:
 def _read_cuts(cuts: Any, dtype: Any) -> tuple[Any, Any]:
     if not all(map(is_concrete, jax.tree.leaves(cuts))):
         return jnp.asarray(cuts, dtype), jnp.zeros(len(cuts), dtype)
-    cuts = np.asarray(cuts, float)
-    if np.isnan(cuts).any() or np.any(cuts[1:] <= cuts[:-1]):
-        raise ValueError(f"the cuts in bins must increase, got {cuts}")
+    column = read_column(np.asarray(cuts), "bins")
+    cuts = column.values[:, 0].astype(float)
+    if column.are_labels or column.missing is not None or np.isnan(cuts).any() or np.any(cuts[1:] <= cuts[:-1]):
+        raise ValueError("the cuts in bins must be numbers or dates, and must increase")
     rounded = cuts.astype(dtype)
     return rounded, np.subtract(cuts, rounded, out=np.zeros_like(cuts), where=np.isfinite(rounded)).astype(dtype)
 
 
-def to_cells(samples: Sequence[Sample], bins: Any, least_expected: float = LEAST_EXPECTED) -> list[Array]:
+def to_cells(samples: Sequence[Sample], bins: Any, least_expected: Array | float) -> list[Array]:
     """Each variable's cells. With no `bins`, it takes as many as keep the expected count of every joint cell."""
     samples = jax.lax.stop_gradient(list(samples))
+    if bins is None:
+        samples = list(map(without_repeats, samples))
     columns = [sample.columns([column]) for sample in samples for column in sample.number_columns]
     labels = [sample.columns(sample.label_columns).identities().T for sample in samples]
     if isinstance(bins, list):
@@ -87,9 +92,9 @@ def _rarest_share(cells: Array) -> Array:
     return cell_sizes(cells)[cells].min().astype(jnp.float32) / len(cells)
 
 
-def _most_bins(mid_ranks: Array, label_share: Array | int, least_expected: float) -> Array:
+def _most_bins(mid_ranks: Array, label_share: Array | int, least_expected: Array | float) -> Array:
     n = mid_ranks.shape[1]
-    limit = max(int(n / least_expected), 2)
+    limit = max(int(n / LEAST_EXPECTED), 2)
 
     def try_bit(step: Array, count: Array) -> Array:
         more = jnp.minimum(count + (1 << (limit.bit_length() - 1 - step)).astype(jnp.int32), limit)

@@ -24,20 +24,20 @@ class Encoding(Pytree):
         numbers = sample.columns(sample.number_columns)[:_ROWS_FOR_SCALE]
         medians = jax.vmap(lambda column: median_and_spread(column, jnp.ones(len(column), bool)), 1)
         self.origin = medians(numbers.parts[0])[0]
-        self.centre, self.spread = medians(self._from_origin(numbers))
+        self.centre, self.spread = medians(numbers.less(self.origin))
         self.vocabularies = [_commonest(sample.columns([column]), n_classes) for column in sample.label_columns]
 
     def __call__(self, sample: Sample) -> Array:
         """Shape (n, features)."""
-        scaled = (self._from_origin(sample.columns(sample.number_columns)) - self.centre) / self.spread
+        scaled = (sample.columns(sample.number_columns).less(self.origin) - self.centre) / self.spread
         blocks = [jnp.clip(2 * jnp.arcsinh(scaled / 3), -6, 6)]
         for column, (codes, is_used) in zip(sample.label_columns, self.vocabularies, strict=True):
             blocks.append(2 * ((sample.columns([column]).for_user() == codes) & is_used).astype(sample.dtype))
         return jnp.hstack(blocks)
 
-    def _from_origin(self, numbers: Sample) -> Array:
-        rounded, *lost = numbers.parts
-        return sum(lost, rounded - self.origin)
+    def knows(self, sample: Sample) -> Array:
+        """For each row, whether all its labels have a place."""
+        return jnp.count_nonzero(self(sample)[:, len(sample.number_columns) :], axis=1) == len(sample.label_columns)
 
 
 def _commonest(column: Sample, count: int) -> tuple[Array, Array]:

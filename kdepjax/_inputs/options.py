@@ -21,7 +21,7 @@ Key = Array | np.ndarray | int
 def is_concrete(value: Any) -> bool:
     """Whether the host can read the value, as it cannot a tracer or an array spread over other hosts."""
     if isinstance(value, jax.Array):
-        return not isinstance(value, jax.core.Tracer) and value.is_fully_addressable
+        return not isinstance(value, jax.core.Tracer) and (value.is_fully_addressable or value.is_fully_replicated)
     return True
 
 
@@ -78,6 +78,17 @@ def log_of_positive(name: str, value: Any, *, max_ndim: int = 0) -> Any:
     if not np.all((array > 0) & (array < np.inf)):
         raise ValueError(f"{name} must be positive and finite, got {value!r}")
     return np.asarray(np.log(array))
+
+
+def check_size_below_one(name: str, value: Any) -> None:
+    if is_concrete(value) and not np.all(np.abs(value) <= 1):
+        raise ValueError(f"{name} must lie in [−1, 1], got {value!r}")
+
+
+def as_optimizer(optimizer: Any, default: Any) -> Any:
+    if optimizer is not None and not hasattr(optimizer, "update"):
+        raise TypeError(f"optimizer must be an optax optimiser, such as optax.adam(1e-3); got {optimizer!r}")
+    return default if optimizer is None else optimizer
 
 
 def as_key(key: Any, needed_by: str | None = None) -> Any:

@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from kdepjax._inputs.matching import check_same_row_order, comparable, describe_shapes
@@ -12,6 +11,7 @@ from kdepjax._inputs.options import check_choice, is_concrete, warn
 from kdepjax._inputs.rounding import to_sample, working_dtype
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data, Variable, read_variable
+from kdepjax._numerics.devices import replicated
 
 NanPolicy = Literal["raise", "omit"]
 Names = tuple[Any, ...] | None
@@ -165,7 +165,7 @@ def _refuse_gaps(variable: Variable, gaps: np.ndarray) -> None:
 def _read_mask(name: str, mask: Any, n: int) -> Any:
     if mask is None:
         return None
-    mask = np.asarray(mask) if is_concrete(mask) else jnp.asarray(mask)
+    mask = np.asarray(mask) if is_concrete(mask) else replicated(mask)
     if mask.dtype != bool:
         raise TypeError(f"{name} must be boolean, True for the rows to use; got dtype {mask.dtype}")
     if mask.shape != (n,):

@@ -55,7 +55,8 @@ def _split(values: Any, dtype: Any, name: str) -> list[Any]:
 def _split_floats(values: Any, dtype: Any, name: str) -> list[Any]:
     if not isinstance(values, np.ndarray):
         return [values.astype(dtype)]
-    largest = np.max(np.abs(values), initial=0, where=np.isfinite(values))
+    finite = np.isfinite(values)
+    largest = max(values.max(initial=0, where=finite), -values.min(initial=0, where=finite))
     if largest > np.finfo(dtype).max or 0 < largest < np.finfo(dtype).tiny:
         raise ValueError(
             f"{name} has values of size {largest:.3g}, beyond {dtype}: rescale it, or enable jax_enable_x64"
@@ -64,4 +65,4 @@ def _split_floats(values: Any, dtype: Any, name: str) -> list[Any]:
     if 10 * np.count_nonzero(rounded) < 9 * np.count_nonzero(values):
         warn(f"many values of {name} are too small for {dtype} and become 0: take logarithms, or enable jax_enable_x64")
     with np.errstate(invalid="ignore"):  # padded rows may be infinite
-        return [rounded, (values - rounded).astype(dtype)]
+        return [rounded, np.subtract(values, rounded, out=np.empty_like(rounded))]

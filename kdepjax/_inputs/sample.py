@@ -97,6 +97,11 @@ class Sample(Pytree):
             numbers = (numbers - _typical_row(numbers) if index else numbers) + part
         return numbers
 
+    def less(self, origin: Array) -> Array:
+        """The columns less an origin, subtracted before the parts are added so that no digit is lost."""
+        rounded, *lost = self.parts
+        return sum(lost, rounded - origin)
+
     def is_finite(self) -> Array:
         return jnp.all(jnp.isfinite(self.parts[0]))
 

@@ -32,16 +32,18 @@ def to_scores(sample: Sample) -> Scores:
     if not len(numbers):
         return Scores(sample, sample, sample, scale)
 
-    def with_numbers(scores: Array) -> Sample:
-        if not len(labels):
-            return Sample.of(standardised(scores))
-        first, *lost = sample.parts
-        parts = first.at[:, numbers].set(standardised(scores)), *(part.at[:, numbers].set(0) for part in lost)
-        return sample._replace(parts=parts)
-
     ranks = centred_ranks(sample)
     normal = -jnp.sign(ranks) * ndtri(0.5 - jnp.abs(ranks))  # by the lower tail, which has the precision
-    return Scores(with_numbers(ranks), with_numbers(normal), with_numbers(_pulled_in(sample.centred_numbers())), scale)
+    uniform, normal, linear = map(standardised, (ranks, normal, _pulled_in(sample.centred_numbers())))
+    return Scores(with_numbers(sample, uniform), with_numbers(sample, normal), with_numbers(sample, linear), scale)
+
+
+def with_numbers(sample: Sample, columns: Array) -> Sample:
+    """The sample with other values in its number columns."""
+    if not sample.label_columns:
+        return Sample.of(columns)
+    (first, *lost), numbers = sample.parts, np.array(sample.number_columns, int)
+    return sample._replace(parts=(first.at[:, numbers].set(columns), *(part.at[:, numbers].set(0) for part in lost)))
 
 
 def _pulled_in(columns: Array) -> Array:

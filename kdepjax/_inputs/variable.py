@@ -13,6 +13,7 @@ from kdepjax._inputs.columns import Columns, read_column, read_series
 from kdepjax._inputs.labels import IndexedCodes, Labels
 from kdepjax._inputs.options import is_concrete
 from kdepjax._inputs.sample import Sample
+from kdepjax._numerics.devices import replicated
 
 Data = Any
 """An array, a list, a table or a column of any library that narwhals knows, or `labels(...)`."""
@@ -126,7 +127,7 @@ def as_array(name: str, data: Any) -> Any:
     if isinstance(data, np.ma.MaskedArray):
         return data
     if not is_concrete(data):
-        return data
+        return replicated(data)
     try:
         array = np.asarray(data)
     except jax.errors.TracerArrayConversionError:

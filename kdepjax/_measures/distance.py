@@ -5,16 +5,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 
 from kdepjax._gram.centred import FEWEST_ROWS, Estimator, centre, correlation
+from kdepjax._gram.matrix import STORED_ROWS
 from kdepjax._inputs.options import check_choice
 from kdepjax._inputs.reading import NanPolicy
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data
 from kdepjax._measures.arguments import fitted_grams, read_two_samples, read_with_kernels
-from kdepjax._measures.hsic import cka, compiled_hsic
+from kdepjax._measures.cost import warn_if_slow
+from kdepjax._measures.hsic import compiled_cka, compiled_hsic
 from kdepjax._measures.mmd import compiled_mmd2
+from kdepjax._measures.scalar_distance import scalar_dcov2
 from kdepjax._numerics.arithmetic import epsilon_of, safe_divide, safe_sqrt
+from kdepjax._numerics.devices import check_mesh, spread
 from kdepjax.kernels import Distance, Kernel
 from kdepjax.kernels._defaults import is_list
 from kdepjax.kernels._distance import Metric
@@ -32,24 +37,25 @@ def dcov2(
     metric_y: Metric | None = None,
     estimator: Estimator = "biased",
     mask: Any = None,
+    mesh: Mesh | None = None,
     nan_policy: NanPolicy = "raise",
 ) -> Array:
     """Squared distance covariance, Σ (HAH ∘ HBH)/n², for A_ij = metric_x(x_i, x_j)^exponent and B likewise.
+
+    Two scalars at exponent 1 take O(n log n) time, and all else O(n²).
 
     Args:
         x, y: paired observations, of shape (n,) or (n, ...). Different labels lie 1 apart.
         exponent: in (0, 2]. Smaller ones see finer structure and bear heavier tails; 2 sees only linear dependence.
         metric_x, metric_y: JAX functions of two rows, of negative type. Euclidean by default.
-        estimator, mask, nan_policy: as in `hsic`.
+        estimator, mask, mesh, nan_policy: as in `hsic`.
 
     Example:
         >>> import kdepjax as kd
         >>> print(f"{kd.dcov2([0, 1], [0, 2]):.2f}")
         0.50
     """
-    distances = Distance(exponent, metric=metric_x), Distance(exponent, metric=metric_y)
-    kernels, data = read_with_kernels({"x": x, "y": y}, distances, estimator, nan_policy, mask)
-    return compiled_hsic(kernels, data.samples, data.masks[0], estimator, DCOV_PER_HSIC)
+    return _dcov2(x, y, exponent, (metric_x, metric_y), estimator, mask, mesh, nan_policy, normalised=False)
 
 
 def dcor2(
@@ -61,6 +67,7 @@ def dcor2(
     metric_y: Metric | None = None,
     estimator: Estimator = "biased",
     mask: Any = None,
+    mesh: Mesh | None = None,
     nan_policy: NanPolicy = "raise",
 ) -> Array:
     """Squared distance correlation, dCov²(x, y) / √(dCov²(x, x) · dCov²(y, y)); 0 if x or y is constant.
@@ -73,8 +80,7 @@ def dcor2(
         >>> print(f"{kd.dcor2(x, x**2):.3f}")
         0.242
     """
-    kernel_x, kernel_y = Distance(exponent, metric=metric_x), Distance(exponent, metric=metric_y)
-    return cka(x, y, kernel_x=kernel_x, kernel_y=kernel_y, estimator=estimator, mask=mask, nan_policy=nan_policy)
+    return _dcov2(x, y, exponent, (metric_x, metric_y), estimator, mask, mesh, nan_policy, normalised=True)
 
 
 def partial_dcor(x: Data, y: Data, z: Data, *, nan_policy: NanPolicy = "raise") -> Array:
@@ -92,6 +98,7 @@ def partial_dcor(x: Data, y: Data, z: Data, *, nan_policy: NanPolicy = "raise") 
         0.0
     """
     kernels, data = read_with_kernels({"x": x, "y": y, "z": z}, [Distance()] * 3, "unbiased", nan_policy)
+    warn_if_slow(kernels, data.samples, sweeps=4)
     return _partial_dcor(kernels, data.samples)
 
 
@@ -102,6 +109,7 @@ def energy_distance(
     exponent: float = 1.0,
     metric: Metric | None = None,
     estimator: Estimator = "biased",
+    mesh: Mesh | None = None,
     nan_policy: NanPolicy = "raise",
 ) -> Array:
     """Energy distance, 2 mean ρ(x_i, y_j) − mean ρ(x_i, x_j) − mean ρ(y_i, y_j), with ρ = metric^exponent.
@@ -119,7 +127,31 @@ def energy_distance(
     """
     check_choice("estimator", estimator, FEWEST_ROWS)
     kernel, data = read_two_samples(x, y, Distance(exponent, metric=metric), nan_policy)
-    return compiled_mmd2(kernel, data.samples, data.masks, estimator, ENERGY_PER_MMD)
+    warn_if_slow(kernel, data.samples, pooled=True)
+    return spread(compiled_mmd2, mesh, kernel, data.samples, data.masks, estimator=estimator, factor=ENERGY_PER_MMD)
+
+
+def _dcov2(
+    x: Data,
+    y: Data,
+    exponent: float,
+    metrics: Any,
+    estimator: str,
+    mask: Any,
+    mesh: Any,
+    nan_policy: Any,
+    normalised: bool,
+) -> Array:
+    distances = [Distance(exponent, metric=metric) for metric in metrics]
+    kernels, (samples, _, (mask, _)) = read_with_kernels({"x": x, "y": y}, distances, estimator, nan_policy, mask)
+    are_scalars = all(sample.width == 1 and not sample.label_columns for sample in samples)
+    if are_scalars and exponent == 1 and metrics == (None, None) and len(samples[0]) > STORED_ROWS:
+        check_mesh(mesh)
+        return scalar_dcov2(samples, mask, estimator, normalised)
+    warn_if_slow(kernels, samples)
+    if normalised:
+        return spread(compiled_cka, mesh, kernels, samples, mask, estimator=estimator)
+    return spread(compiled_hsic, mesh, kernels, samples, mask, estimator=estimator, factor=DCOV_PER_HSIC)
 
 
 def distance_kernels(exponent: Any, metric: Metric | None) -> Any:

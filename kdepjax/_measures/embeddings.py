@@ -4,22 +4,32 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from kdepjax._gram.matrix import features_of
+from kdepjax._inputs.options import Key
 from kdepjax._inputs.reading import NanPolicy, read_paired
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.variable import Data
 from kdepjax._measures.arguments import read_two_samples, read_with_kernels
-from kdepjax._numerics.arithmetic import nan_unless
+from kdepjax._measures.cost import with_rank
+from kdepjax._numerics.arithmetic import einsum, nan_unless
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.pytree import Pytree
 from kdepjax.kernels import Kernel
 from kdepjax.kernels._base import fit_kernel
 from kdepjax.kernels._defaults import resolve_kernel
+from kdepjax.kernels._features import Approximated, Nystrom
 from kdepjax.operators import RKHSFunction
 from kdepjax.operators._function import kernel_rows
 
 
 def mean_embedding(
-    x: Data, *, kernel: Kernel | None, weights: Data = None, nan_policy: NanPolicy = "raise"
+    x: Data,
+    *,
+    kernel: Kernel | None,
+    weights: Data = None,
+    rank: int | None = None,
+    key: Key | None = None,
+    nan_policy: NanPolicy = "raise",
 ) -> RKHSFunction:
     """The kernel mean Σ_i weights_i · k(·, x_i).
 
@@ -27,6 +37,7 @@ def mean_embedding(
         x: shape (n,) or (n, ...).
         kernel: an unset bandwidth is fitted to x. To compare embeddings, give them one fitted kernel.
         weights: shape (n,), used as they are. By default 1/n each.
+        rank, key: project it on the kernel functions of this many rows, so that each later use costs that many terms.
 
     Example:
         >>> import kdepjax as kd
@@ -38,11 +49,19 @@ def mean_embedding(
     (sample, *given), names, _ = read_paired(arguments, minimum=1, nan_policy=nan_policy)
     if given and (given[0].width != 1 or given[0].label_columns):
         raise ValueError(f"weights must be one number per row, of shape {(len(sample),)}")
-    kernel = resolve_kernel("kernel", kernel, [sample], names[0])
+    (kernel,) = with_rank([resolve_kernel("kernel", kernel, [sample], names[0])], rank, key, centred=False)
     return _embed(kernel, sample, given[0].parts[0][:, 0] if given else None)._replace(_column_names=names[0])
 
 
-def mmd_witness(x: Data, y: Data, *, kernel: Kernel | None = None, nan_policy: NanPolicy = "raise") -> RKHSFunction:
+def mmd_witness(
+    x: Data,
+    y: Data,
+    *,
+    kernel: Kernel | None = None,
+    rank: int | None = None,
+    key: Key | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> RKHSFunction:
     """f = mean_i k(·, x_i) − mean_j k(·, y_j): positive where x has more mass. Its squared norm is the biased MMD².
 
     The arguments are those of `mmd2`, with x and y of shapes (m, ...) and (n, ...).
@@ -54,6 +73,7 @@ def mmd_witness(x: Data, y: Data, *, kernel: Kernel | None = None, nan_policy: N
         [ True False]
     """
     kernel, data = read_two_samples(x, y, kernel, nan_policy)
+    (kernel,) = with_rank([kernel], rank, key, centred=False)
     return _mmd_witness(kernel, data.samples)._replace(_column_names=data.column_names[0])
 
 
@@ -88,6 +108,8 @@ def hsic_witness(
     *,
     kernel_x: Kernel | None = None,
     kernel_y: Kernel | None = None,
+    rank: int | None = None,
+    key: Key | None = None,
     nan_policy: NanPolicy = "raise",
 ) -> HSICWitness:
     """f(a, b) = mean_i[k(x_i, a) l(y_i, b)] − mean_i k(x_i, a) · mean_i l(y_i, b).
@@ -102,12 +124,22 @@ def hsic_witness(
         [ True False]
     """
     kernels, data = read_with_kernels({"x": x, "y": y}, (kernel_x, kernel_y), "biased", nan_policy)
-    means = zip(kernels, data.samples, data.column_names, strict=True)
-    return HSICWitness(*(_embed(k, sample, None)._replace(_column_names=names) for k, sample, names in means))
+    means = zip(with_rank(kernels, rank, key, centred=False), data.samples, data.column_names, strict=True)
+    return HSICWitness(*(_sum_of_terms(k, sample, None)._replace(_column_names=names) for k, sample, names in means))
 
 
 @jax.jit
 def _embed(kernel: Kernel, sample: Sample, weights: Array | None) -> RKHSFunction:
+    f = _sum_of_terms(kernel, sample, weights)
+    if not isinstance(f.kernel, Nystrom) or not isinstance(kernel, Approximated):
+        return f
+    features, basis = features_of(f.kernel, sample), f.kernel._basis()
+    coordinates = features.sum(lambda rows, used: einsum("rn,n->r", features.at(rows), used * f.weights[rows]))
+    return RKHSFunction(basis.kernel, basis.landmarks, basis.weights(coordinates))
+
+
+@jax.jit
+def _sum_of_terms(kernel: Kernel, sample: Sample, weights: Array | None) -> RKHSFunction:
     weights = jnp.full(len(sample), 1 / len(sample), sample.dtype) if weights is None else weights
     return RKHSFunction(fit_kernel(kernel, sample), sample, nan_unless(sample.is_finite(), weights))
 

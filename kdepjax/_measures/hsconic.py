@@ -12,7 +12,8 @@ from kdepjax._gram.factors import Factored, Whole, checked_epsilon, refuse_unres
 from kdepjax._inputs.options import Key
 from kdepjax._inputs.reading import NanPolicy
 from kdepjax._inputs.variable import Data
-from kdepjax.kernels import Distance, Kernel
+from kdepjax.kernels import Kernel
+from kdepjax.kernels._features import refuse_distorted
 from kdepjax.operators._variables import Variables, read_variables
 
 
@@ -49,8 +50,8 @@ def hsconic(
     """
     data = {"x": (x, kernel_x), "y": (y, kernel_y), "z": (z, kernel_z)}
     variables, _ = read_variables(data, rank, key, nan_policy)
-    if rank is not None and any(isinstance(kernel, Distance) for kernel in variables.kernels):
-        raise ValueError("rank= would distort the value under a Distance kernel, whose eigenvalues fall slowly")
+    if rank is not None:
+        refuse_distorted(variables.kernels)
     epsilon = checked_epsilon(epsilon, variables.dtype)
     value, least = _hsconic(variables, epsilon, bool(normalize))
     refuse_unresolved(epsilon, least)

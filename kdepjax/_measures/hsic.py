@@ -5,12 +5,16 @@ from typing import Any
 
 import jax
 from jax import Array
+from jax.sharding import Mesh
 
 from kdepjax._gram.centred import Estimator, centre, correlation, inner
+from kdepjax._inputs.options import Key
 from kdepjax._inputs.reading import NanPolicy
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data
 from kdepjax._measures.arguments import fitted_grams, read_with_kernels
+from kdepjax._measures.cost import warn_if_slow, with_rank
+from kdepjax._numerics.devices import spread
 from kdepjax.kernels import Kernel
 
 
@@ -22,6 +26,9 @@ def hsic(
     kernel_y: Kernel | None = None,
     estimator: Estimator = "biased",
     mask: Any = None,
+    rank: int | None = None,
+    key: Key | None = None,
+    mesh: Mesh | None = None,
     nan_policy: NanPolicy = "raise",
 ) -> Array:
     """HSIC = tr(HKH · HLH)/n², for the Gram matrices K of x and L of y, and H = I − 11ᵀ/n.
@@ -33,6 +40,8 @@ def hsic(
         kernel_x, kernel_y: by default Gaussian with the median bandwidth, and Delta for labels.
         estimator: "biased", or "unbiased", which may be negative and needs 4 rows.
         mask: booleans of shape (n,), true for the rows to use. It may be traced.
+        rank, key: use this many Nyström features per variable, in time linear in n.
+        mesh: spreads the work over its devices.
         nan_policy: "raise", or "omit" to leave out rows with a missing or infinite value.
 
     Example:
@@ -42,7 +51,8 @@ def hsic(
         0.0316
     """
     kernels, data = read_with_kernels({"x": x, "y": y}, (kernel_x, kernel_y), estimator, nan_policy, mask)
-    return compiled_hsic(kernels, data.samples, data.masks[0], estimator)
+    warn_if_slow(kernels := with_rank(kernels, rank, key), data.samples)
+    return spread(compiled_hsic, mesh, kernels, data.samples, data.masks[0], estimator=estimator)
 
 
 def cka(
@@ -53,6 +63,9 @@ def cka(
     kernel_y: Kernel | None = None,
     estimator: Estimator = "unbiased",
     mask: Any = None,
+    rank: int | None = None,
+    key: Key | None = None,
+    mesh: Mesh | None = None,
     nan_policy: NanPolicy = "raise",
 ) -> Array:
     """Centred kernel alignment, HSIC(x, y) / √(HSIC(x, x) · HSIC(y, y)); 0 if x or y is constant.
@@ -67,7 +80,8 @@ def cka(
         1.000
     """
     kernels, data = read_with_kernels({"x": x, "y": y}, (kernel_x, kernel_y), estimator, nan_policy, mask)
-    return _cka(kernels, data.samples, data.masks[0], estimator)
+    warn_if_slow(kernels := with_rank(kernels, rank, key), data.samples)
+    return spread(compiled_cka, mesh, kernels, data.samples, data.masks[0], estimator=estimator)
 
 
 @partial(jax.jit, static_argnames=("estimator", "factor"))
@@ -78,5 +92,5 @@ def compiled_hsic(
 
 
 @partial(jax.jit, static_argnames="estimator")
-def _cka(kernels: list[Kernel], samples: list[Sample], mask: Array | None, estimator: Estimator) -> Array:
+def compiled_cka(kernels: list[Kernel], samples: list[Sample], mask: Array | None, estimator: Estimator) -> Array:
     return correlation(*(centre(gram, estimator) for gram in fitted_grams(kernels, samples, mask)))

@@ -90,8 +90,9 @@ def kl_divergence(
 ) -> Array:
     """KL(P ‖ Q) = E_P log(p/q), for samples x of P and y of Q, of shapes (m, ...) and (n, ...).
 
-    It is infinite if a label or bin of x holds no row of y. "knn" reads too low where y has hardly a row near x's. The
-    options are those of `mutual_information`; bins come from the pooled rows.
+    It is infinite if a label or bin of x holds no row of y. "knn" needs separate samples, may be slightly negative, and
+    stays below about log m where the true value is larger or infinite. The options are those of `mutual_information`;
+    bins come from the pooled rows.
 
     Example:
         >>> import kdepjax as kd

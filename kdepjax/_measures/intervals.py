@@ -9,13 +9,14 @@ from jax import Array
 from jax.scipy.special import ndtri
 from jax.typing import ArrayLike
 
-from kdepjax._gram.centred import FEWEST_ROWS, Centred, Estimator, centre, hadamard, inner
+from kdepjax._gram.centred import FEWEST_ROWS, Centred, Estimator, centre, inner, product_row_sums
 from kdepjax._gram.matrix import Gram
-from kdepjax._inputs.options import as_probability, check_choice
+from kdepjax._inputs.options import Key, as_probability, check_choice
 from kdepjax._inputs.reading import NanPolicy
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data
 from kdepjax._measures.arguments import fitted_grams, read_two_samples, read_with_kernels
+from kdepjax._measures.cost import warn_if_slow, with_rank
 from kdepjax._measures.mmd import membership_gram, pool
 from kdepjax._numerics.arithmetic import safe_sqrt
 from kdepjax.kernels import Kernel
@@ -38,6 +39,8 @@ def hsic_interval(
     kernel_x: Kernel | None = None,
     kernel_y: Kernel | None = None,
     estimator: Estimator = "biased",
+    rank: int | None = None,
+    key: Key | None = None,
     nan_policy: NanPolicy = "raise",
 ) -> Interval:
     """HSIC ± z·σ/√n, with σ² = 4·var(row means of HKH ∘ HLH).
@@ -54,6 +57,7 @@ def hsic_interval(
         True
     """
     kernels, data = read_with_kernels({"x": x, "y": y}, (kernel_x, kernel_y), estimator, nan_policy)
+    warn_if_slow(kernels := with_rank(kernels, rank, key), data.samples)
     return _hsic_interval(kernels, data.samples, as_probability("confidence_level", confidence_level), estimator)
 
 
@@ -64,6 +68,8 @@ def mmd2_interval(
     confidence_level: ArrayLike = 0.95,
     kernel: Kernel | None = None,
     estimator: Estimator = "biased",
+    rank: int | None = None,
+    key: Key | None = None,
     nan_policy: NanPolicy = "raise",
 ) -> Interval:
     """MMD² ± z·√(4·var f(x)/m + 4·var f(y)/n), with f the witness.
@@ -81,7 +87,8 @@ def mmd2_interval(
     """
     check_choice("estimator", estimator, FEWEST_ROWS)
     kernel, data = read_two_samples(x, y, kernel, nan_policy)
-    return _mmd2_interval(kernel, data.samples, as_probability("confidence_level", confidence_level), estimator)
+    warn_if_slow(kernels := with_rank([kernel], rank, key), data.samples, pooled=True)
+    return _mmd2_interval(kernels[0], data.samples, as_probability("confidence_level", confidence_level), estimator)
 
 
 def hsic_and_error(grams: list[Gram], estimator: Estimator) -> tuple[Array, Array]:
@@ -104,8 +111,7 @@ def mmd2_and_error(kernel: Kernel, samples: list[Sample], estimator: Estimator) 
 def _row_means_of_product(a: Centred, b: Centred) -> tuple[Array, Array]:
     """The row means of HKH ∘ HLH over a size that keeps their squares in range, and that size."""
     (a, size_a), (b, size_b) = a.normalised(), b.normalised()
-    entries, diagonal = hadamard(a, b)
-    return (a.rows.off_diagonal_row_sums(entries)[0] + diagonal) / a.n, size_a * size_b
+    return product_row_sums(a, b) / a.n, size_a * size_b
 
 
 def _normal_interval(estimate: Array, error: Array, level: Array) -> Interval:

@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from kdepjax._gram.matrix import features_of, streams
 from kdepjax._gram.products import Factor, constant_part, varying_parts
 from kdepjax._inputs.options import Key, as_count, as_key
 from kdepjax._inputs.reading import NanPolicy, numbered, read_paired
 from kdepjax._inputs.sample import Sample, join_columns, stack_samples
 from kdepjax._inputs.variable import Data
+from kdepjax._measures.cost import warn_if_slow, with_rank
 from kdepjax._numerics.arithmetic import einsum, nan_unless
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.orders import nth_key, random_order
@@ -25,7 +27,13 @@ from kdepjax.kernels._defaults import is_list, resolve_kernel
 Kernels = Kernel | Sequence[Kernel | None] | None
 
 
-def dhsic(*variables: Data, kernels: Kernels = None, nan_policy: NanPolicy = "raise") -> Array:
+def dhsic(
+    *variables: Data,
+    kernels: Kernels = None,
+    rank: int | None = None,
+    key: Key | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> Array:
     """dHSIC = mean Π Kᵐ + Π mean Kᵐ − 2·mean_i Π mean_j Kᵐ_ij, over the variables m (Pfister et al. 2018).
 
     In the limit it is 0 exactly if the variables are mutually independent. For two, it is HSIC.
@@ -33,6 +41,7 @@ def dhsic(*variables: Data, kernels: Kernels = None, nan_policy: NanPolicy = "ra
     Args:
         variables: two or more, each of shape (n,) or (n, ...).
         kernels: one for all variables, or one for each. The defaults are those of `hsic`.
+        rank, key: as in `hsic`. The time per row grows as rank^d.
 
     Example:
         >>> import kdepjax as kd
@@ -40,11 +49,20 @@ def dhsic(*variables: Data, kernels: Kernels = None, nan_policy: NanPolicy = "ra
         >>> print(f"{kd.dhsic(a, b, [0, 1, 1, 0], kernels=kd.kernels.Delta()):.3f}")
         0.125
     """
-    return _dhsic(*read_variables_with_kernels(variables, kernels, nan_policy))
+    checked, samples = read_variables_with_kernels(variables, kernels, nan_policy)
+    warn_if_slow(checked := with_rank(checked, rank, key, centred=False), samples)
+    return _dhsic(checked, samples)
 
 
 def joint_mmd2(
-    x: Data, y: Data, *, kernel: Kernel | None, key: Key, n_shuffles: int = 8, nan_policy: NanPolicy = "raise"
+    x: Data,
+    y: Data,
+    *,
+    kernel: Kernel | None,
+    key: Key,
+    n_shuffles: int = 8,
+    rank: int | None = None,
+    nan_policy: NanPolicy = "raise",
 ) -> Array:
     """MMD² between the pairs (x_i, y_i) and all pairs (x_i, y_j), under any kernel on x's columns followed by y's.
 
@@ -53,8 +71,9 @@ def joint_mmd2(
 
     Args:
         x, y: paired observations, of shape (n,) or (n, ...).
-        kernel: an unset bandwidth is fitted to the pairs.
+        kernel: an unset bandwidth is fitted to the pairs. None is the product of `hsic`'s defaults.
         n_shuffles: at least 2. The shuffles' noise, which can make the value negative, falls with the root of this.
+        rank: as in `hsic`.
 
     Example:
         >>> import numpy as np, kdepjax as kd
@@ -65,8 +84,13 @@ def joint_mmd2(
     """
     samples, names, _ = read_paired({"x": x, "y": y}, minimum=2, nan_policy=nan_policy)
     joint_names = tuple(name for s, own in zip(samples, names, strict=True) for name in own or [None] * s.width)
+    if kernel is None:
+        of_x, of_y = (resolve_kernel("kernel", None, [sample], None) for sample in samples)
+        kernel = of_x.on(slice(samples[0].width)) * of_y.on(slice(samples[0].width, None))
     kernel = resolve_kernel("kernel", kernel, [join_columns(*samples)], joint_names if any(names) else None)
-    return _joint_mmd2(kernel, samples, as_key(key, "joint_mmd2"), as_count("n_shuffles", n_shuffles, 2))
+    key, n_shuffles = as_key(key, "joint_mmd2"), as_count("n_shuffles", n_shuffles, 2)
+    warn_if_slow(kernels := with_rank([kernel], rank, key), samples, sweeps=8 * n_shuffles)
+    return _joint_mmd2(kernels[0], samples, key, n_shuffles)
 
 
 def read_variables_with_kernels(
@@ -98,6 +122,9 @@ def _joint_mmd2(kernel: Kernel, samples: list[Sample], key: Array, n_shuffles: i
     @jax.checkpoint
     def with_next(index: Array) -> Array:
         first, second = (join_columns(x, y[random_order(nth_key(key, i % n_shuffles), n)]) for i in (index, index + 1))
+        if streams(kernel, pairs):
+            mean, of_first, of_second = (features_of(kernel, rows).mean() for rows in (pairs, first, second))
+            return jnp.sum((mean - of_first) * (mean - of_second))
         entries = kernel._entries(stack_samples([first, pairs, second]), for_centring=True)
 
         def witness(row: Array) -> Array:

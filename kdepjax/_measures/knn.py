@@ -8,6 +8,7 @@ from scipy.special import digamma
 from kdepjax._numerics.neighbours import Neighbours, reach
 
 _FEW_LEVELS = 10  # a column with no more distinct values is discrete, not rounded
+_MOST_COPIES = 16  # more equal rows than this are a point mass, even among duplicates
 
 
 class Space(NamedTuple):
@@ -23,7 +24,7 @@ class Space(NamedTuple):
         """From a sample's parts, stacked: shape (parts, n, d)."""
         medians = np.quantile(parts, 0.5, axis=1, keepdims=True, method="lower")
         points = np.sum(parts - medians, axis=0)
-        units = points.std(axis=0)
+        units = _scales(points)
         units[list(label_columns)] = 0
         points = points / np.where(units > 0, units, np.inf)
         horizon = np.ptp(points) + 1
@@ -39,20 +40,42 @@ class Space(NamedTuple):
         Without ties those are k. With more than k equal rows the radius is 0, and they are all (Gao et al. 2017).
         """
         rows = Neighbours(self.points)
+        if self._are_copies(rows):
+            rows.copies = np.where(rows.copies > _MOST_COPIES, rows.copies // round(np.median(rows.copies)), 1)
         distances, copies = rows.nearest(rows.distinct, k + 1)
-        radii = np.minimum(reach(distances, copies, k + 1) * (1 - self.slack), self.horizon)
+        # In a class of k rows or fewer, the farthest one sets the radius.
+        in_class = np.sum(copies * (distances < self.horizon), axis=1, keepdims=True)
+        radii = np.minimum(reach(distances, copies, in_class.clip(2, k + 1)) * (1 - self.slack), self.horizon)
         return rows, radii, np.sum(copies * (distances <= radii[:, None]), axis=1)
+
+    def _are_copies(self, rows: Neighbours) -> bool:
+        """Whether a continuous column repeats only where whole rows do, as after a join or a bootstrap."""
+        n = len(rows.distinct)
+        if n == len(self.points) or n <= 2 * _FEW_LEVELS or np.median(rows.copies) > _MOST_COPIES / 2:
+            return False
+        gaps = np.diff(np.sort(rows.distinct[:, self.units > 0], axis=0), axis=0)
+        on_grid = np.isclose(gaps[1:], gaps[:-1], rtol=0.02, atol=0).mean(axis=0) > 0.15
+        return bool(np.any((np.mean(gaps > 0, axis=0) > 0.98) & ~on_grid))
+
+
+def _scales(points: np.ndarray) -> np.ndarray:
+    """The standard deviations, or those of the central rows where a few outliers would flatten all others."""
+    plain = points.std(axis=0)
+    low, high = np.quantile(points, 0.01, axis=0, method="higher"), np.quantile(points, 0.99, axis=0, method="lower")
+    central = points.clip(low, high).std(axis=0)
+    return np.where((plain > 5 * central) & (high > low), central, plain)
 
 
 def mutual_information(space: Space, k: int, widths: tuple[int, ...]) -> float:
     """Kraskov et al. (2004) for columns x and y, and Frenzel and Pompe (2007) if z follows."""
     rows, radii, inside = space.balls(k)
+    points = rows.distinct.repeat(rows.copies, axis=0)
     x, y, z = np.split(np.arange(space.points.shape[1]), np.cumsum(widths[:2]))
 
     def log_count(columns: np.ndarray) -> np.ndarray:
         if not len(columns):
-            return digamma(len(space.points))
-        return digamma(Neighbours(space.points[:, columns]).within(rows.distinct[:, columns], radii))
+            return digamma(len(points))
+        return digamma(Neighbours(points[:, columns]).within(rows.distinct[:, columns], radii))
 
     terms = (digamma(inside) - log_count(np.append(x, z))) + (log_count(z) - log_count(np.append(y, z)))
     return float(np.average(terms, weights=rows.copies))
@@ -61,27 +84,23 @@ def mutual_information(space: Space, k: int, widths: tuple[int, ...]) -> float:
 def entropy(space: Space, k: int) -> float:
     """Kozachenko and Leonenko (1987): the mean of log(volume/mass) over the rows' balls."""
     rows, radii, inside = space.balls(k)
-    terms = digamma(len(space.points)) - digamma(inside)
+    terms = digamma(rows.copies.sum()) - digamma(inside)
     for column in np.flatnonzero(space.units):
-        values, counts = np.unique(space.points[:, column], return_counts=True)
-        if step := _rounding_step(values, counts):
-            sides = space.units[column] * step * (2 * np.floor(radii / step) + 1)
+        centres = rows.distinct[:, column]
+        values, counts = np.unique(centres.repeat(rows.copies), return_counts=True)
+        if len(values) <= min(_FEW_LEVELS, rows.copies.sum() // 2):
+            continue
+        if len(values) > _FEW_LEVELS and np.mean(counts > 1) > 0.1:  # rounded: a value stands for those nearest to it
+            middles = (values[1:] + values[:-1]) / 2
+            edges = np.r_[2 * values[0] - middles[0], middles, 2 * values[-1] - middles[-1]]
+            sides = (
+                edges[np.searchsorted(values, centres + radii, "right")]
+                - edges[np.searchsorted(values, centres - radii)]
+            )
+            terms += np.log(space.units[column] * sides)
         else:  # a repeated value has a probability, not a density
-            is_atom = counts[np.searchsorted(values, rows.distinct[:, column])] > k
-            is_discrete = len(values) <= min(_FEW_LEVELS, len(space.points) // 2)
-            sides = np.where(is_atom | is_discrete, 1, space.units[column] * 2 * radii)
-        terms += np.log(sides)
+            terms += np.log(np.where(counts[np.searchsorted(values, centres)] > k, 1, space.units[column] * 2 * radii))
     return float(np.average(terms, weights=rows.copies))
-
-
-def _rounding_step(values: np.ndarray, counts: np.ndarray) -> float:
-    """The spacing of the grid that a tied column lies on, or 0 if there is none."""
-    if len(values) <= _FEW_LEVELS or counts.max() == 1:
-        return 0.0
-    gaps = np.diff(values)
-    multiples = gaps / gaps.min()
-    small = multiples[multiples < 10]
-    return gaps.min() if 4 * len(small) > len(gaps) and np.allclose(small, small.round(), atol=0.02) else 0.0
 
 
 def kl_divergence(space: Space, k: int, m: int) -> float:

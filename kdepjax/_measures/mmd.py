@@ -6,6 +6,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 
 from kdepjax._gram.centred import Estimator, centre, inner
 from kdepjax._gram.matrix import Gram, Rows
@@ -14,7 +15,9 @@ from kdepjax._inputs.reading import NanPolicy
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.variable import Data
 from kdepjax._measures.arguments import drop_masked, read_two_samples
+from kdepjax._measures.cost import warn_if_slow, with_rank
 from kdepjax._numerics.arithmetic import nan_unless
+from kdepjax._numerics.devices import spread
 from kdepjax._numerics.orders import kept_first, nth_key, random_order
 from kdepjax._numerics.pairs import Matched
 from kdepjax.kernels import Kernel
@@ -32,6 +35,8 @@ def mmd2(
     key: Key | None = None,
     mask_x: Any = None,
     mask_y: Any = None,
+    rank: int | None = None,
+    mesh: Mesh | None = None,
     nan_policy: NanPolicy = "raise",
 ) -> Array:
     """MMD² = mean K_xx + mean K_yy − 2 mean K_xy: the squared distance between two samples' kernel means.
@@ -44,6 +49,7 @@ def mmd2(
             which takes O(n) time and uses min(m, n) rows of each sample.
         key: shuffles the rows before the linear estimator pairs them. Pass one unless they are in random order.
         mask_x, mask_y: booleans of shapes (m,) and (n,), true for the rows to use. They may be traced.
+        rank, mesh: as in `hsic`. `rank` needs the key.
         nan_policy: "raise", or "omit" to leave out rows with a missing or infinite value.
 
     Example:
@@ -54,8 +60,16 @@ def mmd2(
     check_choice("estimator", estimator, ("biased", "unbiased", "linear"))
     kernel, data = read_two_samples(x, y, kernel, nan_policy, (mask_x, mask_y))
     if estimator == "linear":
+        refuse_options_of_linear(rank=rank, mesh=mesh)
         return _linear_mmd2(kernel, data.samples, data.masks, as_key(key))
-    return compiled_mmd2(kernel, data.samples, data.masks, estimator)
+    warn_if_slow(kernels := with_rank([kernel], rank, key), data.samples, pooled=True)
+    return spread(compiled_mmd2, mesh, kernels[0], data.samples, data.masks, estimator=estimator)
+
+
+def refuse_options_of_linear(**options: Any) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise ValueError(f"{name}= needs the 'biased' or 'unbiased' estimator, not 'linear'")
 
 
 def pool(samples: list[Sample], masks: list[Any]) -> tuple[Sample, Sample, Array | None]:

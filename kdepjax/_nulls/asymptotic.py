@@ -42,7 +42,11 @@ def gamma_null(problem: Problem, key: Array | None, n_resamples: int) -> Verdict
     """A Gamma law with HSIC's null mean and variance (Gretton et al. 2007)."""
     s = _Standardised.of(problem)
     n, (product, _) = s.a.n, hadamard(s.a, s.b)
-    mean_square = s.a.rows.off_diagonal_sum(lambda pairs: product(pairs) ** 2) / (n * (n - 1))
+    if s.a.features and s.b.features:  # under the null, the mean of a product is the product of the means
+        squares = [jnp.sum(_small_matrix(a) ** 2) - jnp.sum(a.doubly_centred()[1] ** 2) for a in (s.a, s.b)]
+        mean_square = jnp.prod(jnp.stack(squares) / (n * (n - 1)))
+    else:
+        mean_square = s.a.rows.off_diagonal_sum(lambda pairs: product(pairs) ** 2) / (n * (n - 1))
     variance = 2 * (n - 4) / n * (n - 5) / (n - 1) / ((n - 2) * (n - 3)) * mean_square
     scale, shift = safe_divide(variance, s.null_mean), s.shift(s.null_mean)
     law = Gamma(positive_or_one(safe_divide(s.null_mean, scale)), s.size * shift, s.size * scale)
@@ -97,6 +101,12 @@ def _mixture(s: _Standardised) -> tuple[Array, Array, Array]:
 
 
 def _eigenvalues(a: Centred) -> Array:
+    return jnp.maximum(jnp.linalg.eigvalsh(jax.lax.stop_gradient(_small_matrix(a)) / a.n, symmetrize_input=False), 0)
+
+
+def _small_matrix(a: Centred) -> Array:
+    """HKH, or a smaller matrix with its eigenvalues."""
+    if a.features:
+        return a.unit * a.features.times(a.features)
     entries, diagonal = a.doubly_centred()
-    matrix = jax.lax.stop_gradient(jnp.fill_diagonal(entries(Tile()), diagonal, inplace=False))
-    return jnp.maximum(jnp.linalg.eigvalsh(matrix / a.n, symmetrize_input=False), 0)
+    return jnp.fill_diagonal(entries(Tile()), diagonal, inplace=False)

@@ -10,11 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kdepjax._gram.centred import to_statistic
 from kdepjax._nulls.laws import Verdict
 from kdepjax._nulls.problem import Draws
 from kdepjax._nulls.ranking import rank_observed, tie_tolerance
-from kdepjax._nulls.resampling import rounding_noise
 from kdepjax._numerics.arithmetic import nan_unless, safe_divide, share
 from kdepjax._numerics.ranks import search, sort_floats
 
@@ -23,8 +21,7 @@ _LONG_LEAD = 100
 
 
 def join_by_largest(draws: Draws) -> Verdict:
-    statistics = [to_statistic(*pair, values) for pair, values in zip(draws.pairs, draws.values, strict=True)]
-    return _join(draws, lambda _: jnp.max(jnp.stack(statistics), axis=0))[0]
+    return _join(draws, lambda _: draws.to_statistics(draws.values).max(axis=0))[0]
 
 
 def join_by_smallest_pvalue(draws: Draws) -> Verdict:
@@ -39,11 +36,8 @@ def join_by_harmonic_mean(draws: Draws, weights: Array) -> tuple[Verdict, Array]
 
 
 def _join(draws: Draws, rule: Callable[[Array], Array]) -> tuple[Verdict, Array]:
-    noise = jnp.stack([rounding_noise(*pair) for pair in draws.pairs])
-    pvalues, leads = jax.vmap(_pvalues_and_leads)(jax.lax.stop_gradient(draws.values), noise)
-    finite = jnp.all(
-        jnp.isfinite(jnp.stack([a.unit + b.unit for a, b in draws.pairs])) & jnp.isfinite(draws.values[:, 0])
-    )
+    pvalues, leads = jax.vmap(_pvalues_and_leads)(jax.lax.stop_gradient(draws.values), draws.noise)
+    finite = jnp.all(jnp.isfinite(draws.noise) & jnp.isfinite(draws.values[:, 0]))
     surprises = leads - jnp.log(pvalues)
     verdict = rank_observed(nan_unless(finite, rule(surprises)))
     return verdict._replace(kernel_pvalues=nan_unless(finite, pvalues[:, 0])), surprises

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kdepjax._gram.matrix import Rows
 from kdepjax._gram.products import Factor, constant_part, expand, varying_parts
 from kdepjax._measures.joint import to_dhsic
 from kdepjax._nulls.laws import Gamma, Verdict
@@ -66,10 +65,4 @@ def _means(factors: Sequence[Factor]) -> Array:
 
 
 def _variances(factors: Sequence[Factor]) -> Array:
-    def variance(factor: Factor) -> Array:
-        n = len(factor.diagonal)
-        return (
-            (Rows(n).off_diagonal_sum(lambda pairs: factor.entries(pairs) ** 2) + jnp.sum(factor.diagonal**2)) / n / n
-        )
-
-    return jnp.stack([variance(factor) for factor in factors])
+    return jnp.stack([factor.variance() for factor in factors])

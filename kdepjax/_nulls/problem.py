@@ -42,7 +42,8 @@ class Problem:
 
 
 class Draws(NamedTuple):
-    """`varying_part` for each pair of kernels and each arrangement, the observed one first: shape (pairs, 1 + B)."""
+    """A value for each pair of kernels and each arrangement, the observed one first: shape (pairs, 1 + B)."""
 
     values: Array
-    pairs: list[tuple[Centred, Centred]]
+    noise: Array  # for each pair, how far rounding may part equal values; NaN if the data is not finite
+    to_statistics: Callable[[Array], Array] = lambda values: values

@@ -39,14 +39,25 @@ def wild_null(problem: Problem, key: Array, n_resamples: int) -> Verdict:
     (a, size_a), (b, size_b), n = a.normalised(), b.normalised(), problem.n
     weights = _weights(key, n_resamples, n, _block_length(a, b))
     weights = jnp.hstack([jnp.ones_like(weights[:, :1]), weights])
-    entries, diagonal = hadamard(a, b)
+    biased, statistic = _quadratic_forms(a, b, weights) / n / n, inner(a, b)
+    # Rare events may never coincide in the sample, and M's diagonal then misses most of the null's mean.
+    (_, of_a), (_, of_b) = a.doubly_centred(), b.doubly_centred()
+    biased = biased.at[1:].multiply(jnp.maximum(safe_divide(of_a.mean() * of_b.mean(), jnp.mean(of_a * of_b)), 1))
+    return rank_observed(biased, lambda values: size_a * size_b * (values - biased[0] + statistic))
+
+
+def _quadratic_forms(a: Centred, b: Centred, weights: Array) -> Array:
+    """WᵀMW for each column W of the weights."""
+    if a.features and b.features:
+        f, g = a.features.stored(), b.features.stored()
+        return a.unit * b.unit * jax.lax.map(lambda w: jnp.sum(einsum("na,nb->ab", w[:, None] * f, g) ** 2), weights.T)
+    n, (entries, diagonal) = a.rows.n, hadamard(a, b)
 
     def of_row(row: Array) -> Array:
         products = entries(Tile(row[None]))[0].at[row].set(diagonal[row])
         return weights[row] * einsum("j,jb->b", products, weights)
 
-    biased, statistic = batched_map(of_row, jnp.arange(n), item_size=n).sum(axis=0) / n / n, inner(a, b)
-    return rank_observed(biased, lambda values: size_a * size_b * (values - biased[0] + statistic))
+    return batched_map(of_row, jnp.arange(n), item_size=n).sum(axis=0)
 
 
 def _autocorrelations(a: Centred, count: int) -> Array:

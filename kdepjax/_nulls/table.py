@@ -16,6 +16,8 @@ from kdepjax._nulls.series import shift_null, wild_null
 NullName = Literal["permutation", "bootstrap", "gamma", "spectral", "saddlepoint"]
 SeriesNullName = Literal["shift", "wild"]
 
+_MOST_WEIGHTS = 2**28
+
 
 class Null(NamedTuple):
     run: Callable[[Problem, Any, int], Verdict]
@@ -66,15 +68,24 @@ class Calibration(NamedTuple):
         key = as_key(key, f"null={self.null!r}" if NULLS[self.null].draws else None)
         return key if NULLS[self.null].draws else None
 
-    def check_rows(self, n: int) -> None:
+    def check_rows(self, n: int, is_low_rank: bool) -> None:
         null = NULLS[self.null]
         if n < null.fewest_rows:
             raise ValueError(f"null={self.null!r} needs at least {null.fewest_rows} rows, got {n}")
-        if null.dense and n > DENSE_ROWS:
+        if null.dense and n > DENSE_ROWS and not is_low_rank:
             raise ValueError(
                 f"null={self.null!r} factorises n × n matrices, up to a limit of {DENSE_ROWS} rows; got {n}. "
-                "The 'permutation' and 'gamma' nulls take any n."
+                "Pass rank= and a key, or take the 'permutation' or 'gamma' null."
             )
+        if self.null == "wild" and n * self.n_resamples > _MOST_WEIGHTS:
+            raise ValueError(
+                f"null='wild' holds n × n_resamples weights, even with rank=, up to a limit of {_MOST_WEIGHTS:,}; "
+                f"got {n} × {self.n_resamples}. Lower n_resamples, or take null='shift'."
+            )
+
+    def sweeps(self, has_groups: bool) -> float:
+        """Roughly, the test's time over its measure's."""
+        return self.n_resamples / 2 if has_groups or self.null == "bootstrap" else 12 if self.null == "wild" else 4
 
     def run(self, problem: Problem, key: Any) -> Verdict:
         if self.aggregate:

@@ -1,4 +1,4 @@
-"""Loops whose memory stays bounded, under `grad` too."""
+"""Loops whose memory stays bounded, under `grad` too. `sum_over` and `map_over` also split over devices."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+from kdepjax._numerics.devices import own_share, splitting_mesh
 
 BATCH_ELEMENTS = 2**21
 
@@ -33,6 +35,16 @@ def sum_over(function: Callable[[Any], Any], n_steps: int) -> Any:
     """function(0) + … + function(n_steps − 1), holding one step in memory at a time."""
     if n_steps == 1:
         return function(0)
+    if (mesh := splitting_mesh()) is None:
+        return _scan_sum(function, n_steps)
+
+    def or_nothing(index: Array) -> Any:
+        return jax.tree.map(lambda term: jnp.where(index < n_steps, term, 0), function(index % n_steps))
+
+    return jax.lax.psum(_scan_sum(own_share(or_nothing, mesh), -(-n_steps // mesh.size)), mesh.axis_names)
+
+
+def _scan_sum(function: Callable[[Array], Any], n_steps: int) -> Any:
     step = jax.checkpoint(function)
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, jnp.int32(0)))
 
@@ -40,6 +52,16 @@ def sum_over(function: Callable[[Any], Any], n_steps: int) -> Any:
         return jax.tree.map(jnp.add, total, step(index)), None
 
     return jax.lax.scan(add, zeros, jnp.arange(n_steps, dtype=jnp.int32))[0]
+
+
+def map_over(function: Callable[[Array], Any], n_steps: int) -> Any:
+    """function(0), …, function(n_steps − 1), stacked."""
+    if (mesh := splitting_mesh()) is None:
+        return jax.lax.map(jax.checkpoint(function), jnp.arange(n_steps, dtype=jnp.int32))
+    step = jax.checkpoint(own_share(lambda index: function(index % n_steps), mesh))
+    own = jax.lax.map(step, jnp.arange(-(-n_steps // mesh.size), dtype=jnp.int32))
+    gathered = jax.lax.all_gather(own, mesh.axis_names, axis=1)
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:n_steps], gathered)
 
 
 def map_axis(

@@ -41,7 +41,7 @@ class Neighbours:
         return total
 
 
-def reach(distances: np.ndarray, copies: np.ndarray, count: int) -> np.ndarray:
+def reach(distances: np.ndarray, copies: np.ndarray, count: int | np.ndarray) -> np.ndarray:
     """The distance at which the copies add up to `count`."""
     return np.where(np.cumsum(copies, axis=1) >= count, distances, np.inf).min(axis=1)
 

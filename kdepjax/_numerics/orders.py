@@ -1,5 +1,6 @@
 """Orders of rows: fixed, random, and random within groups."""
 
+import math
 from functools import lru_cache
 
 import jax
@@ -9,6 +10,7 @@ from jax import Array
 
 # Users often draw their data from the key that they then pass to a test, or from its splits.
 _PRIVATE_STREAMS = 0x6B646570
+_MIXING_MULTIPLIERS = (0x85EBCA6B, 0xC2B2AE35)  # MurmurHash3's
 
 
 @lru_cache(maxsize=16)
@@ -43,6 +45,30 @@ def some_rows(key: Array, n: int, count: int) -> Array:
         jax.random.randint(start_key, (), 0, n, jnp.int32) + stretch * np.arange(count, dtype=np.int32) + within
     ) % n
     return jnp.asarray(scrambled(n))[rows]
+
+
+def mixed(key: Array, places: Array, n: int) -> Array:
+    """The rows at some places of a keyed pseudo-random order of range(n). It needs no sort, and no memory."""
+    # Feistel rounds permute a grid of at least n cells. A cell beyond n is sent on until it comes back.
+    height = math.isqrt(n - 1) + 1
+    width, salts = -(-n // height), jax.random.bits(key, (3, 2), jnp.uint32)
+
+    def shifted(values: Array, by: Array, size: int) -> Array:
+        for multiplier in _MIXING_MULTIPLIERS:
+            by = (by ^ (by >> 15)) * np.uint32(multiplier)
+        values += (by >> 16) * size >> 16
+        return jnp.where(values >= size, values - size, values)
+
+    def permuted(cells: Array) -> Array:
+        row, column = cells // width, cells % width
+        for row_salt, column_salt in salts:
+            row = shifted(row, column + row_salt, height)
+            column = shifted(column, row + column_salt, width)
+        return row * width + column
+
+    start = permuted(places.astype(jnp.uint32))
+    rows = jax.lax.while_loop(lambda cells: jnp.any(cells >= n), lambda c: jnp.where(c >= n, permuted(c), c), start)
+    return rows.astype(jnp.int32)
 
 
 def kept_first(mask: Array) -> Array:

@@ -12,12 +12,14 @@ import narwhals as nw
 import numpy as np
 from jax import Array
 from jax.scipy.special import ndtri
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from kdepjax._inputs.options import Key, as_count, as_key, as_probability, is_concrete, warn
 from kdepjax._inputs.user_function import as_callable
 from kdepjax._measures.intervals import Interval
-from kdepjax._numerics.batching import BATCH_ELEMENTS
+from kdepjax._numerics.batching import BATCH_ELEMENTS, map_over
+from kdepjax._numerics.devices import check_mesh, spread
 from kdepjax._numerics.progress import progress_bar
 from kdepjax._numerics.pytree import Pytree
 
@@ -94,6 +96,7 @@ def simulate(
     n_runs: int,
     grid: Mapping[str, Sequence[Any]] | None = None,
     batch_size: int | None = None,
+    mesh: Mesh | None = None,
     progress: bool | None = None,
 ) -> Study:
     """Runs `test(*sampler(key, **point), key=another_key)` n_runs times at each point of a grid, in vmapped batches.
@@ -103,6 +106,7 @@ def simulate(
         sampler: a JAX function of a key that returns the test's data, as a tuple of arrays.
         grid: lists of values for the sampler's keywords. Every combination is run, on the same keys.
         batch_size: the runs that share one vmap. By default it bounds memory; the results do not depend on it.
+        mesh: gives each of its devices a batch at a time.
         progress: shows a bar; by default only at a terminal or in a notebook.
 
     Example:
@@ -115,10 +119,11 @@ def simulate(
     test, sampler = as_callable("test", test), as_callable("sampler", sampler)
     key, n_runs, axes = as_key(key, "simulate"), as_count("n_runs", n_runs), _read_grid(grid or {})
     batch_size = None if batch_size is None else as_count("batch_size", batch_size)
+    check_mesh(mesh)
     points, pvalues = _points(axes), []
     with progress_bar(len(points) * n_runs, "simulate", progress, concrete=is_concrete(key)) as bar:
         for point in points:
-            pvalues.append(_run_point(test, sampler, point, key, n_runs, batch_size, bar))
+            pvalues.append(_run_point(test, sampler, point, key, n_runs, batch_size, mesh, bar))
     study = Study(jnp.stack(pvalues).reshape(*map(len, axes.values()), n_runs), axes)
     if is_concrete(study.pvalues) and (n_nan := np.isnan(study.pvalues).sum()):
         warn(f"{n_nan} of {study.pvalues.size} runs gave a NaN p-value, and are left out of the rejection rates")
@@ -160,7 +165,7 @@ class _Run(Pytree):
 
 
 def _run_point(
-    test: Any, sampler: Any, point: dict[str, Any], key: Array, n_runs: int, batch_size: int | None, bar: Any
+    test: Any, sampler: Any, point: dict[str, Any], key: Array, n_runs: int, batch_size: int | None, mesh: Any, bar: Any
 ) -> Array:
     traced = {name: value for name, value in point.items() if isinstance(value, float | jax.Array | np.ndarray)}
     run = _Run(test, sampler, {name: value for name, value in point.items() if name not in traced}, traced)
@@ -176,16 +181,18 @@ def _run_point(
         leaves = [leaf for leaf in jax.tree.leaves(traced_sampler.out_info) if leaf.shape]
         n = max(leaf.shape[0] for leaf in leaves)
         batch_size = int(np.clip(BATCH_ELEMENTS // (n * n + sum(leaf.size for leaf in leaves)), 1, _LARGEST_BATCH))
-    n_batches = -(-n_runs // batch_size)
-    batch_size = -(-n_runs // n_batches)
-    starts = np.arange(n_batches, dtype=np.int32) * batch_size
-    batches = [_batch(run, key, starts[0], batch_size)]
+    n_devices = 1 if mesh is None else mesh.size
+    n_rounds = -(-n_runs // (batch_size * n_devices))
+    batch_size = -(-n_runs // (n_rounds * n_devices))
+    starts = np.arange(n_rounds, dtype=np.int32) * (batch_size * n_devices)
+    one_round = partial(spread, _batches, mesh, run, key, size=batch_size, count=n_devices)
+    batches = [one_round(starts[0])]
     if not is_concrete(batches[0]):
-        return jax.lax.map(lambda start: _batch(run, key, start, batch_size), starts).ravel()[:n_runs]
+        return jax.lax.map(one_round, starts).ravel()[:n_runs]
     for start in starts[1:]:
-        batches.append(_batch(run, key, start, batch_size))
-        batches[-2].block_until_ready()  # one batch ahead keeps the device busy, and memory bounded
-        bar.update(batch_size)
+        batches.append(one_round(start))
+        batches[-2].block_until_ready()  # one round ahead keeps the devices busy, and memory bounded
+        bar.update(batch_size * n_devices)
     bar.update(n_runs - int(starts[-1]))
     return jnp.asarray(np.concatenate(batches)[:n_runs])
 
@@ -195,6 +202,10 @@ def _sample(run: _Run, key: Array) -> tuple[Any, ...]:
     return run.sample(key)
 
 
-@partial(jax.jit, static_argnames="size")
-def _batch(run: _Run, key: Array, start: Array, size: int) -> Array:
-    return jax.vmap(lambda index: run.pvalue(jax.random.fold_in(key, index)))(start + jnp.arange(size, dtype=jnp.int32))
+@partial(jax.jit, static_argnames=("size", "count"))
+def _batches(run: _Run, key: Array, start: Array, size: int, count: int) -> Array:
+    def batch(index: Array) -> Array:
+        runs = start + index * size + jnp.arange(size, dtype=jnp.int32)
+        return jax.vmap(lambda number: run.pvalue(jax.random.fold_in(key, number)))(runs)
+
+    return map_over(batch, count).ravel()

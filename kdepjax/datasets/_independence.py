@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, random
 from jax.typing import ArrayLike
 
-from kdepjax._inputs.options import Key, as_count, as_key
+from kdepjax._inputs.options import Key, as_count, as_key, check_size_below_one
 from kdepjax._numerics.arithmetic import einsum
 
 
@@ -75,6 +75,8 @@ def ar_pair(key: Key, n: int, coefficient: ArrayLike = 0.9, *, coupling: ArrayLi
         >>> kd.datasets.ar_pair(0, 200, 0.9)[1].shape
         (200,)
     """
+    check_size_below_one("coefficient", coefficient)
+    check_size_below_one("coupling", coupling)
     noise = random.normal(as_key(key, "ar_pair"), (as_count("n", n), 2))
     memory, link = jnp.asarray(coefficient, noise.dtype), jnp.asarray(coupling, noise.dtype)
     x, own = jax.lax.scan(lambda last, new: (memory * last + jnp.sqrt(1 - memory**2) * new, last), noise[-1], noise)[

@@ -6,6 +6,7 @@ from kdepjax.kernels._deep import Deep
 from kdepjax.kernels._discrete import Delta, Precomputed
 from kdepjax.kernels._distance import Distance
 from kdepjax.kernels._dot_product import Exponential, Linear, Polynomial
+from kdepjax.kernels._features import nystrom, random_fourier
 from kdepjax.kernels._radial import Gaussian, Laplace, Matern, RationalQuadratic
 
 __all__ = [
@@ -22,4 +23,6 @@ __all__ = [
     "Precomputed",
     "RationalQuadratic",
     "median_bandwidth",
+    "nystrom",
+    "random_fourier",
 ]

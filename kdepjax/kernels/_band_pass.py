@@ -6,7 +6,7 @@ from jax import Array
 
 from kdepjax._inputs.sample import Sample
 from kdepjax._numerics.arithmetic import positive_or_one, safe_divide
-from kdepjax._numerics.pairs import Entries, Pairs
+from kdepjax._numerics.pairs import Entries
 from kdepjax.kernels._base import BlockKernel
 from kdepjax.kernels._geometry import squared_distances
 
@@ -31,12 +31,12 @@ class BandPass(BlockKernel):
         """One of several stacked kernels."""
         return jax.tree.map(lambda stacked: stacked[index], self)
 
-    def on_distances(self, squared: Entries) -> Entries:
-        def entries(pairs: Pairs) -> Array:
-            exponent = squared(pairs) * (-0.5 / self.bandwidth**2)
-            return (1 + 2 * self.balance * exponent) * jnp.exp(exponent)
+    def of_squared(self, squared: Array) -> Array:
+        exponent = squared * (-0.5 / self.bandwidth**2)
+        return (1 + 2 * self.balance * exponent) * jnp.exp(exponent)
 
-        return entries
+    def on_distances(self, squared: Entries) -> Entries:
+        return lambda pairs: self.of_squared(squared(pairs))
 
     def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
         return self.on_distances(squared_distances(sample, jnp.ones((), sample.dtype)))

@@ -41,6 +41,10 @@ class Radial(BlockKernel):
     def _log_profile(self, squared: Array) -> Array:
         """log k as a function of r²."""
 
+    def _spectral_scales(self, key: Array, count: int) -> Array:
+        """Draws of s, for a profile that is the mean of exp(−s²r²/2)."""
+        return jnp.ones(count, jnp.float32)
+
     def _fit(self, sample: Sample, count: Array | None) -> Self:
         if self._rule:
             return self._replace(_rule=None, log_bandwidth=jnp.log(_RULES[self._rule](sample, count)))
@@ -93,6 +97,9 @@ class Laplace(Radial):
     def _log_profile(self, squared: Array) -> Array:
         return -safe_sqrt(squared)
 
+    def _spectral_scales(self, key: Array, count: int) -> Array:
+        return _unit_gamma(key, 0.5, count) ** -0.5
+
 
 class RationalQuadratic(Radial):
     """k(a, b) = (1 + r²/(2·alpha))^(−alpha), with r = ‖(a − b)/bandwidth‖.
@@ -113,6 +120,9 @@ class RationalQuadratic(Radial):
 
     def _log_profile(self, squared: Array) -> Array:
         return -self.alpha * jnp.log1p(squared / (2 * self.alpha))
+
+    def _spectral_scales(self, key: Array, count: int) -> Array:
+        return _unit_gamma(key, self.alpha, count) ** 0.5
 
 
 class Matern(Radial):
@@ -141,6 +151,13 @@ class Matern(Radial):
             return _log_matern_by_quadrature(squared, self.nu)
         s = math.sqrt(2 * self.nu) * safe_sqrt(squared)
         return -s if self.nu == 0.5 else jnp.log1p(s if self.nu == 1.5 else s + s**2 / 3) - s
+
+    def _spectral_scales(self, key: Array, count: int) -> Array:
+        return _unit_gamma(key, min(self.nu, 1e12), count) ** -0.5
+
+
+def _unit_gamma(key: Array, shape: Array | float, count: int) -> Array:
+    return jnp.maximum(jax.random.gamma(key, shape, (count,), jnp.float32) / shape, 1e-20)
 
 
 def with_scaled_rules(given: Any, fitted: Any, log_factor: Array) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from kdepjax._inputs.options import Key, as_count, as_key, is_concrete, warn
+from kdepjax._inputs.options import Key, as_count, as_key, as_optimizer, is_concrete, warn
 from kdepjax._inputs.reading import NanPolicy
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.user_function import UserFunction
@@ -19,6 +19,7 @@ from kdepjax._numerics.progress import advance_in_view, progress_bar
 from kdepjax._numerics.pytree import Pytree
 from kdepjax.kernels import Deep, Precomputed
 from kdepjax.kernels._defaults import is_list
+from kdepjax.kernels._features import contains
 from kdepjax.selection._search import Criterion, Selection, read_and_fit, search_stacked
 from kdepjax.selection._starts import best_start, leaves_start_open
 
@@ -65,9 +66,7 @@ def optimize(
     steps = as_count("steps", steps)
     if batch_size is not None:
         batch_size, key = as_count("batch_size", batch_size, 2), as_key(key, "batch_size=")
-    if optimizer is None:
-        nodes = jax.tree.leaves(start, lambda node: isinstance(node, Deep))
-        optimizer = _FOR_NETWORKS if any(isinstance(node, Deep) for node in nodes) else _FOR_BANDWIDTHS
+    optimizer = as_optimizer(optimizer, _FOR_NETWORKS if contains(start, Deep) else _FOR_BANDWIDTHS)
     score = UserFunction("criterion", criterion, samples, (x, y))
     ascent = _Ascent(score, start, samples, optimizer, batch_size, key if batch_size else None)
 

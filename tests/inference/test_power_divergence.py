@@ -7,7 +7,7 @@ import kdepjax as kd
 from tests import dense
 from tests.dense import near
 
-TABLE = np.array([[15, 9, 7], [11, 19, 7], [8, 10, 25]])
+TABLE = 100 + np.array([[15, 9, 7], [11, 39, 7], [8, 10, 55]])
 
 
 def rows_of(table):
@@ -62,3 +62,15 @@ def test_sparse_cells_warn_and_permutations_stay_exact(rng):
 def test_bad_bins_are_refused(bins):
     with pytest.raises((ValueError, TypeError), match="bins"):
         kd.power_divergence_test(range(40), range(40), bins=bins)
+
+
+def test_many_small_biases_do_not_add_up(rng):
+    x, y = rng.normal(size=(2, 100, 5000))
+    dense.assert_level(jax.vmap(lambda x, y: kd.power_divergence_test(x, y, lambda_=-0.5).pvalue)(x, y))
+    with pytest.warns(UserWarning, match="too sparse"):
+        kd.power_divergence_test(x[0], y[0], lambda_=-0.5, bins=30)
+
+
+def test_dates_are_cut_at_dates():
+    days = np.datetime64("2020-01-01") + np.arange(40)
+    assert kd.power_divergence_test(days, range(40), bins=[[days[20]], [20]]).statistic == near(40, rel=1e-5)

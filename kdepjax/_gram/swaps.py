@@ -1,0 +1,84 @@
+"""Any number of permutations of low-rank features, for about the price of one cross-product.
+
+The shuffled rows form tuples of 2^k, and the tuples form groups. A swap sends y's row b of each tuple to place b XOR t,
+with one t for each group. Swaps form a group, so a test on random ones is exact. A Walsh-Hadamard transform along the
+tuples turns each swap into a change of signs: F·Gᵀ becomes Σ ±D, over one matrix D for each group and frequency.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from scipy.linalg import hadamard
+
+from kdepjax._gram.features import BLOCK_ELEMENTS
+from kdepjax._gram.rotations import KernelPairs
+from kdepjax._numerics.arithmetic import einsum
+from kdepjax._numerics.batching import map_over, sum_over
+from kdepjax._numerics.orders import mixed, nth_key
+
+Side = Callable[[Array], list[Array]]
+"""From m row numbers to each kernel's features, of shape (rank, m)."""
+
+
+class Swaps(NamedTuple):
+    """Larger tuples cost more per row, and waste less power: about one row in each tuple goes unused."""
+
+    key: Array
+    n: int
+    tuple_size: int
+    n_groups: int
+
+    def terms(self, xs: Side, ys: Side, chosen: KernelPairs, rank: int, *, centred: bool) -> list[Array]:
+        """The matrices D for each chosen pair of kernels: shape (terms, x's rank, y's rank).
+
+        Frequency 0 holds the features' means, so it is left out unless they are `centred`.
+        """
+        size, n_tuples = self.tuple_size, self.n // self.tuple_size
+        per_group = -(-n_tuples // self.n_groups)
+        n_steps = -(-per_group // max(BLOCK_ELEMENTS // (rank * size), 64))
+        per_step = -(-per_group // n_steps)
+
+        def of_block(group: Array, step: Array) -> list[Array]:
+            tuples = (step * per_step + jnp.arange(per_step, dtype=jnp.int32)) * self.n_groups + group
+            places = jnp.minimum(tuples, n_tuples - 1) * size + jnp.arange(size, dtype=jnp.int32)[:, None]
+            rows = self._rows_at(places.ravel())
+
+            def transformed(block: Array) -> Array:
+                waves = self._waves(centred, block.dtype).T / math.sqrt(size)
+                return einsum("wb,rbt->wrt", waves, block.reshape(-1, size, per_step))
+
+            of_x = list(map(transformed, xs(rows)))
+            of_y = [transformed(block) * (tuples < n_tuples) for block in ys(rows)]
+            return [einsum("wat,wbt->wab", of_x[p], of_y[q]) for p, q in chosen]
+
+        groups = map_over(lambda group: sum_over(lambda step: of_block(group, step), n_steps), self.n_groups)
+        return [terms.reshape(-1, *terms.shape[2:]) for terms in groups]
+
+    def left_over(self) -> Array:
+        """The rows that fill no tuple, and never move."""
+        return self._rows_at(jnp.arange(self.n - self.n % self.tuple_size, self.n))
+
+    def signs(self, n_resamples: int, dtype: jnp.dtype, *, centred: bool) -> Array:
+        """Shape (1 + n_resamples, terms), with the observed arrangement first."""
+        choices = jax.random.randint(
+            nth_key(self.key, 1), (n_resamples + 1, self.n_groups), 0, self.tuple_size, jnp.int32
+        )
+        return self._waves(centred, dtype)[choices.at[0].set(0)].reshape(n_resamples + 1, -1)
+
+    def _waves(self, centred: bool, dtype: jnp.dtype) -> Array:
+        return jnp.asarray(hadamard(self.tuple_size)[:, 0 if centred else 1 :], dtype)
+
+    def _rows_at(self, places: Array) -> Array:
+        return mixed(nth_key(self.key, 0), places, self.n)
+
+
+def squared_norms(terms: Array, signs: Array) -> Array:
+    """‖Σ signs·terms‖², for each row of signs."""
+    flat = terms.reshape(len(terms), -1)
+    if flat.shape[1] <= len(terms):
+        return jnp.sum(einsum("bt,tk->bk", signs, flat) ** 2, axis=1)
+    return jnp.sum(signs * einsum("bt,tu->bu", signs, einsum("tk,uk->tu", flat, flat)), axis=1)

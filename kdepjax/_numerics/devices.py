@@ -1,0 +1,56 @@
+"""Many devices: each holds all the data, and runs its share of a loop's steps."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+# The mesh over which the next loop is split. It is part of jit's cache key, as a plain global would not be.
+_MESH = jax.make_user_context(None)
+
+
+def spread(core: Callable[..., Any], mesh: Mesh | None, *arguments: Any, **static: Any) -> Any:
+    """`core(*arguments, **static)`, with its outermost `sum_over` and `map_over` loops split over the mesh."""
+    if mesh is None:
+        return core(*arguments, **static)
+    check_mesh(mesh)
+    return _spread(core, mesh, tuple(static.items()), arguments)
+
+
+def check_mesh(mesh: Any) -> None:
+    if mesh is not None and not isinstance(mesh, Mesh):
+        raise TypeError(f"mesh must be a jax.sharding.Mesh, as jax.make_mesh returns it; got {mesh!r}")
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _spread(core: Callable[..., Any], mesh: Mesh, static: tuple[tuple[str, Any], ...], arguments: Any) -> Any:
+    def on_each_device(arguments: Any) -> Any:
+        with _MESH(mesh):
+            return core(*arguments, **dict(static))
+
+    whole = PartitionSpec()
+    arguments = jax.tree.map(replicated, arguments)
+    return jax.shard_map(on_each_device, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)(arguments)
+
+
+def replicated(array: Any) -> Any:
+    """An array that is sharded over explicit axes, whole on every device: most operations refuse it otherwise."""
+    sharding = jax.typeof(array).sharding
+    return jax.reshard(array, NamedSharding(sharding.mesh, PartitionSpec())) if any(sharding.spec) else array
+
+
+def splitting_mesh() -> Mesh | None:
+    return _MESH.value
+
+
+def own_share(function: Callable[[Array], Any], mesh: Mesh) -> Callable[[Array], Any]:
+    """From this device's step j to `function` at the loop's step j·devices + this device's number."""
+
+    def step(index: Array) -> Any:
+        with _MESH(None):
+            return function(index * mesh.size + jax.lax.axis_index(mesh.axis_names))
+
+    return step

@@ -1,0 +1,200 @@
+"""Kernels with finitely many features, under which measures and tests take time linear in n."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kdepjax._inputs.options import Key, as_count, as_key
+from kdepjax._inputs.reading import Names, read_points, read_unpaired
+from kdepjax._inputs.sample import Sample, stack_samples
+from kdepjax._inputs.variable import Data
+from kdepjax._numerics.arithmetic import cast_floats, einsum, nan_unless
+from kdepjax._numerics.batching import map_axis
+from kdepjax._numerics.orders import nth_key, some_rows
+from kdepjax._numerics.pairs import Entries, Pairs, Tile
+from kdepjax.kernels._base import BlockKernel, Kernel, fit_kernel
+from kdepjax.kernels._defaults import resolve_kernel
+from kdepjax.kernels._distance import Distance
+from kdepjax.kernels._dot_product import Linear, Polynomial
+from kdepjax.kernels._nystrom import Basis, gram_between
+from kdepjax.kernels._radial import Radial
+
+FeatureMap = Callable[[Sample], Array]
+"""From m rows to their features, of shape (rank, m)."""
+
+
+class FeatureKernel(BlockKernel):
+    """k(a, b) = φ(a)·φ(b). It stands in for the fitted `kernel`, and has `rank` features."""
+
+    def __init__(self, kernel: Kernel, anchors: Sample, rank: int) -> None:
+        self.kernel, self.rank = kernel, rank
+        self._anchors = anchors
+        self._column_names: Names = None
+
+    @property
+    def bandwidth(self) -> Any:
+        return self.kernel.bandwidth  # type: ignore[attr-defined]
+
+    def features(self, x: Data) -> Array:
+        """φ for each row of x: shape (n, rank)."""
+        sample = read_points("x", x, self._anchors, self._column_names)
+        return _all_features(self._checked([sample], self._column_names), sample)
+
+    @abstractmethod
+    def _feature_map(self) -> FeatureMap: ...
+
+    def _checked(self, samples: Sequence[Sample], column_names: Names) -> Self:
+        known, new = self._anchors, samples[0]
+        if (new.width, new.label_columns) != (known.width, known.label_columns):
+            raise ValueError(
+                f"these features were built for {known.width} columns, with labels in {known.label_columns}; "
+                f"the data has {new.width}, with labels in {new.label_columns}"
+            )
+        if column_names and self._column_names and column_names != self._column_names and new.width > 1:
+            raise ValueError(f"these features were built for the columns {self._column_names}, not {column_names}")
+        self.kernel._checked(samples, column_names)
+        return self
+
+    def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
+        rows = _all_features(self, sample)
+        return lambda pairs: pairs.inner_products(rows)
+
+
+class Nystrom(FeatureKernel):
+    def _feature_map(self) -> FeatureMap:
+        whitener = self._basis().coordinates(jnp.eye(self.rank))  # a product with it is far faster than a solve
+        return lambda sample: einsum("ab,bn->an", whitener, gram_between(self.kernel, self._anchors, sample))
+
+    def _basis(self) -> Basis:
+        return Basis(self.kernel, self._anchors)
+
+
+class RandomFourier(FeatureKernel):
+    def __init__(self, kernel: Radial, origin: Sample, rank: int, key: Array) -> None:
+        super().__init__(kernel, origin, rank)
+        self._key = key
+
+    def _feature_map(self) -> FeatureMap:
+        assert isinstance(self.kernel, Radial)
+        (direction_key, scale_key, phase_key), count = jax.random.split(self._key, 3), -(-self.rank // 2)
+        directions = jax.random.normal(direction_key, (count, self._anchors.width), jnp.float32)
+        frequencies = directions * self.kernel._spectral_scales(scale_key, count)[:, None] / self.kernel.bandwidth
+        phases = jax.random.uniform(phase_key, (count, 1), jnp.float32, maxval=2 * math.pi)
+
+        def features(sample: Sample) -> Array:
+            numbers = stack_samples([self._anchors, sample]).centred_numbers()
+            angles = einsum("fd,nd->fn", frequencies, numbers[1:] - numbers[0]) + phases
+            return jnp.vstack([jnp.cos(angles), jnp.sin(angles)])[: self.rank] * math.sqrt(2 / self.rank)
+
+        return features
+
+
+def nystrom(kernel: Kernel | None, x: Data, *, rank: int, key: Key) -> Nystrom:
+    """The kernel k(a, Z)·k(Z, Z)⁻¹·k(Z, b), for `rank` rows Z drawn from x. It has `features(x)`, of shape (n, rank).
+
+    An unset bandwidth is fitted to x, of shape (n,) or (n, ...). For a test, give x's and y's kernels different keys:
+    landmarks from the same rows would tie the two together.
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> x = np.linspace(-1, 1, 100)
+        >>> kernel = kd.kernels.nystrom(kd.kernels.Gaussian(), x, rank=16, key=0)
+        >>> print(kernel.features(x).shape, np.allclose(kernel(x), kd.kernels.Gaussian()(x), atol=0.01))
+        (100, 16) True
+    """
+    samples, names, _ = read_unpaired({"x": x}, minimum=1)
+    request = Approximated(
+        resolve_kernel("kernel", kernel, samples, names[0]), as_count("rank", rank), as_key(key, "nystrom")
+    )
+    return _fit(request, samples[0])._replace(_column_names=names[0])
+
+
+def random_fourier(kernel: Kernel | None, x: Data, *, rank: int, key: Key) -> RandomFourier:
+    """The kernel of `rank` features √(2/rank)·cos(ω·a + phase), whose mean over keys is a given radial kernel.
+
+    x, of shape (n,) or (n, ...), only sets an unset bandwidth and the origin. `features(x)` has shape (n, rank).
+    Nyström features usually do better at the same rank.
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> x = np.linspace(-1, 1, 100)
+        >>> kernel = kd.kernels.random_fourier(kd.kernels.Laplace(), x, rank=4000, key=0)
+        >>> print(np.allclose(kernel(x), kd.kernels.Laplace()(x), atol=0.1))
+        True
+    """
+    (sample,), names, _ = read_unpaired({"x": x}, minimum=1)
+    kernel = resolve_kernel("kernel", kernel, [sample], names[0])
+    if not isinstance(kernel, Radial) or type(kernel)._entries is not Radial._entries or sample.label_columns:
+        raise TypeError(
+            "random_fourier needs numbers, and a Gaussian, Laplace, Matern or RationalQuadratic kernel; "
+            f"use nystrom for {kernel!r}"
+        )
+    origin = sample._replace(
+        parts=tuple(jnp.quantile(part[:31], 0.5, 0, method="lower")[None] for part in sample.parts)
+    )
+    features = RandomFourier(_fit(kernel, sample), origin, as_count("rank", rank), as_key(key, "random_fourier"))
+    return features._replace(_column_names=names[0])
+
+
+class Approximated(Kernel):
+    """What `rank=` makes of a kernel: fitting it draws the landmarks, and gives a `Nystrom` kernel."""
+
+    def __init__(self, kernel: Kernel, rank: int, key: Array, for_centring: bool = False) -> None:
+        self.kernel, self.rank, self.key, self.for_centring = kernel, rank, key, for_centring
+
+    def _fit(self, sample: Sample, count: Array | None) -> Any:
+        kernel, rank = fit_kernel(self.kernel, sample, count), min(self.rank, len(sample))
+        if self.for_centring and contains(kernel, Distance | Linear | Polynomial):
+            kernel = _Anchored(kernel, sample[some_rows(nth_key(self.key, 0), len(sample), 1)])
+        return Nystrom(kernel, sample[some_rows(self.key, len(sample), rank)], rank)
+
+
+class _Anchored(BlockKernel):
+    """k(a, b) − k(a, c) − k(c, b) + k(c, c): the same once centred, but not swamped by the data's distance from 0."""
+
+    def __init__(self, kernel: Kernel, anchor: Sample) -> None:
+        self.kernel = kernel
+        self._anchor = anchor
+
+    def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
+        n = len(sample)
+        entries = self.kernel._entries(stack_samples([sample, self._anchor]), for_centring=True)
+        to_anchor = entries(Tile(slice(n, None)))[0]
+        offsets, rows = to_anchor[:n] - to_anchor[n] / 2, jnp.arange(n, dtype=jnp.int32)
+
+        def anchored(pairs: Pairs) -> Array:
+            return entries(pairs.through(rows)) - jnp.add(*pairs.ends(offsets))
+
+        return anchored
+
+
+def contains(kernels: Any, classes: Any) -> bool:
+    """Whether any of the kernels is, or is built on, one of these classes."""
+    found = [
+        node for node in jax.tree.leaves(kernels, lambda node: isinstance(node, Kernel)) if isinstance(node, Kernel)
+    ]
+    return any(isinstance(kernel, classes) or contains(kernel._attributes(), classes) for kernel in found)
+
+
+def refuse_distorted(kernels: Any) -> None:
+    if contains(kernels, Distance):
+        raise ValueError("rank= would distort the value under a Distance kernel, whose eigenvalues fall slowly")
+
+
+_fit = jax.jit(partial(fit_kernel, count=None))
+
+
+@jax.jit
+def _all_features(kernel: FeatureKernel, sample: Sample) -> Array:
+    features = cast_floats(kernel, sample.dtype)._feature_map()
+
+    def of_rows(*parts: Array) -> Array:
+        return nan_unless(jnp.isfinite(parts[0]).all(axis=1), features(sample._replace(parts=parts))).T
+
+    return map_axis(of_rows, sample.parts, axis=0, item_size=4 * kernel.rank + sample.width)
