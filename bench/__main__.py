@@ -8,7 +8,7 @@ from importlib.metadata import version
 from os import cpu_count
 from pathlib import Path
 
-from bench import conditional, core, front_doors, methods, scale, selection
+from bench import conditional, core, front_doors, methods, scale, selection, tables
 
 TABLES = {
     "speed": core.speed,
@@ -29,6 +29,10 @@ TABLES = {
     "costs": scale.costs,
     "rank-power": scale.power,
     "switch": scale.switch,
+    "table-speed": tables.speed,
+    "false-discoveries": tables.false_discoveries,
+    "graphs": tables.random_graphs,
+    "sachs": tables.sachs,
 }
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 
@@ -44,13 +48,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", metavar="table", help=", ".join(TABLES))
     parser.add_argument("--print-only", action="store_true", help="leave the docs as they are")
+    parser.add_argument("--sachs", metavar="CSV", help="the Sachs data, with sachs_edges.csv beside it")
     arguments = parser.parse_args()
     if unknown := set(arguments.tables) - set(TABLES):
         parser.error(f"no such table: {', '.join(unknown)}")
     warnings.filterwarnings("ignore", "The number of replications is low")  # hyppo is timed on a few
     for name in arguments.tables or TABLES:
+        if name == "sachs" and not arguments.sachs:
+            print("The sachs table needs --sachs, and is left as it is.")
+            continue
         lines = []
-        for cells in TABLES[name]():
+        for cells in TABLES[name](*[arguments.sachs] * (name == "sachs")):
             lines.append("| " + " | ".join(cells) + " |")
             print(lines[-1], flush=True)
         lines.insert(1, "|" + " --- |" * len(cells))

@@ -1,6 +1,6 @@
 """Kernel measures and tests of dependence, on JAX."""
 
-from kdepjax import datasets, kernels, operators, selection
+from kdepjax import datasets, interop, kernels, operators, plot, selection
 from kdepjax._inference.classifier import classifier_test
 from kdepjax._inference.conditional import conditional_independence_test
 from kdepjax._inference.dhsic import dhsic_test
@@ -22,12 +22,17 @@ from kdepjax._measures.intervals import Interval, hsic_interval, mmd2_interval
 from kdepjax._measures.joint import dhsic, joint_mmd2
 from kdepjax._measures.mmd import mmd2
 from kdepjax._nulls.result import TestResult
+from kdepjax._workflows.graph import CausalGraph
+from kdepjax._workflows.pairwise import DependenceTable, pairwise_dependence
+from kdepjax._workflows.pc import pc
 from kdepjax._workflows.simulation import Study, simulate
 from kdepjax.operators import RKHSFunction
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "CausalGraph",
+    "DependenceTable",
     "Interval",
     "RKHSFunction",
     "Study",
@@ -53,6 +58,7 @@ __all__ = [
     "hsic_test",
     "hsic_witness",
     "independence_test",
+    "interop",
     "joint_mmd2",
     "kci_test",
     "kernels",
@@ -65,8 +71,11 @@ __all__ = [
     "mmd_witness",
     "mutual_information",
     "operators",
+    "pairwise_dependence",
     "partial_dcor",
+    "pc",
     "permutation_test",
+    "plot",
     "power_divergence_test",
     "selection",
     "simulate",

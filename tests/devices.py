@@ -35,10 +35,14 @@ def on_four_devices(x, y):
     explicit = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Explicit,) * 2)
     auto = jax.make_mesh((4,), ("a",), (AxisType.Auto,))
     assert "all_reduce" in jax.jit(partial(kd.hsic, mesh=auto)).lower(x, y).as_text()
+    np.testing.assert_allclose(jax.grad(partial(kd.hsic, mesh=explicit), 1)(x, y), gradient(x, y, None), atol=1e-8)
     for call in (gradient, partial(kd.mmd_test, key=0), study):
         assert_same(call, explicit, x, y)
     for call in (kd.dcov2, partial(kd.hsic_test, key=0, rank=8), partial(kd.independence_test, key=0)):
         assert_same(call, auto, x, y)
+    assert_same(
+        lambda x, y, mesh: kd.pairwise_dependence(np.tile(x, 8) * np.tile(y[::-1], 8), key=0, mesh=mesh), auto, x, y
+    )
     assert_same(lambda x, y, mesh: jax.jit(kd.mmd2)(x, y), explicit, x, y)  # sharded data, and no mesh given
     with jax.set_mesh(explicit):
         assert_same(kd.mmd2, explicit, x, y)

@@ -1,6 +1,6 @@
 """A variable under kernels of many scales: exactly, or by a few features of each."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,11 +13,13 @@ from kdepjax._gram.rotations import KernelPairs
 from kdepjax._gram.swaps import Side, Swaps, squared_norms
 from kdepjax._inputs.quantile_scores import QuantileScores
 from kdepjax._inputs.sample import Sample, stack_samples
-from kdepjax._inputs.scores import Scores, to_scores
+from kdepjax._inputs.scores import Scores, label_keys, to_scores
+from kdepjax._inputs.smooth_scores import classes
 from kdepjax._nulls.problem import Draws
 from kdepjax._numerics.arithmetic import einsum, epsilon_of, nan_unless
 from kdepjax._numerics.orders import nth_key
 from kdepjax._numerics.pairs import Matched, Tile
+from kdepjax._numerics.ranks import search
 from kdepjax.kernels import Linear
 from kdepjax.kernels._band_pass import BandPass, band_passes
 from kdepjax.kernels._geometry import squared_distances
@@ -73,7 +75,30 @@ class LowRankBank(NamedTuple):
         scale = nan_unless(sample.is_finite(), (~sample.is_constant()).astype(sample.dtype))
         grams = [jnp.nan_to_num(gram[:, : len(gram)]) for gram in between(landmarks)]
         whiteners = [_whitener(grams[0], 1e-5), *jax.vmap(_whitener, (0, None))(jnp.stack(grams[1:]), 1e-3)]
-        return cls(kernels, lambda rows: between(to_own_scores(sample[rows])), [scale * own for own in whiteners])
+        if sample.label_columns != (0,) or sample.width > 1:
+            return cls(kernels, lambda rows: between(to_own_scores(sample[rows])), [scale * own for own in whiteners])
+        # On one column of labels every kernel is δ, which landmarks would show for too few classes.
+        indicators = _class_indicators(few, 2 * rank)
+        whiteners[0] = jnp.eye(2 * rank, dtype=sample.dtype)
+
+        def values(rows: Array) -> list[Array]:
+            return [indicators(sample[rows]), *between(to_own_scores(sample[rows]))[1:]]
+
+        return cls(kernels, values, [scale * own for own in whiteners])
+
+
+def _class_indicators(few: Sample, count: int) -> Callable[[Sample], Array]:
+    """One feature for each of the commonest classes; the others share them."""
+    keys, numbers = jax.lax.sort([label_keys(few)[:, 0], classes(few)], num_keys=1)
+
+    def indicators(sample: Sample) -> Array:
+        own = label_keys(sample)[:, 0]
+        at = jnp.minimum(search(keys, own), len(keys) - 1)
+        return jax.nn.one_hot(
+            jnp.where(keys[at] == own, numbers[at], at + count // 2) % count, count, dtype=own.dtype, axis=0
+        )
+
+    return indicators
 
 
 def low_rank_draws(x: LowRankBank, y: LowRankBank, pairs: KernelPairs, swaps: Swaps, n_resamples: int) -> Draws:

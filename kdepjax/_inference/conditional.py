@@ -96,6 +96,12 @@ def residual_sides(conditioner: Conditioner, variables: list[tuple[list[Array], 
     return [Side([next(residuals) for _ in own], own) for _, own in variables]
 
 
+def plain_side(features: list[Array], priors: list[Array]) -> Side:
+    """For no z: the features are centred already."""
+    leverage = np.full(len(features[0]), 1 / len(features[0]), features[0].dtype)
+    return Side([Residuals(block, leverage, leverage[0] * 0) for block in features], priors)  # type: ignore[arg-type]
+
+
 @jax.jit
 def verdict_on(x: Side, y: Side, z_scores: Array) -> Verdict:
     weightings, shares = _weightings(z_scores)

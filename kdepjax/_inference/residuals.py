@@ -119,8 +119,10 @@ def _curves(scores: Array, varies: Array, count: int) -> Array:
 
 def _joint_features(scores: Array, key: Array) -> tuple[Callable[[Array], Array], int]:
     """Nyström features of Gaussian kernels on all of z. More rows resolve more, so they get more landmarks."""
-    n = scores.shape[1]
-    landmarks = scores[:, some_rows(key, n, int(np.clip(n / 50, np.clip(2 * math.sqrt(n), 16, 44), 96)))]
+    d, n = scores.shape
+    landmarks = scores[
+        :, some_rows(key, n, int(np.clip(min(n / 50, 12 * d * d), np.clip(2 * math.sqrt(n), 16, 44), 96)))
+    ]
     count, squared_widths = landmarks.shape[1], jnp.asarray(_JOINT_BANDWIDTHS, scores.dtype)[:, None, None] ** 2
     rates = -0.5 / (squared_widths * positive_or_one(jnp.mean(scores**2) * len(scores)))
 

@@ -113,11 +113,11 @@ def _warn_of_unlikely_labels(items: list[Any], place: str) -> None:
 def _read_labels(values: np.ndarray) -> Columns:
     """Codes are hashes, so that samples that are read apart agree on them with no shared vocabulary."""
     items = (read_column(values, "").values[:, 0] if values.dtype.kind in "Mm" else values).tolist()
-    codes = {item: _code(item) for item in set(items)}
+    codes = {item: label_code(item) for item in set(items)}
     return Columns(np.array([codes[item] for item in items], np.int64)[:, None], are_labels=True)
 
 
-def _code(label: Any) -> int:
+def label_code(label: Any) -> int:
     if isinstance(label, int | float) and abs(label) < 2**63 and label == int(label):
         return int(label)
     text = label if isinstance(label, bytes) else str(label).encode(errors="surrogatepass")

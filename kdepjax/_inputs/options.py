@@ -1,5 +1,6 @@
 """Checks of keyword arguments. They use NumPy, because `jnp` would trace even constants under `jit`."""
 
+import importlib
 import inspect
 import numbers
 import os
@@ -31,6 +32,14 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER + os.sep):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, UserWarning, stacklevel=level)
+
+
+def require(module: str, extra: str) -> Any:
+    """An optional library, imported on first use."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(f"this needs {module.partition('.')[0]}: pip install 'kdepjax[{extra}]'") from error
 
 
 def check_choice(name: str, value: Any, allowed: Collection[str]) -> None:

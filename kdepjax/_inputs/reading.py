@@ -145,15 +145,15 @@ def _usable_rows(
         if nan_policy == "omit":
             complete &= ~gaps.any(axis=1)
         elif is_concrete(mask):
-            _refuse_gaps(variable, gaps if mask is None else gaps & mask[:, None])
+            refuse_gaps(variable, gaps if mask is None else gaps & mask[:, None])
         else:  # which rows count is unknown here; a NaN among them shows in the result, but no other gap would
-            _refuse_gaps(variable, gaps & np.hstack([np.isfinite(block.values) for block in variable.blocks]))
+            refuse_gaps(variable, gaps & np.hstack([np.isfinite(block.values) for block in variable.blocks]))
     if complete.all():
         return variables, mask
     return [variable.rows(complete) for variable in variables], None if mask is None else mask[complete]
 
 
-def _refuse_gaps(variable: Variable, gaps: np.ndarray) -> None:
+def refuse_gaps(variable: Variable, gaps: np.ndarray) -> None:
     if gaps.any():
         row, column = np.argwhere(gaps)[0]
         raise ValueError(

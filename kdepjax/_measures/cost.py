@@ -43,7 +43,7 @@ def warn_if_slow(kernels: Any, samples: Sequence[Sample], *, pooled: bool = Fals
     if work > _SLOW_WORK and not is_low_rank(kernels):
         warn(
             f"this exact call on {n:,} rows may run for {2 * work / _SLOW_WORK:,.0f} minutes on two cores. "
-            "With rank= and a key, the tests and the kernel measures take time linear in n."
+            "With rank= and a key, every test and kernel measure takes linear time; for a distance measure, subsample."
         )
 
 

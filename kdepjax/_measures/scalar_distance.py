@@ -58,6 +58,8 @@ def _value_and_slopes(
     by_x = np.argsort(x, kind=kind)
     x, y, rows = x[by_x], y[by_x], rows[by_x]
     by_y = np.argsort(y)
+    if estimator == "unbiased":  # U-centring removes how far an extreme lies out, so an outlier need not cost digits
+        x[[0, -1]], y[by_y[[0, -1]]] = x[[1, -2]], y[by_y[[1, -2]]]
     row_sums = np.empty_like(y)
     row_sums[by_y] = _distance_row_sums(y[by_y])
     own = _slopes(2 * _distances_to_earlier(y, by_y) - row_sums, row_sums, estimator)

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from kdepjax._inputs.options import as_probability
 from kdepjax._nulls.laws import Law, Resampled, Verdict
+from kdepjax._numerics.display import Display, Displayed
 from kdepjax._numerics.pytree import Pytree
 from kdepjax.kernels._base import describe
 
@@ -18,7 +19,7 @@ CONDITIONALLY_INDEPENDENT = "x and y are independent given z"
 SAME_DISTRIBUTION = "the samples have the same distribution"
 
 
-class TestResult(Pytree):
+class TestResult(Displayed, Pytree):
     """The outcome of a test, as a pytree. Under `vmap` its arrays gain a leading axis.
 
     Attributes:
@@ -68,11 +69,10 @@ class TestResult(Pytree):
         details = {"statistic": self.statistic, "pvalue": self.pvalue}
         return details if self.kernel_pvalues is None else details | {"kernels": self.kernels}
 
-    def __repr__(self) -> str:
+    def _display(self) -> Display:
         resamples = f", {self.n_resamples} resamples" if self.n_resamples else ""
         details = {"null hypothesis": self.null_hypothesis} | {k: describe(v) for k, v in self._details().items()}
-        lines = (f"  {name + ':':<17}{text}" for name, text in details.items())
-        return "\n".join([f"{self.method} ({self.n_used} rows{resamples})", *lines])
+        return Display(f"{self.method} ({self.n_used} rows{resamples})", [(f"{k}:", v) for k, v in details.items()])
 
 
 @jax.jit

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 from jax import Array
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 # The mesh over which the next loop is split. It is part of jit's cache key, as a plain global would not be.
 _MESH = jax.make_user_context(None)
@@ -17,6 +17,13 @@ def spread(core: Callable[..., Any], mesh: Mesh | None, *arguments: Any, **stati
     if mesh is None:
         return core(*arguments, **static)
     check_mesh(mesh)
+    meshes = [
+        jax.sharding.get_abstract_mesh(),
+        *(jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(arguments)),
+    ]
+    if not any(own.explicit_axes for own in meshes):
+        # Explicit axes would stay in the result's type, which `grad` refuses outside `jax.set_mesh`.
+        mesh = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
     return _spread(core, mesh, tuple(static.items()), arguments)
 
 

@@ -3,12 +3,10 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import narwhals as nw
 import numpy as np
 from jax import Array
 from jax.scipy.special import ndtri
@@ -20,13 +18,14 @@ from kdepjax._inputs.user_function import as_callable
 from kdepjax._measures.intervals import Interval
 from kdepjax._numerics.batching import BATCH_ELEMENTS, map_over
 from kdepjax._numerics.devices import check_mesh, spread
+from kdepjax._numerics.display import Display, Displayed, to_frame
 from kdepjax._numerics.progress import progress_bar
 from kdepjax._numerics.pytree import Pytree
 
 _LARGEST_BATCH = 32  # a test may batch its own resamples too, and the two multiply
 
 
-class Study(Pytree):
+class Study(Displayed, Pytree):
     """What `simulate` returns.
 
     Attributes:
@@ -56,7 +55,7 @@ class Study(Pytree):
 
     def rejection_rate(self, alpha: float = 0.05, *, confidence_level: ArrayLike = 0.95) -> Interval:
         """The share of runs with p ≤ alpha at each point of the grid, with Wilson's binomial interval."""
-        dtype = self.pvalues.dtype
+        dtype = jnp.result_type(self.pvalues)
         n = (self.pvalues.shape[-1] - self.n_nan).astype(dtype)
         rate = jnp.sum(self.pvalues <= jnp.asarray(as_probability("alpha", alpha), dtype), axis=-1, dtype=dtype) / n
         z = ndtri(jnp.asarray((1 + as_probability("confidence_level", confidence_level)) / 2, dtype))
@@ -66,26 +65,22 @@ class Study(Pytree):
 
     def to_frame(self, alpha: float = 0.05) -> Any:
         """One row per point of the grid, as a pandas table, or a polars one if only that is installed."""
-        backend: Any = next((name for name in ("pandas", "polars") if find_spec(name)), None)
-        if backend is None:
-            raise ImportError("to_frame needs pandas or polars: pip install pandas")
         points = _points(self.grid)
         rates = zip(("rejection_rate", *Interval._fields[1:]), self.rejection_rate(alpha), strict=True)
         columns: dict[str, Any] = {name: np.ravel(values) for name, values in rates}
         columns |= {"n_runs": np.full(len(points), self.pvalues.shape[-1]), "n_nan": np.ravel(self.n_nan)}
         settings = {f"grid_{k}" if k in columns else k: [point[k] for point in points] for k in self.grid}
-        return nw.from_dict(settings | columns, backend=backend).to_native()
+        return to_frame(settings | columns)
 
-    def __repr__(self) -> str:
-        title = f"Study of {self.pvalues.shape[-1]} runs"
+    def _display(self) -> Display:
+        title, rows = f"Study of {self.pvalues.shape[-1]} runs", []
         if not is_concrete(self.pvalues) or self.pvalues.ndim != len(self._axes) + 1:
-            return title
-        lines = [f"{title}: rejection rates at 0.05, with 95% intervals"]
+            return Display(title, [])
         rate, _, low, high = map(np.ravel, self.rejection_rate())
         for at, (point, n_nan) in enumerate(zip(_points(self.grid), np.ravel(self.n_nan), strict=True)):
-            settings = "".join(f"{name}={value}  " for name, value in point.items())
-            lines.append(f"  {settings}{rate[at]:.3f} [{low[at]:.3f}, {high[at]:.3f}]" + f", {n_nan} NaN" * bool(n_nan))
-        return "\n".join(lines)
+            outcome = f"{rate[at]:.3f} [{low[at]:.3f}, {high[at]:.3f}]" + f", {n_nan} NaN" * bool(n_nan)
+            rows.append([*(f"{name}={value}" for name, value in point.items()), outcome])
+        return Display(f"{title}: rejection rates at 0.05, with 95% intervals", rows)
 
 
 def simulate(

@@ -16,14 +16,16 @@ from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.variable import Data
 from kdepjax._numerics.arithmetic import cast_floats, einsum, nan_unless
 from kdepjax._numerics.batching import map_axis
-from kdepjax._numerics.orders import nth_key, some_rows
+from kdepjax._numerics.orders import nth_key, scrambled, some_rows
 from kdepjax._numerics.pairs import Entries, Pairs, Tile
 from kdepjax.kernels._base import BlockKernel, Kernel, fit_kernel
 from kdepjax.kernels._defaults import resolve_kernel
 from kdepjax.kernels._distance import Distance
 from kdepjax.kernels._dot_product import Linear, Polynomial
-from kdepjax.kernels._nystrom import Basis, gram_between
+from kdepjax.kernels._nystrom import Basis, gram_between, spread_landmarks
 from kdepjax.kernels._radial import Radial
+
+_MOST_LANDMARKS = 8000
 
 FeatureMap = Callable[[Sample], Array]
 """From m rows to their features, of shape (rank, m)."""
@@ -135,9 +137,8 @@ def random_fourier(kernel: Kernel | None, x: Data, *, rank: int, key: Key) -> Ra
             "random_fourier needs numbers, and a Gaussian, Laplace, Matern or RationalQuadratic kernel; "
             f"use nystrom for {kernel!r}"
         )
-    origin = sample._replace(
-        parts=tuple(jnp.quantile(part[:31], 0.5, 0, method="lower")[None] for part in sample.parts)
-    )
+    few = sample[scrambled(len(sample))[:31]]
+    origin = few._replace(parts=tuple(jnp.quantile(part, 0.5, 0, method="lower")[None] for part in few.parts))
     features = RandomFourier(_fit(kernel, sample), origin, as_count("rank", rank), as_key(key, "random_fourier"))
     return features._replace(_column_names=names[0])
 
@@ -150,9 +151,11 @@ class Approximated(Kernel):
 
     def _fit(self, sample: Sample, count: Array | None) -> Any:
         kernel, rank = fit_kernel(self.kernel, sample, count), min(self.rank, len(sample))
+        if rank > _MOST_LANDMARKS:
+            raise ValueError(f"rank= factorises a rank × rank matrix, up to a limit of {_MOST_LANDMARKS}; got {rank}")
         if self.for_centring and contains(kernel, Distance | Linear | Polynomial):
             kernel = _Anchored(kernel, sample[some_rows(nth_key(self.key, 0), len(sample), 1)])
-        return Nystrom(kernel, sample[some_rows(self.key, len(sample), rank)], rank)
+        return Nystrom(kernel, spread_landmarks(kernel, sample, rank, self.key), rank)
 
 
 class _Anchored(BlockKernel):

@@ -1,15 +1,18 @@
 """Finite features that stand in for a kernel."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from kdepjax._inputs.sample import Sample, stack_samples
-from kdepjax._numerics.arithmetic import cast_floats, epsilon_of, nan_unless, positive_or_one
-from kdepjax._numerics.orders import some_rows
-from kdepjax._numerics.pairs import Tile
+from kdepjax._numerics.arithmetic import cast_floats, einsum, epsilon_of, nan_unless, positive_or_one
+from kdepjax._numerics.orders import nth_key, some_rows
+from kdepjax._numerics.pairs import Matched, Tile
 from kdepjax._numerics.pytree import Pytree
 from kdepjax.kernels._base import Kernel
+
+_CANDIDATES = 2048
 
 
 class Basis(Pytree):
@@ -42,6 +45,30 @@ class Basis(Pytree):
     def weights(self, coordinates: Array) -> Array:
         """On the landmarks' kernel functions, of the functions with these coordinates."""
         return solve_triangular(self.factor, coordinates, lower=True, trans=1)
+
+
+def spread_landmarks(kernel: Kernel, sample: Sample, rank: int, key: Array) -> Sample:
+    """Rows drawn in turn, each in proportion to what the earlier ones leave unexplained (Chen et al. 2022).
+
+    Uniform draws would repeat the bulk, and miss a small cluster or class.
+    """
+    if 4 * rank > _CANDIDATES or rank == len(sample):
+        return sample[some_rows(key, len(sample), rank)]
+    rows = some_rows(key, len(sample), min(32 * rank, _CANDIDATES))
+    entries = jax.lax.stop_gradient(kernel)._entries(jax.lax.stop_gradient(sample[rows]), for_centring=False)
+    diagonal = entries(Matched())
+    floor = 1e-4 * positive_or_one(diagonal.mean())  # below it, rounding would choose
+
+    def draw(state: tuple[Array, Array], step: Array) -> tuple[tuple[Array, Array], Array]:
+        factor, is_free = state
+        left = jnp.maximum(diagonal - jnp.sum(factor**2, axis=0), floor)
+        pivot = jnp.argmax(is_free * left / jax.random.exponential(nth_key(key, 1 + step), left.shape, jnp.float32))
+        column = entries(Tile(pivot[None]))[0] - einsum("r,rn->n", factor[:, pivot], factor)
+        column = jnp.where(left[pivot] > floor, column / jnp.sqrt(left[pivot]), 0)
+        return (factor.at[step].set(column), is_free.at[pivot].set(0)), pivot
+
+    start = jnp.zeros((rank, len(rows)), sample.dtype), jnp.ones(len(rows), sample.dtype)
+    return sample[rows[jax.lax.scan(draw, start, jnp.arange(rank))[1]]]
 
 
 def gram_between(kernel: Kernel, first: Sample, second: Sample) -> Array:

@@ -12,6 +12,7 @@ from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.user_function import takes_samples
 from kdepjax._inputs.variable import Data
 from kdepjax._measures.arguments import fitted_grams, read_two_samples, read_with_kernels
+from kdepjax._measures.cost import warn_if_slow
 from kdepjax._measures.hsic import hsic
 from kdepjax._measures.intervals import hsic_and_error, mmd2_and_error
 from kdepjax._measures.mmd import check_linear_rows, linear_terms, mmd2
@@ -50,6 +51,7 @@ def hsic_power(kernels: Any, x: Data, y: Data, *, regularizer: ArrayLike = REGUL
         True
     """
     checked, data = read_with_kernels({"x": x, "y": y}, _as_pair(kernels), "unbiased", "raise")
+    warn_if_slow(checked, data.samples, sweeps=2)
     return _hsic_power(checked, data.samples, regularizer)
 
 
@@ -79,6 +81,7 @@ def mmd_power(kernels: Kernel | None, x: Data, y: Data, *, regularizer: ArrayLik
         True
     """
     kernel, data = read_two_samples(x, y, kernels, "raise")
+    warn_if_slow(kernel, data.samples, pooled=True, sweeps=2)
     return _mmd_power(kernel, data.samples, regularizer)
 
 

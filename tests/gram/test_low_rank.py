@@ -126,3 +126,8 @@ def test_limits_are_stated_before_any_work():
         kd.hsic(many, many, kernel_x=2 * Distance(), rank=9, key=0)
     with pytest.raises(ValueError, match="needs a key"):
         kd.hsic(many, many, rank=9)
+
+
+def test_landmarks_reach_a_small_far_sample(rng):
+    many, few = rng.normal(size=2000), 8 + rng.normal(size=10)
+    assert kd.mmd2(many, few, rank=64, key=0) == near(kd.mmd2(many, few), rel=0.01)

@@ -39,3 +39,9 @@ def test_a_small_sample_of_mixed_rows_is_found(rng):
 
     assert pvalue("a", 0) == near(0.001)
     dense.assert_level([pvalue("ab", key) for key in range(30)], alpha=0.3, exact=True)
+
+
+def test_labels_with_many_classes_keep_their_power(rng):
+    x, other = rng.integers(1000, size=(2, N))
+    y = np.where(rng.random(N) < 0.1, x, other)
+    assert all(kd.independence_test(kd.labels(x), kd.labels(y), key=key).pvalue < 0.005 for key in range(3))

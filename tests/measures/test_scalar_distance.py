@@ -34,3 +34,9 @@ def test_many_rows_under_vmap_match_a_closed_form(rng):
     values = jax.vmap(kd.dcov2)(x, y)
     assert values[0] == near(4 * np.cov(x[0], y[0], bias=True)[0, 1] ** 2, rel=1e-5)
     assert np.isnan(values[1])
+
+
+def test_the_unbiased_value_ignores_how_far_an_extreme_lies(rng):
+    x, e = rng.normal(size=(2, N))
+    values = [kd.dcor2(np.append(extreme, x[1:]), x**2 + e, estimator="unbiased") for extreme in (10, 1e12)]
+    assert values[1] == near(values[0])

@@ -1,0 +1,132 @@
+"""HSIC between single columns, from a few features of each, with a p-value that holds far into the tail."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import ndtri
+
+from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.scores import label_keys, precise_numbers
+from kdepjax._inputs.smooth_scores import classes
+from kdepjax._nulls.laws import ChiSquareMixture
+from kdepjax._numerics.arithmetic import einsum, nan_unless, positive_or_one, safe_divide, safe_sqrt
+from kdepjax._numerics.batching import batched_map
+from kdepjax._numerics.ranks import count_below_and_equal
+
+FEWEST_ROWS = 4
+NUMBER_RANK, LABEL_RANK = 8, 24
+_BANDWIDTH = 0.954  # the median distance between two standard normal values
+_LANDMARKS = np.linspace(-3.5, 3.5, 15)
+
+
+class Column(NamedTuple):
+    """Centred, orthogonal features of shape (rank, n), which are 0 on absent rows; and their variances, falling."""
+
+    features: Array
+    variances: Array
+    present: Array
+
+    @classmethod
+    def of(cls, features: Array, present: Array, rank: int) -> "Column":
+        count = jnp.maximum(present.sum(dtype=features.dtype), 1)
+        shifted = jnp.where(present, features - features[:, jnp.argmax(present), None], 0)  # exactly 0 if constant
+        centred = jnp.where(present, shifted - shifted.sum(axis=1, keepdims=True) / count, 0)
+        variances, directions = jnp.linalg.eigh(einsum("an,bn->ab", centred, centred) / count)
+        leading = einsum("ab,an->bn", directions[:, ::-1][:, :rank], centred)
+        kept, missing = jnp.maximum(variances[::-1][:rank], 0), rank - len(leading)
+        return cls(jnp.pad(leading, ((0, missing), (0, 0))), jnp.pad(kept, (0, missing)), present)
+
+
+@jax.jit
+def columns_of(sample: Sample, present: Array | None) -> Column:
+    """All columns, stacked: numbers under a Gaussian kernel on their normal scores, and labels under δ."""
+    sample, rank = jax.lax.stop_gradient(sample), LABEL_RANK if sample.label_columns else NUMBER_RANK
+    present = jnp.ones((sample.width, len(sample)), bool) if present is None else present
+
+    def of_numbers(values: Array, present: Array) -> Column:
+        below, equal = count_below_and_equal(jnp.where(present, values, jnp.inf))
+        scores = ndtri(((below + equal / 2) / present.sum(dtype=values.dtype)).clip(1e-4, 1 - 1e-4))
+        landmarks = jnp.asarray(_LANDMARKS, values.dtype)[:, None]
+        whitener = np.linalg.inv(
+            np.linalg.cholesky(_gaussian(np, _LANDMARKS[:, None] - _LANDMARKS) + 1e-4 * np.eye(len(_LANDMARKS)))
+        )
+        features = einsum("ab,bn->an", jnp.asarray(whitener, values.dtype), _gaussian(jnp, landmarks - scores))
+        return Column.of(jnp.where(equal == present.sum().astype(values.dtype), 0, features), present, rank)
+
+    def of_labels(keys: Array, present: Array) -> Column:
+        # Rare classes share a feature with a common one, which costs power but not level.
+        return Column.of(jax.nn.one_hot(classes(Sample.of(keys)) % rank, rank, dtype=keys.dtype).T, present, rank)
+
+    def stacked(build: Callable[[Array, Array], Column], values: Array, own: tuple[int, ...]) -> Column:
+        return batched_map(lambda item: build(*item), (values.T, present[np.array(own)]), item_size=16 * len(sample))
+
+    stacks = [stacked(of_numbers, precise_numbers(sample), sample.number_columns)] if sample.number_columns else []
+    stacks += [stacked(of_labels, label_keys(sample), sample.label_columns)] if sample.label_columns else []
+    order = np.argsort(sample.number_columns + sample.label_columns)
+    columns = jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[order], *stacks)
+    return columns._replace(variances=nan_unless(jnp.isfinite(sample.parts[0]).all(axis=0)[:, None], columns.variances))
+
+
+def _gaussian(library: Any, differences: Any) -> Any:
+    return library.exp(-((differences / _BANDWIDTH) ** 2) / 2)
+
+
+def on_shared_rows(x: Column, y: Column) -> tuple[Column, Column]:
+    present, rank = x.present & y.present, len(x.variances)
+    return Column.of(x.features, present, rank), Column.of(y.features, present, rank)
+
+
+def strength_and_pvalue(x: Column, y: Column) -> tuple[Array, Array]:
+    """The unbiased CKA, floored at 0, and the p-value of HSIC. Both columns have the same rows."""
+    n, cross = x.present.sum(dtype=x.features.dtype), einsum("an,bn->ab", x.features, y.features)
+    weights = jnp.outer(x.variances, y.variances).ravel()
+    law = ChiSquareMixture(safe_divide(weights, weights[0]), jnp.ones_like(weights), 0 * n, weights[0])
+    statistic = jnp.sum(cross**2) * (n - 1) / n**2 * _discount(x, y, cross, n)
+    results = _unbiased_cka(x, y, cross, n), law.verdict(statistic, safe_divide(statistic, weights[0])).pvalue
+    return jax.tree.map(lambda value: nan_unless((n >= FEWEST_ROWS) & ~jnp.isnan(weights[0]), value), results)
+
+
+def _unbiased_cka(x: Column, y: Column, cross: Array, n: Array) -> Array:
+    """From the identity in `_gram/centred.py`."""
+    spikes = [jnp.where(x.present, jnp.sum(side.features**2, axis=0) - side.variances.sum(), 0) for side in (x, y)]
+    traces = x.variances.sum(), y.variances.sum()
+
+    def unbiased(whole: Array, a: int, b: int) -> Array:
+        return whole - n**2 / (n - 1) * traces[a] * traces[b] - jnp.sum(spikes[a] * spikes[b]) * n / (n - 2)
+
+    wholes = [n**2 * jnp.sum(side.variances**2) for side in (x, y)]
+    norms = [jnp.where(unbiased(w, at, at) > 1e-4 * w, unbiased(w, at, at), 0) for at, w in enumerate(wholes)]
+    return safe_divide(unbiased(jnp.sum(cross**2), 0, 1), safe_sqrt(norms[0] * norms[1])).clip(0, 1)
+
+
+def _discount(x: Column, y: Column, cross: Array, n: Array) -> Array:
+    """A factor on the statistic, where it rests on a few coincidences of rare values.
+
+    Those are Poisson events, whose tail is far heavier than the normal one behind the χ² law. Along the strongest
+    direction, the covariance is taken as a sum of jumps ±h with its skewness and kurtosis under permutations. The
+    factor is that law's deviance over the normal one's.
+    """
+    right = cross[jnp.argmax(jnp.sum(cross**2, axis=1))]
+    for _ in range(3):  # the leading singular vectors, by power iteration
+        left = jnp.sum(cross * safe_divide(right, jnp.abs(right).max()), axis=1)
+        right = jnp.sum(cross * safe_divide(left, jnp.abs(left).max())[:, None], axis=0)
+    a, b = (
+        jnp.sum(side.features * safe_divide(v, jnp.abs(v).max())[:, None], axis=0)
+        for side, v in ((x, left), (y, right))
+    )
+    a, b = (safe_divide(v, safe_sqrt(jnp.sum(v**2) / n)) for v in (a, b))
+    z = jnp.sum(a * b) * jnp.sqrt(n - 1) / n
+    skewness = jnp.sum(a**3) * jnp.sum(b**3) / n**2.5
+    kurtosis = jnp.maximum(jnp.sum(a**4) / n - 3, 0) * jnp.maximum(jnp.sum(b**4) / n - 3, 0) / n
+    jump = jnp.maximum(jnp.sqrt(jnp.maximum(kurtosis, skewness**2)), 0.01)
+    up = ((1 + skewness / jump) / 2).clip(0.01, 1)  # the share of jumps that raise the covariance
+    size = jump * jnp.maximum(z - jump / 2, 0)  # with a correction for continuity
+    net = size + 2 * up - 1
+    growth = (net + jnp.sqrt(net**2 + 4 * up * (1 - up))) / (2 * up)  # exp(saddlepoint·h)
+    t = jnp.log(growth)
+    deviance = 2 * (t * size - up * (jnp.expm1(t) - t) - (1 - up) * (jnp.expm1(-t) + t)) / jump**2
+    return jnp.minimum(deviance / positive_or_one(z**2), 1)

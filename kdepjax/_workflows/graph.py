@@ -1,0 +1,104 @@
+"""What `pc` returns."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kdepjax._inputs.options import require
+from kdepjax._numerics.display import Display, Displayed
+
+Edge = tuple[Any, Any]
+
+
+class Conflict(NamedTuple):
+    edge: Edge
+    reason: str
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class CausalGraph(Displayed):
+    """An equivalence class of causal graphs: an edge is undirected if the data cannot tell its direction.
+
+    Attributes:
+        names: of the p columns.
+        adjacency: booleans of shape (p, p). [i, j] alone means i → j, and both [i, j] and [j, i] an undirected edge.
+        pvalues: for each pair, the largest p-value over the conditioning sets tried: shape (p, p), 0 on the diagonal.
+        separating_sets: for each pair of names with no edge, in either order, the names given which it is independent.
+        conflicts: the edges on which tests, rules or background knowledge disagree, each with its reason.
+        n_tests: how many tests were run.
+        screened: whether only the most promising conditioning sets were tested.
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> a, b, noise = np.random.default_rng(0).normal(size=(3, 200))
+        >>> graph = kd.pc({"a": a, "b": b, "sum": a + b + noise}, test=kd.fisher_z_test)
+        >>> graph.edges, graph.separating_sets["a", "b"]
+        ([('a', 'sum'), ('b', 'sum')], ())
+    """
+
+    names: tuple[Any, ...]
+    adjacency: np.ndarray
+    pvalues: np.ndarray
+    separating_sets: dict[Edge, tuple[Any, ...]]
+    conflicts: list[Conflict]
+    n_tests: int
+    screened: bool
+
+    @property
+    def directed_edges(self) -> list[Edge]:
+        """As (cause, effect)."""
+        return self._named(self.adjacency & ~self.adjacency.T)
+
+    @property
+    def undirected_edges(self) -> list[Edge]:
+        return sorted((by_name(edge) for edge in self._named(np.triu(self.adjacency & self.adjacency.T))), key=str)
+
+    @property
+    def edges(self) -> list[Edge]:
+        """Each edge once: the directed ones, then the undirected."""
+        return self.directed_edges + self.undirected_edges
+
+    def to_networkx(self) -> Any:
+        """A `networkx.DiGraph`, with arrows both ways for an undirected edge. Each has its `pvalue` and `directed`."""
+        graph = require("networkx", "interop").DiGraph()
+        graph.add_nodes_from(self.names)
+        for i, j in np.argwhere(self.adjacency):
+            graph.add_edge(
+                self.names[i], self.names[j], pvalue=float(self.pvalues[i, j]), directed=not self.adjacency[j, i]
+            )
+        return graph
+
+    def to_dot(self) -> str:
+        """The graph in Graphviz's language. Edges with a conflict are dashed."""
+
+        def quoted(name: Any) -> str:
+            return json.dumps(str(name), ensure_ascii=False)
+
+        lines, undirected = [f"{quoted(name)};" for name in self.names], self.undirected_edges
+        for a, b in self.edges:
+            styles = ["dir=none"] * ((a, b) in undirected) + ["style=dashed"] * bool(self._reasons((a, b)))
+            lines.append(f"{quoted(a)} -> {quoted(b)}" + f" [{', '.join(styles)}]" * bool(styles) + ";")
+        return "\n  ".join(["digraph {", *lines]) + "\n}\n"
+
+    def _reasons(self, edge: Edge) -> list[str]:
+        return [conflict.reason for conflict in self.conflicts if set(conflict.edge) == set(edge)]
+
+    def _named(self, marked: np.ndarray) -> list[Edge]:
+        return sorted(((self.names[i], self.names[j]) for i, j in np.argwhere(marked)), key=str)
+
+    def _display(self) -> Display:
+        rows, directed = [], self.directed_edges
+        for a, b in self.edges:
+            pvalue = self.pvalues[self.names.index(a), self.names.index(b)]
+            rows.append(
+                [f"{a} {'→' if (a, b) in directed else '—'} {b}", f"{pvalue:.2g}", "; ".join(self._reasons((a, b)))]
+            )
+        counts = f"{len(rows)} edges and {len(self.conflicts)} conflicts, from {self.n_tests:,} tests"
+        title = f"Causal graph of {len(self.names)} columns: {counts}" + " of screened sets" * self.screened
+        return Display(title, rows, ["edge", "largest p-value", "conflict" * bool(self.conflicts)])
+
+
+def by_name(names: Any) -> Any:
+    return tuple(sorted(names, key=str))

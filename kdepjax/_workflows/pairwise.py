@@ -1,0 +1,163 @@
+"""Which columns of a table depend on which."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+
+from kdepjax._inference.column_pairs import FEWEST_ROWS, Column, columns_of, on_shared_rows, strength_and_pvalue
+from kdepjax._inputs.options import Key, as_key, check_choice, is_concrete, warn
+from kdepjax._inputs.reading import NanPolicy
+from kdepjax._inputs.table import read_table
+from kdepjax._inputs.variable import Data
+from kdepjax._nulls.multiplicity import ADJUSTMENTS, adjusted
+from kdepjax._numerics.batching import BATCH_ELEMENTS, map_over
+from kdepjax._numerics.devices import check_mesh, spread
+from kdepjax._numerics.display import Display, Displayed, to_frame
+from kdepjax._numerics.progress import progress_bar
+from kdepjax._numerics.pytree import Pytree
+
+_BATCHES_PER_ROUND = 16
+_FIELDS = ("strength", "pvalue", "adjusted_pvalue", "n_used")
+
+
+class DependenceTable(Displayed, Pytree):
+    """What `pairwise_dependence` returns. The arrays have shape (p, p), or (p,) against a target.
+
+    Attributes:
+        names: of the p columns. `target` is the target's, or None.
+        strength: the unbiased CKA of the columns' scores, floored at 0.
+        pvalue, adjusted_pvalue: on the diagonal, a column against itself, which does not count as a test.
+        n_used: the rows that both columns have.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> table = kd.pairwise_dependence({"a": range(50), "b": range(50), "c": [0, 1] * 25}, key=0)
+        >>> table.to_frame()[["x", "y"]].values[0].tolist(), table.strength.shape
+        (['a', 'b'], (3, 3))
+    """
+
+    _static = ("names", "target")
+
+    def __init__(self, names: tuple[Any, ...], target: Any, adjust: str, arrays: Sequence[Array]) -> None:
+        self.names, self.target, self.adjust = names, target, adjust
+        self.strength, self.pvalue, self.adjusted_pvalue, self.n_used = arrays
+
+    def to_frame(self) -> Any:
+        """One row per pair, from the smallest p-value up, as a pandas table, or a polars one if only that is there."""
+        return to_frame(self._columns())
+
+    def _columns(self) -> dict[str, Any]:
+        p = len(self.names)
+        at = np.triu_indices(p, 1) if self.target is None else (np.arange(p),)
+        columns = {field: np.asarray(getattr(self, field))[at] for field in _FIELDS}
+        order = np.lexsort([-columns["strength"], columns["pvalue"]])
+        x, *y = ([self.names[index] for index in side[order]] for side in at)
+        return {"x": x, "y": y[0] if y else [self.target] * p} | {name: v[order] for name, v in columns.items()}
+
+    def _display(self) -> Display:
+        against = "" if self.target is None else f" against {self.target}"
+        title = f"Dependence of {len(self.names)} columns{against}, with {ADJUSTMENTS[self.adjust]} adjustment"
+        if not is_concrete(self.pvalue) or self.pvalue.ndim != 1 + (self.target is None):
+            return Display(title, [])
+        columns, formats = self._columns(), ("{}", "{}", "{:.3f}", "{:.2g}", "{:.2g}", "{}")
+        rows = [list(map(str.format, formats, row)) for row in zip(*columns.values(), strict=True)]
+        return Display(title, rows, list(columns))
+
+
+def pairwise_dependence(
+    data: Data,
+    target: Data = None,
+    *,
+    key: Key,
+    adjust: Literal["bh", "by", "holm", "none"] = "bh",
+    categorical: Any = None,
+    nan_policy: NanPolicy = "raise",
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+) -> DependenceTable:
+    """Measures and tests the dependence of all pairs of columns, or of each column with a target.
+
+    It is HSIC on the normal scores of each column's ranks, so units and outliers do not matter. P-values are in closed
+    form, with no floor. It sees smooth dependence of any shape; for fine patterns use `independence_test`.
+
+    Args:
+        data: a table, a dict of columns or an array, of shape (n, p), with independent rows.
+        target: the name of a column, or data of shape (n,). With a batch label, it shows which columns drifted.
+        key: accepted as by every test. The present method draws nothing.
+        adjust: "bh" and "by" bound the false discovery rate, "by" under any dependence between the tests; "holm"
+            bounds the chance of any false discovery.
+        categorical: the names of number columns to read as labels.
+        nan_policy: "raise", or "omit" to drop for each pair the rows that either column lacks.
+        mesh: spreads the pairs over its devices.
+        progress: shows a bar; by default only at a terminal or in a notebook.
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> x, noise = np.random.default_rng(0).normal(size=(2, 300))
+        >>> table = kd.pairwise_dependence({"x": x, "noise": noise}, x**2, key=0)
+        >>> print(table.names, table.adjusted_pvalue < 0.01)
+        ('x', 'noise') [ True False]
+    """
+    as_key(key, "pairwise_dependence")
+    check_choice("adjust", adjust, ADJUSTMENTS)
+    check_mesh(mesh)
+    is_named = isinstance(target, str | int | np.integer)
+    table = read_table(data, categorical, nan_policy, FEWEST_ROWS, None if is_named else target)
+    p, own = len(table.names), None if target is None else table.position(target, "target") if is_named else -1
+    if own is None:
+        pairs = np.transpose(np.triu_indices(p))
+    else:
+        pairs = np.c_[np.delete(np.arange(p), own), np.full(p - 1, own % p)]
+
+    columns = columns_of(table.sample, table.present)
+    results = _all_pairs(columns, pairs.astype(np.int32), table.present is not None, mesh, progress)
+    if table.present is not None and results[2].min() < FEWEST_ROWS:
+        x, y = (table.names[column] for column in pairs[np.argmin(results[2])])
+        warn(f"columns {x!r} and {y!r} share fewer than {FEWEST_ROWS} rows; such pairs are NaN")
+    if own is None:
+        return DependenceTable(table.names, None, adjust, _as_matrices(*results, adjust, p))
+    (strength, pvalue, n_used), names = results, tuple(table.names[column] for column in pairs[:, 0])
+    return DependenceTable(names, table.names[own], adjust, (strength, pvalue, _adjusted(pvalue, adjust), n_used))
+
+
+def _all_pairs(columns: Column, pairs: np.ndarray, has_gaps: bool, mesh: Any, progress: bool | None) -> list[Array]:
+    size = int(np.clip(BATCH_ELEMENTS // (4 * np.prod(columns.features.shape[1:])), 1, len(pairs)))
+    count = min(_BATCHES_PER_ROUND * (1 if mesh is None else mesh.size), -(-len(pairs) // size))
+    rounds = np.resize(pairs, (-(-len(pairs) // (count * size)), count, size, 2))
+    one_round = partial(spread, _batches, mesh, columns, has_gaps=has_gaps)
+    if not is_concrete(columns.features):
+        return [values.ravel()[: len(pairs)] for values in jax.lax.map(one_round, rounds)]
+    results = []
+    with progress_bar(len(pairs), "pairwise_dependence", progress) as bar:
+        for batches in rounds:
+            results.append(jax.block_until_ready(one_round(batches)))
+            bar.update(min(count * size, len(pairs) - bar.n))
+    return [jnp.asarray(np.ravel(values)[: len(pairs)]) for values in zip(*results, strict=True)]
+
+
+@partial(jax.jit, static_argnames="has_gaps")
+def _batches(columns: Column, batches: Array, has_gaps: bool) -> tuple[Array, ...]:
+    def of_pair(pair: Array) -> tuple[Array, ...]:
+        x, y = (Column(*(leaf[column] for leaf in columns)) for column in pair)
+        x, y = on_shared_rows(x, y) if has_gaps else (x, y)
+        return *strength_and_pvalue(x, y), x.present.sum()
+
+    return map_over(lambda index: jax.vmap(of_pair)(batches[index]), len(batches))
+
+
+_adjusted = jax.jit(adjusted, static_argnames="method")
+
+
+@partial(jax.jit, static_argnames=("adjust", "p"))
+def _as_matrices(strength: Array, pvalue: Array, n_used: Array, adjust: str, p: int) -> list[Array]:
+    first, second = jnp.triu_indices(p)
+    is_test = first != second
+    adjusted_pvalue = jnp.where(is_test, adjusted(jnp.where(is_test, pvalue, jnp.nan), adjust), pvalue)
+    arrays = strength, pvalue, adjusted_pvalue, n_used
+    return [jnp.zeros((p, p), v.dtype).at[first, second].set(v).at[second, first].set(v) for v in arrays]

@@ -1,0 +1,142 @@
+"""The PC algorithm."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from kdepjax._inputs.options import Key, as_count, as_probability, as_static_number, is_concrete
+from kdepjax._inputs.reading import NanPolicy
+from kdepjax._inputs.table import read_table
+from kdepjax._inputs.variable import Data
+from kdepjax._numerics.progress import progress_bar
+from kdepjax._workflows.column_tests import ColumnTests, Query
+from kdepjax._workflows.graph import CausalGraph, Conflict, Edge, by_name
+from kdepjax._workflows.orientation import Pair, orient, read_knowledge
+from kdepjax._workflows.screen import Screen
+
+_SCREENED_VALUES = 50_000  # rows times columns, beyond which testing every set takes many minutes
+
+
+def pc(
+    data: Data,
+    *,
+    key: Key | None = None,
+    alpha: float = 0.05,
+    test: Callable[..., Any] | None = None,
+    max_conditioning: int | None = None,
+    forbidden: Sequence[Edge] = (),
+    required: Sequence[Edge] = (),
+    tiers: Sequence[Sequence[Any]] | None = None,
+    categorical: Any = None,
+    screen: bool | None = None,
+    nan_policy: NanPolicy = "raise",
+    progress: bool | None = None,
+) -> CausalGraph:
+    """Finds the causal graph's equivalence class, by the stable PC algorithm (Colombo and Maathuis 2014).
+
+    An edge goes if its ends are independent given some neighbours of either. Colliders and Meek's rules then direct
+    what they can. It assumes independent rows, no hidden common cause, no cycle, and no effects that cancel. The order
+    of the columns does not matter.
+
+    Args:
+        data: a table, a dict of columns or an array, of shape (n, p).
+        key: needed by the default test.
+        alpha: each test's level. A smaller one gives fewer edges.
+        test: any `test(x, y, z, *, key)` that returns a `TestResult` or a p-value; z is None at first. By default,
+            `conditional_independence_test`.
+        max_conditioning: the most columns to condition on.
+        forbidden, required: arrows, as pairs of names (cause, effect). To forbid an edge, forbid both its arrows.
+        tiers: lists of names, from the earliest on. No arrow points to an earlier tier.
+        categorical: the names of number columns to read as labels.
+        screen: tests only the conditioning sets that an additive model finds most promising, which may keep an edge
+            that another set would remove. By default it is on for the default test beyond 50,000 values.
+        nan_policy: "raise", or "omit" to drop for each test the rows that it lacks.
+        progress: shows a bar; by default only at a terminal or in a notebook.
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> a, b, c = np.random.default_rng(0).normal(size=(3, 500)).cumsum(axis=0)
+        >>> kd.pc({"a": a, "b": b, "c": c}, test=kd.fisher_z_test, required=[("a", "b")]).directed_edges
+        [('a', 'b'), ('b', 'c')]
+    """
+    table = read_table(data, categorical, nan_policy, minimum=2)
+    if not table.given or not is_concrete(key):
+        raise TypeError("pc needs concrete values: it cannot run under jit or vmap")
+    alpha, names = float(as_probability("alpha", as_static_number("alpha", alpha))), table.names
+    largest = len(names) if max_conditioning is None else as_count("max_conditioning", max_conditioning, 0)
+    (allowed, needed), tests = read_knowledge(table, forbidden, required, tiers), ColumnTests(table, key, test)
+    if screen is None:
+        screen = tests.test is None and len(table.sample) * len(names) > _SCREENED_VALUES
+
+    search = _Search(tests, alpha, allowed, needed | needed.T, Screen(table) if screen else None)
+    for size in range(largest + 1):
+        if not search.remove_edges(size, progress):
+            break
+    adjacency, conflicts = orient(search.skeleton, search.separating, allowed)
+    conflicts += [
+        ((i, j), "required, but tested as independent") for i, j in np.argwhere(needed & (search.pvalues > alpha))
+    ]
+    return CausalGraph(
+        names,
+        adjacency,
+        search.pvalues,
+        {(names[i], names[j]): by_name(names[k] for k in given) for (i, j), given in search.separating.items()},
+        sorted((_named_conflict(names, *conflict) for conflict in conflicts), key=str),
+        search.n_tests,
+        bool(screen),
+    )
+
+
+def _named_conflict(names: tuple[Any, ...], pair: Pair, reason: str) -> Conflict:
+    edge = names[pair[0]], names[pair[1]]
+    return Conflict(by_name(edge) if "both directions" in reason else edge, reason)
+
+
+class _Search:
+    """The skeleton, thinned by conditioning sets of one size after another."""
+
+    def __init__(
+        self, tests: ColumnTests, alpha: float, allowed: np.ndarray, kept: np.ndarray, screen: Screen | None
+    ) -> None:
+        self.tests, self.alpha, self.allowed, self.kept, self.screen = tests, alpha, allowed, kept, screen
+        self.columns = sorted(range(len(allowed)), key=tests.order)
+        self.skeleton, self.pvalues, self.n_tests = ~np.eye(len(allowed), dtype=bool), np.zeros(allowed.shape), 0
+        self.separating: dict[Pair, tuple[int, ...]] = {}
+
+    def remove_edges(self, size: int, progress: bool | None) -> bool:
+        """Returns whether any set of this size was left. All are listed before any edge goes, which makes it stable."""
+        edges = (pair for pair in itertools.combinations(self.columns, 2) if self.skeleton[pair])
+        lists = [queries for pair in edges if (queries := self._queries(*pair, size))]
+        if self.screen and size:
+            rounds = list(itertools.zip_longest(*map(self.screen.shortlist, lists)))
+        else:
+            rounds = [tuple(itertools.chain(*lists))]
+        with progress_bar(sum(len(list(filter(None, own))) for own in rounds), f"pc, given {size}", progress) as bar:
+            for own in rounds:
+                queries, found = [query for query in own if query and self.skeleton[query[:2]]], {}
+                for query, pvalue in self.tests.pvalues(queries):
+                    found[query] = pvalue
+                    bar.update()
+                for query in queries:
+                    self._record(query, found[query])
+        return bool(lists)
+
+    def _queries(self, x: int, y: int, size: int) -> list[Query]:
+        """If any set separates x and y, the parents of one of them do."""
+        parents = (
+            [k for k in self.columns if self.skeleton[k, end] and self.allowed[k, end] and k not in (x, y)]
+            for end in (x, y)
+        )
+        sets = dict.fromkeys(given for own in parents for given in itertools.combinations(own, size))
+        return [Query(x, y, given) for given in sets]
+
+    def _record(self, query: Query, pvalue: float) -> None:
+        """Of several separating sets, the one with the largest p-value is kept."""
+        self.n_tests += 1
+        if pvalue > self.pvalues[query[:2]]:
+            for pair in query[:2], query[1::-1]:
+                self.pvalues[pair] = pvalue
+                if pvalue > self.alpha and not self.kept[pair]:
+                    self.skeleton[pair], self.separating[pair] = False, query.given

@@ -1,0 +1,161 @@
+"""Charts of tests, tables, studies and selections."""
+
+import itertools
+import numbers
+import textwrap
+from typing import Any
+
+import numpy as np
+
+from kdepjax._nulls.result import TestResult
+from kdepjax._workflows.pairwise import DependenceTable
+from kdepjax._workflows.simulation import Study
+from kdepjax.plot._style import BLUE, COLOURS, GREY, SKY, VERMILION, axes_for, check_type, plain
+from kdepjax.selection import Selection
+
+_MOST_WRITTEN, _MOST_NAMED = 12, 40  # columns
+
+
+def null_distribution(result: TestResult, *, alpha: float = 0.05, ax: Any = None) -> Any:
+    """The statistic against its null distribution: a histogram of the resamples, or the density of a closed form.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> kd.plot.null_distribution(kd.hsic_test(range(50), range(50), key=0)).get_xlabel()
+        'statistic'
+    """
+    check_type(result, TestResult, "a test")
+    if np.ndim(result.pvalue) or np.isnan(result.pvalue):
+        raise ValueError("this plot takes one result with a p-value, not a batch from vmap or a NaN")
+    ax, statistic, critical = axes_for(ax), float(result.statistic), float(result.critical_value(alpha))
+    if result.null_distribution is None:
+        tails = 1 / (1 + np.exp(np.linspace(-4.5, 5, 80)))
+        edges = np.asarray(result.critical_value(tails), float)
+        density = np.divide(-np.diff(tails), np.diff(edges), out=np.zeros(len(tails) - 1), where=np.diff(edges) > 0)
+        ax.fill_between((edges[1:] + edges[:-1]) / 2, density, color=SKY, label="under the null")
+    else:
+        draws = np.asarray(result.null_distribution, float)
+        ax.hist(draws[np.isfinite(draws)], bins=40, density=True, color=SKY, label="under the null")
+    if np.isfinite(critical):
+        ax.axvline(critical, color=GREY, linestyle="--", label=f"critical value at α = {alpha:g}")
+    low, high = ax.get_xlim()
+    label = f"observed: {statistic:.3g}, p = {float(result.pvalue):.2g}"
+    if statistic < high + 4 * (high - low):
+        ax.axvline(statistic, color=VERMILION, linewidth=2, label=label)
+    else:  # in its place, it would flatten the null to a line
+        ax.plot(high, ax.get_ylim()[1] / 20, ">", color=VERMILION, markersize=10, label=label + ", off the scale")
+    ax.set(xlabel="statistic", ylabel="density", ylim=(0, 1.35 * ax.get_ylim()[1]))
+    ax.set_title(textwrap.fill(result.method, 56), fontsize="medium")
+    ax.legend(loc="upper right", fontsize="small", framealpha=0.9)
+    return ax
+
+
+def dependence_matrix(table: DependenceTable, *, alpha: float = 0.05, ax: Any = None) -> Any:
+    """The strength of each pair as a heat map, or of each column against a target as bars. Discoveries are marked.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> table = kd.pairwise_dependence({"a": range(50), "b": range(50), "c": [0, 1] * 25}, key=0)
+        >>> [label.get_text() for label in kd.plot.dependence_matrix(table).get_yticklabels()]
+        ['a', 'b', 'c']
+    """
+    check_type(table, DependenceTable, "pairwise_dependence")
+    names, strength = np.array([plain(name) for name in table.names]), np.array(table.strength, float)
+    found, rule, p = np.asarray(table.adjusted_pvalue) <= alpha, f"adjusted p ≤ {alpha:g}", len(names)
+    if table.target is not None:
+        shown = np.argsort(-strength, kind="stable")[:_MOST_NAMED]
+        ax = axes_for(ax, (6, 1.5 + 0.22 * len(shown)))
+        for chosen, style in (
+            (found, {"color": BLUE, "label": rule}),
+            (~found, {"color": "#BBBBBB", "label": "others"}),
+        ):
+            if chosen[shown].any():
+                ax.barh(np.flatnonzero(chosen[shown]), strength[shown][chosen[shown]], **style)
+        ax.set_yticks(range(len(shown)), names[shown])
+        ax.set(xlabel=f"strength of dependence on {plain(table.target)} (CKA)", ylim=(len(shown) - 0.4, -0.6))
+        ax.set_title(f"the strongest {len(shown)} of {p} columns" if len(shown) < p else "", fontsize="medium")
+        ax.legend(loc="lower right")
+        return ax
+
+    ax, off_diagonal = axes_for(ax, (7, 5.8)), ~np.eye(p, dtype=bool)
+    strength[~off_diagonal] = np.nan
+    top = np.nanmax(strength, initial=0.05)
+    ax.figure.colorbar(ax.imshow(strength, cmap="Blues", vmin=0, vmax=top), ax=ax, label="strength (CKA)", shrink=0.8)
+    for i, j in np.argwhere(~np.isnan(strength)) if p <= _MOST_NAMED else ():
+        text = f"{strength[i, j]:.2f}".lstrip("0") * (p <= _MOST_WRITTEN) + "*" * int(found[i, j])
+        ax.text(
+            j, i, text, ha="center", va="center", size="small", color="white" if strength[i, j] > 0.6 * top else "k"
+        )
+    ticks = np.arange(0, p, -(-p // _MOST_NAMED))
+    ax.set_xticks(ticks, names[ticks], rotation=45, ha="right", rotation_mode="anchor")
+    ax.set_yticks(ticks, names[ticks])
+    ax.tick_params(labelsize="medium" if p <= _MOST_WRITTEN else "x-small")
+    ax.set_title(f"* {rule}" if p <= _MOST_NAMED else "", fontsize="medium")
+    return ax
+
+
+def power_curve(
+    study: Study, *, along: str | None = None, alpha: float = 0.05, label: str | None = None, ax: Any = None
+) -> Any:
+    """Rejection rates with 95% intervals, `along` one setting of the grid, by default the longest.
+
+    To compare tests, draw their studies on one `ax`, each with a `label`.
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> kd.plot.power_curve(kd.Study(np.array([[0.3, 0.01], [0.02, 0.01]]), {"n": [20, 40]})).get_xlabel()
+        'n'
+    """
+    check_type(study, Study, "simulate")
+    grid = study.grid or {"": [""]}
+    along = max(grid, key=lambda name: len(grid[name])) if along is None else along
+    if along not in grid:
+        raise ValueError(f"along must be one of the grid's settings, {list(grid)}; got {along!r}")
+    ax, axis, shape = axes_for(ax), list(grid).index(along), [len(values) for values in grid.values()]
+    rates, _, lows, highs = (
+        np.moveaxis(np.reshape(v, shape), axis, -1).reshape(-1, shape[axis]) for v in study.rejection_rate(alpha)
+    )
+    steps = grid.pop(along)
+    are_numbers = all(isinstance(step, numbers.Real) for step in steps)
+    order = np.argsort(steps) if are_numbers else np.arange(len(steps))
+    places = np.array(steps if are_numbers else list(map(plain, steps)))[order]
+    if not ax.containers:
+        ax.axhline(alpha, color=GREY, linestyle=":", linewidth=1)
+    for point, rate, low, high in zip(itertools.product(*grid.values()), rates, lows, highs, strict=True):
+        varying = [f"{name} = {value}" for name, value in zip(grid, point, strict=True) if len(grid[name]) > 1]
+        at, text = len(ax.containers), ", ".join([label, *varying] if label else varying)
+        style = {"color": COLOURS[at % 6], "marker": "osD^vPX"[at % 7], "markersize": 4, "label": text or None}
+        ax.errorbar(places, rate[order], [(rate - low)[order], (high - rate)[order]], elinewidth=1, **style)
+    ax.set(xlabel=along, ylabel=f"rejection rate at α = {alpha:g}", ylim=(-0.02, 1.02))
+    if ax.get_legend_handles_labels()[1]:
+        ax.legend(fontsize="small")
+    return ax
+
+
+def selection(selection: Selection, *, values: Any = None, label: str | None = None, ax: Any = None) -> Any:
+    """The criterion over the candidates or steps, with the best marked.
+
+    `values`, one positive number per candidate such as its bandwidth, go on a logarithmic axis called `label`.
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> found = kd.selection.Selection(kd.kernels.Gaussian(2.0), 0.3, np.array([0.1, 0.3, 0.2]))
+        >>> kd.plot.selection(found, values=[1, 2, 4], label="bandwidth").get_xscale()
+        'log'
+    """
+    check_type(selection, Selection, "search, optimize or combine")
+    history = np.asarray(selection.history, float)
+    places = np.arange(len(history)) if values is None else np.asarray(values, float)
+    if history.ndim != 1 or places.shape != history.shape:
+        raise ValueError(
+            f"this plot takes one history and a value for each entry; got shapes {history.shape}, {places.shape}"
+        )
+    ax, best = axes_for(ax), np.argmax(np.nan_to_num(history, nan=-np.inf))
+    ax.plot(places, history, color=BLUE, marker="o" if len(history) <= 30 else None, markersize=4)
+    ax.plot(places[best], history[best], "*", color=VERMILION, markersize=14, label=f"best: {history[best]:.3g}")
+    ax.set(xlabel=label or "candidate or step", ylabel="criterion", xscale="linear" if values is None else "log")
+    if values is None:
+        ax.xaxis.get_major_locator().set_params(integer=True)
+    ax.set_title(textwrap.fill(textwrap.shorten(repr(selection.kernels), 130), 66), fontsize="small")
+    ax.legend()
+    return ax

@@ -1,0 +1,122 @@
+"""Pictures of witness functions."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kdepjax._inputs.columns import label_code
+from kdepjax._inputs.reading import read_points
+from kdepjax._inputs.sample import Sample, join_columns
+from kdepjax._inputs.variable import Data
+from kdepjax._measures.embeddings import HSICWitness
+from kdepjax.operators import RKHSFunction
+from kdepjax.plot._style import BLUE, GREY, VERMILION, axes_for, check_type, plain
+
+_MOST_DOTS = 1000
+
+
+def witness(function: RKHSFunction | HSICWitness, x: Data = None, y: Data = None, *, ax: Any = None) -> Any:
+    """Where two distributions differ: an MMD witness or kernel mean of one or two columns, or an HSIC witness of two.
+
+    Labels are stored as codes. To show their names, pass the data x and y that the function was built from.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> kd.plot.witness(kd.mmd_witness([0.0, 0.1, 0.2], [2.0, 2.1])).get_ylabel()
+        'witness: above 0, x has more mass'
+    """
+    check_type(function, RKHSFunction | HSICWitness, "mmd_witness, hsic_witness or mean_embedding")
+    if isinstance(function, HSICWitness):
+        axes = _axes_of(function._mean_x, "x", [x]) + _axes_of(function._mean_y, "y", [y])
+        meaning, signs = "witness: above 0, more pairs than by chance", np.ones(len(axes[0].places))
+    else:
+        axes, signs = _axes_of(function, "value", [x, y]), np.sign(function.weights)
+        meaning = "witness: above 0, x has more mass" if signs.min() < 0 else "kernel mean"
+    if len(axes) > 2:
+        raise ValueError(f"a witness can be drawn over one or two columns, and this has {len(axes)}: call it on points")
+    ax, dots = axes_for(ax), np.unique(np.linspace(0, len(signs) - 1, _MOST_DOTS).astype(int))
+    if len(axes) == 1:
+        _draw_curve(ax, axes[0], np.asarray(function(axes[0].grid)), signs, dots)  # type: ignore[call-arg]
+        ax.set_ylabel(meaning)
+    else:
+        across, up = (
+            axis.grid[at.ravel()]
+            for axis, at in zip(axes, np.meshgrid(*(range(len(a.grid)) for a in axes)), strict=True)
+        )
+        values = function(across, up) if isinstance(function, HSICWitness) else function(join_columns(across, up))
+        _draw_map(ax, axes, np.reshape(values, (len(axes[1].grid), -1)), signs, dots, meaning)
+    for axis, own in zip(axes, (ax.xaxis, ax.yaxis), strict=False):
+        own.set_label_text(plain(axis.name))
+        if axis.classes:
+            own.set_ticks(axis.ticks, axis.classes)
+    return ax
+
+
+class _Axis(NamedTuple):
+    name: Any
+    grid: Sample
+    ticks: np.ndarray  # where the grid lies
+    places: np.ndarray  # where the data lies
+    classes: list[str]
+
+
+def _axes_of(function: RKHSFunction, default: str, originals: list[Data]) -> list[_Axis]:
+    sample, axes = function._sample, []
+    for column in range(sample.width):
+        own, names = sample.columns([column]), function._column_names
+        name = names[column] if names else default if sample.width == 1 else f"column {column}"
+        values = np.sum([np.asarray(part, float)[:, 0] for part in own.parts], axis=0)
+        if own.label_columns:
+            codes, first, places = np.unique(values, return_index=True, return_inverse=True)
+            known = _class_names(column, originals)
+            classes = [
+                known.get(code, f"{code:.0f}" if abs(code) < 1e6 else f"class {at + 1}")
+                for at, code in enumerate(codes)
+            ]
+            axes.append(_Axis(name, own[first], np.arange(len(codes)), places, classes))
+        else:
+            low, high = np.quantile(values, [0.002, 0.998])
+            ticks = low + np.linspace(-0.1, 1.1, 120) * (high - low or 1)
+            axes.append(_Axis(name, read_points("grid", ticks, own, None), ticks, values, []))
+    return axes
+
+
+def _class_names(column: int, originals: list[Data]) -> dict[float, str]:
+    names = {}
+    for data in (data for data in originals if data is not None):
+        texts = np.asarray(getattr(data, "codes", data), object).reshape(len(data), -1)[:, column]
+        for text in set(filter(lambda text: isinstance(text, str), texts)):
+            names[float(label_code(text))] = plain(text)
+    return names
+
+
+def _draw_curve(ax: Any, axis: _Axis, values: np.ndarray, signs: np.ndarray, dots: np.ndarray) -> None:
+    ax.axhline(0, color=GREY, linewidth=0.8)
+    if axis.classes:
+        ax.bar(axis.ticks, values, color=np.where(values > 0, VERMILION, BLUE))
+        return
+    ax.plot(axis.ticks, values, color="k")
+    for sign, colour, name, height in ((1, VERMILION, "x", 0.98), (-1, BLUE, "y", 0.02)):
+        ax.fill_between(axis.ticks, values, where=sign * values > 0, color=colour, alpha=0.3, interpolate=True)
+        if len(own := axis.places[dots][signs[dots] == sign]):
+            ax.plot(own, np.full(len(own), height), "|", color=colour, transform=ax.get_xaxis_transform(), label=name)
+    ax.margins(y=0.12)
+    ax.set_xlim(axis.ticks[[0, -1]])
+    ax.legend(fontsize="small")
+
+
+def _draw_map(
+    ax: Any, axes: list[_Axis], values: np.ndarray, signs: np.ndarray, dots: np.ndarray, meaning: str
+) -> None:
+    size = np.abs(values).max() or 1
+    mesh = ax.pcolormesh(axes[0].ticks, axes[1].ticks, values, cmap="RdBu_r", vmin=-size, vmax=size, rasterized=True)
+    ax.figure.colorbar(mesh, ax=ax, label=meaning)
+    limits, jitter = ax.axis(), np.random.default_rng(0).uniform(-0.3, 0.3, (2, len(dots)))
+    across, up = (axis.places[dots] + own * bool(axis.classes) for axis, own in zip(axes, jitter, strict=True))
+    for sign, marker, name in ((1, ".", "x"), (-1, "+", "y")):
+        ax.plot(
+            across[signs[dots] == sign], up[signs[dots] == sign], marker, color="k", markersize=3, alpha=0.5, label=name
+        )
+    ax.axis(limits)
+    if signs.min() < 0:
+        ax.legend(fontsize="small")
