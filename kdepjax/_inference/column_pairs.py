@@ -11,7 +11,7 @@ from jax.scipy.special import ndtri
 
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.scores import label_keys, precise_numbers
-from kdepjax._inputs.smooth_scores import classes
+from kdepjax._inputs.smooth_scores import class_indicators
 from kdepjax._nulls.laws import ChiSquareMixture
 from kdepjax._numerics.arithmetic import einsum, nan_unless, positive_or_one, safe_divide, safe_sqrt
 from kdepjax._numerics.batching import batched_map
@@ -58,8 +58,7 @@ def columns_of(sample: Sample, present: Array | None) -> Column:
         return Column.of(jnp.where(equal == present.sum().astype(values.dtype), 0, features), present, rank)
 
     def of_labels(keys: Array, present: Array) -> Column:
-        # Rare classes share a feature with a common one, which costs power but not level.
-        return Column.of(jax.nn.one_hot(classes(Sample.of(keys)) % rank, rank, dtype=keys.dtype).T, present, rank)
+        return Column.of(class_indicators(Sample.of(keys), rank), present, rank)
 
     def stacked(build: Callable[[Array, Array], Column], values: Array, own: tuple[int, ...]) -> Column:
         return batched_map(lambda item: build(*item), (values.T, present[np.array(own)]), item_size=16 * len(sample))

@@ -17,7 +17,7 @@ from kdepjax._inputs.options import Key, as_key, is_concrete
 from kdepjax._inputs.reading import NanPolicy, read_conditional
 from kdepjax._inputs.sample import Sample, all_finite
 from kdepjax._inputs.scores import orthonormal, standardised
-from kdepjax._inputs.smooth_scores import classes, smooth_scores
+from kdepjax._inputs.smooth_scores import class_indicators, smooth_scores
 from kdepjax._inputs.variable import Data
 from kdepjax._nulls.laws import Cauchy, Verdict
 from kdepjax._nulls.result import CONDITIONALLY_INDEPENDENT, TestResult
@@ -25,7 +25,7 @@ from kdepjax._numerics.arithmetic import einsum, nan_unless, safe_divide, safe_s
 
 FEWEST_ROWS = 10
 _ORDERS = np.array([1.0, 0.6, 0.06, 0.04])  # the prior weights of a column's level, spread, skew and tails
-_CLASSES = 8  # per label column; rarer ones share a feature with a common one
+_CLASSES = 8  # per label column; further ones share their features
 _MOST_PAIRED_COLUMNS = 4
 _UNWEIGHTED, _ODD, _EVEN = 0.8, 0.15, 0.05  # the shares of the level for each kind of weighting by z
 
@@ -124,20 +124,26 @@ def _result(sides: list[Side], z_scores: Array, samples: list[Sample]) -> Condit
 @jax.jit
 def features_of(sample: Sample) -> tuple[list[Array], list[Array]]:
     """Blocks of four features, each of shape (n, 4), and their prior weights. The first blocks are the columns."""
-    scores, blocks, later = smooth_scores(sample), [], []
+    scores = smooth_scores(sample)
+    blocks: list[tuple[Any, np.ndarray]] = []
+    later: list[tuple[Any, np.ndarray]] = []
     for column, score in enumerate(scores):
         if column not in sample.label_columns:
             damping = jnp.exp(-(score**2) / 12)  # keeps the higher powers from resting on a few rows
             blocks.append(([score, *(score**power * damping for power in (2, 3, 4))], _ORDERS))
             continue
-        indicators = list(jax.nn.one_hot(classes(sample.columns([column])) % _CLASSES, _CLASSES, dtype=sample.dtype).T)
-        blocks.append((indicators[:4], np.array([1.0, 0.6, 0.4, 0.3])))
-        later.append((indicators[4:], np.full(4, 0.2)))
+        # Not orthogonalised: that would mix a class which z nearly determines with the noise of the others.
+        indicators = standardised(class_indicators(sample.columns([column]), _CLASSES).T)
+        blocks.append((indicators[:, :4], np.array([1.0, 0.6, 0.4, 0.3])))
+        later.append((indicators[:, 4:], np.full(4, 0.2)))
     if sample.width <= _MOST_PAIRED_COLUMNS:
         for a, b in itertools.combinations(jnp.tanh(scores), 2):
             later.append(([a * b, a * b**2, a**2 * b, (a * b) ** 2], _ORDERS / 4))
-    features = jax.vmap(orthonormal)(jnp.stack([jnp.stack(block, axis=1) for block, _ in blocks + later]))
-    return list(features), [jnp.asarray(priors, sample.dtype) for _, priors in blocks + later]
+    blocks += later
+    together = [jnp.stack(block, axis=1) for block, _ in blocks if isinstance(block, list)]
+    made = iter(jax.vmap(orthonormal)(jnp.stack(together)) if together else ())
+    features = [next(made) if isinstance(block, list) else block for block, _ in blocks]
+    return features, [jnp.asarray(priors, sample.dtype) for _, priors in blocks]
 
 
 def _weightings(scores: Array) -> tuple[Array, Array]:

@@ -8,6 +8,7 @@ from scipy.special import ndtr, ndtri
 
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.scores import precise_numbers, standardised
+from kdepjax._numerics.orders import hashed
 from kdepjax._numerics.ranks import cell_sizes, first_equal, sort_floats
 
 _KNOTS = 20
@@ -39,9 +40,17 @@ def smooth_score(column: Array) -> Array:
 
 
 def classes(sample: Sample) -> Array:
-    """Numbers the distinct rows from 0, by falling frequency and then by first appearance, so names do not matter."""
+    """Numbers the distinct rows from 0, by falling frequency. Their names do not matter."""
     rows, first = jnp.arange(len(sample), dtype=jnp.int32), first_equal(sample.identities().T)
-    return rows.at[jnp.argsort(-cell_sizes(first))].set(rows)[first]
+    # Ties fall in an order of the column's own. By first appearance, the numbers of any two would follow the rows.
+    shuffle = hashed(hashed(rows) + jnp.sum(hashed(hashed(rows) + first.astype(jnp.uint32)), dtype=jnp.uint32))
+    return rows.at[jax.lax.sort([-cell_sizes(first), shuffle, rows], num_keys=2)[-1]].set(rows)[first]
+
+
+def class_indicators(sample: Sample, count: int) -> Array:
+    """Shape (count, n). Further classes share indicators. A class of one row shows nothing, and has none."""
+    own = classes(sample)
+    return jax.nn.one_hot(jnp.where(cell_sizes(own)[own] > 1, own % count, -1), count, dtype=sample.dtype, axis=0)
 
 
 def without_repeats(sample: Sample) -> Sample:

@@ -47,6 +47,14 @@ def some_rows(key: Array, n: int, count: int) -> Array:
     return jnp.asarray(scrambled(n))[rows]
 
 
+def hashed(values: Array) -> Array:
+    """Unsigned 32-bit integers with no pattern left."""
+    values = values.astype(jnp.uint32)
+    for multiplier in _MIXING_MULTIPLIERS:
+        values = (values ^ (values >> 15)) * np.uint32(multiplier)
+    return values
+
+
 def mixed(key: Array, places: Array, n: int) -> Array:
     """The rows at some places of a keyed pseudo-random order of range(n). It needs no sort, and no memory."""
     # Feistel rounds permute a grid of at least n cells. A cell beyond n is sent on until it comes back.
@@ -54,9 +62,7 @@ def mixed(key: Array, places: Array, n: int) -> Array:
     width, salts = -(-n // height), jax.random.bits(key, (3, 2), jnp.uint32)
 
     def shifted(values: Array, by: Array, size: int) -> Array:
-        for multiplier in _MIXING_MULTIPLIERS:
-            by = (by ^ (by >> 15)) * np.uint32(multiplier)
-        values += (by >> 16) * size >> 16
+        values += (hashed(by) >> 16) * size >> 16
         return jnp.where(values >= size, values - size, values)
 
     def permuted(cells: Array) -> Array:

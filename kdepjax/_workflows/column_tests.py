@@ -20,7 +20,7 @@ from kdepjax._inference.conditional import (
 )
 from kdepjax._inference.residuals import Conditioner
 from kdepjax._inputs.labels import Labels
-from kdepjax._inputs.options import as_key
+from kdepjax._inputs.options import as_key, warn
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.table import Table
 from kdepjax._numerics.orders import scrambled
@@ -48,6 +48,15 @@ class ColumnTests:
         self.fingerprints = [_fingerprint(table, column) for column in range(len(table.names))]
         self._features = lru_cache(4 * len(table.names))(self._features_of)
 
+    def warn_of_copies(self) -> None:
+        if self.test is not None and not getattr(self.test, "__module__", "").startswith("kdepjax"):
+            return
+        for column, fingerprint in enumerate(self.fingerprints):
+            first, given = self.fingerprints.index(fingerprint), self.table.given[column]
+            if first < column and np.any(given != given[0]):
+                a, b = self.table.names[first], self.table.names[column]
+                warn(f"columns {a!r} and {b!r} determine each other, so each hides the other's edges: drop one")
+
     def order(self, column: int) -> tuple[bytes, str]:
         return self.fingerprints[column], str(self.table.names[column])
 
@@ -68,11 +77,11 @@ class ColumnTests:
             )
             data = self._as_given([x], rows), self._as_given([y], rows), self._as_given(given, rows, flat=False)
             try:
-                result = self.test(*data, key=self._key_of([x, y, *given]))
+                pvalue = _pvalue_of(self.test(*data, key=self._key_of([x, y, *given])))
             except (TypeError, ValueError) as error:
                 kind = TypeError if isinstance(error, TypeError) else ValueError
                 raise kind(f"{self._describe(Query(x, y, query.given))}: {error}") from error
-            yield query, float(getattr(result, "pvalue", result))
+            yield query, pvalue
 
     def _by_default_test(self, queries: Sequence[Query]) -> Iterator[tuple[Query, float]]:
         """Tests with the same z share its preparation, and each column's regression on it."""
@@ -126,6 +135,8 @@ class ColumnTests:
         values = [self.table.given[column][rows] for column in columns]
         if sample.label_columns:
             values = [np.unique(codes, return_inverse=True)[1] for codes in values]
+        else:
+            values = [own if own.dtype.kind == "f" else own.astype(float) for own in values]
         array = values[0] if flat else np.column_stack(values)
         return Labels(array, None) if sample.label_columns else array
 
@@ -136,6 +147,13 @@ class ColumnTests:
     def _describe(self, query: Query) -> str:
         x, y, *given = (self.table.names[column] for column in (query.x, query.y, *query.given))
         return f"testing x = {x!r} against y = {y!r}" + f" given z = {given}" * bool(given)
+
+
+def _pvalue_of(result: Any) -> float:
+    pvalue = np.asarray(getattr(result, "pvalue", result))
+    if pvalue.size != 1 or pvalue.dtype.kind not in "fiu":
+        raise TypeError(f"test must return a TestResult or one p-value, got {result!r}")
+    return float(pvalue.item())
 
 
 def _fingerprint(table: Table, column: int) -> bytes:

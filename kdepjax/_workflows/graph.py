@@ -25,7 +25,7 @@ class CausalGraph(Displayed):
         names: of the p columns.
         adjacency: booleans of shape (p, p). [i, j] alone means i → j, and both [i, j] and [j, i] an undirected edge.
         pvalues: for each pair, the largest p-value over the conditioning sets tried: shape (p, p), 0 on the diagonal.
-        separating_sets: for each pair of names with no edge, in either order, the names given which it is independent.
+        separating_sets: for each pair of names found independent, in either order, the names given which it is.
         conflicts: the edges on which tests, rules or background knowledge disagree, each with its reason.
         n_tests: how many tests were run.
         screened: whether only the most promising conditioning sets were tested.
@@ -89,14 +89,16 @@ class CausalGraph(Displayed):
         return sorted(((self.names[i], self.names[j]) for i, j in np.argwhere(marked)), key=str)
 
     def _display(self) -> Display:
-        rows, directed = [], self.directed_edges
-        for a, b in self.edges:
+        rows, directed, edges = [], self.directed_edges, self.edges
+        absent = [
+            conflict.edge for conflict in self.conflicts if {conflict.edge, conflict.edge[::-1]}.isdisjoint(edges)
+        ]
+        for a, b in sorted(absent + edges, key=lambda edge: not self._reasons(edge)):
+            link = "→" if (a, b) in directed else "(no edge)" if (a, b) in absent else "—"
             pvalue = self.pvalues[self.names.index(a), self.names.index(b)]
-            rows.append(
-                [f"{a} {'→' if (a, b) in directed else '—'} {b}", f"{pvalue:.2g}", "; ".join(self._reasons((a, b)))]
-            )
-        counts = f"{len(rows)} edges and {len(self.conflicts)} conflicts, from {self.n_tests:,} tests"
-        title = f"Causal graph of {len(self.names)} columns: {counts}" + " of screened sets" * self.screened
+            rows.append([f"{a} {link} {b}", f"{pvalue:.2g}", "; ".join(self._reasons((a, b)))])
+        counts = f"edges: {len(edges)}, conflicts: {len(self.conflicts)}, tests: {self.n_tests:,}"
+        title = f"Causal graph of {len(self.names)} columns ({counts}{', screened' * self.screened})"
         return Display(title, rows, ["edge", "largest p-value", "conflict" * bool(self.conflicts)])
 
 

@@ -18,8 +18,8 @@ def read_knowledge(table: Table, forbidden: Any, required: Any, tiers: Any) -> t
 
     def arrows(argument: str, pairs: Any) -> np.ndarray:
         marked = np.zeros((p, p), bool)
-        for pair in pairs:
-            if isinstance(pair, str) or not hasattr(pair, "__len__") or len(pair) != 2 or pair[0] == pair[1]:
+        for pair in () if pairs is None else pairs:
+            if not isinstance(pair, tuple | list | np.ndarray) or len(pair) != 2 or pair[0] == pair[1]:
                 raise ValueError(f"{argument} must list pairs (cause, effect) of different columns; got {pair!r}")
             marked[table.position(pair[0], argument), table.position(pair[1], argument)] = True
         return marked

@@ -67,6 +67,7 @@ def pc(
     alpha, names = float(as_probability("alpha", as_static_number("alpha", alpha))), table.names
     largest = len(names) if max_conditioning is None else as_count("max_conditioning", max_conditioning, 0)
     (allowed, needed), tests = read_knowledge(table, forbidden, required, tiers), ColumnTests(table, key, test)
+    tests.warn_of_copies()
     if screen is None:
         screen = tests.test is None and len(table.sample) * len(names) > _SCREENED_VALUES
 

@@ -2,10 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, random
 from jax.typing import ArrayLike
 
-from kdepjax._inputs.options import Key, as_count, as_key
+from kdepjax._inputs.options import Key, as_count, as_key, is_concrete
 
 
 def random_dag(
@@ -23,7 +24,9 @@ def random_dag(
         >>> data.shape, arrows.shape
         ((500, 10), (10, 10))
     """
-    n, nodes = as_count("n", n), as_count("nodes", nodes, 2)
+    n, nodes = as_count("n", n), as_count("nodes", nodes, 3)
+    if is_concrete(parents) and not 0 <= np.asarray(parents) <= (nodes - 1) / 2:
+        raise ValueError(f"with {nodes} nodes, parents must lie in [0, {(nodes - 1) / 2:g}]; got {parents}")
     edge_key, weight_key, shape_key, noise_key, order_key = random.split(as_key(key, "random_dag"), 5)
     arrows = jnp.triu(random.bernoulli(edge_key, 2 * jnp.asarray(parents, float) / (nodes - 1), (nodes, nodes)), 1)
     draws = random.uniform(weight_key, (nodes, nodes), minval=-1)

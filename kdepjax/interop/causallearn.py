@@ -31,9 +31,9 @@ def register(name: str = "kdepjax", *, key: Key, test: Callable[..., Any] | None
 
     class Test(cit.CIT_Base):  # type: ignore[name-defined]
         def __init__(
-            self, data: np.ndarray, categorical: Any = None, nan_policy: Any = "raise", **options: Any
+            self, data: np.ndarray, categorical: Any = None, nan_policy: Any = "raise", cache_path: Any = None
         ) -> None:
-            super().__init__(data, **options)
+            super().__init__(data, cache_path)
             self.check_cache_method_consistent(name, cit.NO_SPECIFIED_PARAMETERS_MSG)
             self.tests = ColumnTests(read_table(data, categorical, nan_policy, minimum=2), key, test)
 

@@ -8,6 +8,7 @@ import numpy as np
 from kdepjax._workflows.graph import CausalGraph
 from kdepjax.plot._style import BLUE, GREY, VERMILION, axes_for, check_type, plain
 
+_MOST_BOXES = 14
 _STYLES: dict[str, dict[str, Any]] = {
     "cause → effect": {"color": BLUE, "linestyle": "-"},
     "direction unknown": {"color": GREY, "linestyle": "-"},
@@ -16,7 +17,7 @@ _STYLES: dict[str, dict[str, Any]] = {
 
 
 def graph(graph: CausalGraph, *, ax: Any = None) -> Any:
-    """The columns on a circle, where no edge runs through a node, in an order that keeps edges short.
+    """The columns on a circle, in an order that keeps edges short.
 
     Example:
         >>> import numpy as np, kdepjax as kd
@@ -29,22 +30,38 @@ def graph(graph: CausalGraph, *, ax: Any = None) -> Any:
     ax = axes_for(ax, (min(5 + p / 6, 13), min(3.8 + p / 7, 11)))
     angles = np.pi / 2 - 2 * np.pi * _places_on_circle(graph.adjacency | graph.adjacency.T) / p
     points = dict(zip(graph.names, np.c_[np.cos(angles), np.sin(angles)], strict=True))
-    box = {"boxstyle": "round,pad=0.35", "facecolor": "#EAF3FA", "edgecolor": BLUE, "linewidth": 0.8}
-    style = {"ha": "center", "va": "center", "bbox": box, "size": 10 if p <= 15 else 8, "zorder": 3}
-    nodes = {name: ax.text(*point, plain(textwrap.fill(str(name), 18)), **style) for name, point in points.items()}
+    nodes = {name: _draw_node(ax, str(name), point, is_crowded=p > _MOST_BOXES) for name, point in points.items()}
     directed, used = graph.directed_edges, set()
     for a, b in graph.edges:
         kind = list(_STYLES)[2 if graph._reasons((a, b)) else int((a, b) not in directed)]
         ends = {"patchA": nodes[a].get_bbox_patch(), "patchB": nodes[b].get_bbox_patch(), "mutation_scale": 16}
         arrow = {"arrowstyle": "-|>" if (a, b) in directed else "-", "linewidth": 1.4, **ends, **_STYLES[kind]}
+        if p > _MOST_BOXES:  # bent inwards, or a short edge would run over the nodes between its ends
+            (xa, ya), (xb, yb) = points[a], points[b]
+            arrow["connectionstyle"] = f"arc3,rad={-0.3 * np.sign(xa * yb - ya * xb) * (1 + xa * xb + ya * yb):.3f}"
         # After the nodes, since their boxes have a size only once they are drawn.
         ax.annotate("", points[b], points[a], arrowprops=arrow, zorder=4)
         used.add(kind)
     if handles := [ax.plot([], label=kind, **style)[0] for kind, style in _STYLES.items() if kind in used]:
-        ax.legend(handles=handles, loc="lower center", ncols=3, frameon=False, fontsize="small")
-    ax.set(xlim=(-1.35, 1.35), ylim=(-1.35, 1.15))
+        ax.legend(handles=handles, loc="upper center", bbox_to_anchor=(0.5, 0.02), ncols=3, frameon=False, fontsize="small")
+    reach = 1.15 + (min(max(len(str(name)) for name in graph.names), 40) / 26 if p > _MOST_BOXES else 0)
+    ax.set(xlim=(-reach - 0.2, reach + 0.2), ylim=(-reach - 0.2, reach), aspect="equal" if p > _MOST_BOXES else "auto")
     ax.set_axis_off()
     return ax
+
+
+def _draw_node(ax: Any, name: str, point: np.ndarray, is_crowded: bool) -> Any:
+    """A box with the name; or a dot, with the name pointing outwards."""
+    box = {"boxstyle": "round,pad=0.35", "facecolor": "#EAF3FA", "edgecolor": BLUE, "linewidth": 0.8}
+    if not is_crowded:
+        lines = textwrap.fill(name.replace("_", "_ "), 20, break_long_words=False).replace("_ ", "_")
+        return ax.text(*point, plain(lines), ha="center", va="center", bbox=box, zorder=3)
+    side, angle = (
+        "left" if point[0] > 0 else "right",
+        np.degrees(np.arctan2(point[1], point[0])) + 180 * (point[0] <= 0),
+    )
+    ax.text(*1.06 * point, plain(name), ha=side, va="center", rotation=angle, rotation_mode="anchor", size=9)
+    return ax.text(*point, " ", ha="center", va="center", bbox=box | {"boxstyle": "circle"}, size=5, zorder=3)
 
 
 def _places_on_circle(linked: np.ndarray) -> np.ndarray:

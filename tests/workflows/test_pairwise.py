@@ -91,3 +91,11 @@ def test_under_vmap_a_gap_spoils_only_its_column(rng):
     pvalues = jax.vmap(lambda table: kd.pairwise_dependence(table, key=0).pvalue)(data)
     assert np.isnan(pvalues[1]).tolist() == [[False, False, True], [False, False, True], [True] * 3]
     assert pvalues[1, 0, 1] == near(kd.pairwise_dependence(data[0], key=0).pvalue[0, 1], rel=1e-3)
+
+
+def test_many_classes_neither_invent_nor_hide_dependence(rng):
+    nearly_distinct = rng.integers(10_000, size=(960, 12))
+    pvalues = kd.pairwise_dependence(nearly_distinct, key=0, categorical=range(12)).pvalue
+    dense.assert_level(np.asarray(pvalues)[np.triu_indices(12, 1)], 0.01)
+    sorted_classes = np.repeat(np.arange(48), 20)
+    assert kd.pairwise_dependence(np.c_[sorted_classes, sorted_classes < 24], key=0, categorical=0).pvalue[0, 1] < 1e-9

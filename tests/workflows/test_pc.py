@@ -67,6 +67,7 @@ def test_background_knowledge_prevails_and_its_clashes_are_reported():
     assert (graph.directed_edges, graph.conflicts[0].edge) == ([(1, 2), (2, 0)], (0, 2))
     graph = collider(forbidden=[(0, 2), (2, 0)])
     assert (graph.edges, graph.conflicts[0].edge) == ([(1, 2)], (0, 2))
+    assert "0 (no edge) 2" in repr(graph)
     graph = collider(required=[(0, 1)])
     assert (graph.directed_edges, graph.conflicts[0].edge) == ([(0, 1)], (0, 1))
     with pytest.raises(ValueError, match="0 → 1 is required"):
@@ -106,3 +107,11 @@ def test_the_default_test_finds_curved_edges_among_labels_and_gaps(screen, rng):
     frame.loc[:20, "g"] = np.nan
     graph = kd.pc(frame, key=0, alpha=0.005, nan_policy="omit", screen=screen)
     assert graph.edges == graph.directed_edges == [("a", "c"), ("b", "c"), ("c", "d")]
+
+
+def test_copied_columns_and_odd_results_are_named(rng):
+    a, b = rng.normal(size=(2, 30))
+    with pytest.warns(UserWarning, match="'a' and 'twice' determine each other"):
+        kd.pc({"a": a, "b": b, "twice": 2 * a}, test=kd.fisher_z_test)
+    with pytest.raises(TypeError, match="one p-value, got True"):
+        kd.pc({"a": a, "b": b}, test=lambda *data, key: True)
