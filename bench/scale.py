@@ -136,4 +136,4 @@ def switch() -> Table:
         ("mixture, σ = 1.15", kd.two_sample_test, kd.datasets.mixture, {"sigma": 1.15}, 2),
         ("blobs, ε = 1.5", kd.two_sample_test, kd.datasets.blobs, {"epsilon": 1.5}, 2),
     ):
-        yield [name, *(f"{rate(test, sampler, 100, n=n // n_samples, **point):.2f}" for n in (SWITCH, SWITCH + 2))]
+        yield [name, *(f"{rate(test, sampler, 80, n=n // n_samples, **point):.2f}" for n in (SWITCH, SWITCH + 2))]

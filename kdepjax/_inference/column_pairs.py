@@ -45,7 +45,8 @@ class Column(NamedTuple):
 def columns_of(sample: Sample, present: Array | None) -> Column:
     """All columns, stacked: numbers under a Gaussian kernel on their normal scores, and labels under δ."""
     sample, rank = jax.lax.stop_gradient(sample), LABEL_RANK if sample.label_columns else NUMBER_RANK
-    present = jnp.ones((sample.width, len(sample)), bool) if present is None else present
+    if present is None:  # behind a barrier, or XLA would fold sums over this constant, slowly
+        present = jax.lax.optimization_barrier(jnp.ones((sample.width, len(sample)), bool))
 
     def of_numbers(values: Array, present: Array) -> Column:
         below, equal = count_below_and_equal(jnp.where(present, values, jnp.inf))

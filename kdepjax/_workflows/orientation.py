@@ -57,7 +57,9 @@ def orient(
     wanted, reason = np.zeros_like(skeleton), "colliders"
     for a, b, _ in colliders:
         wanted[a, b] = True
-    conflicts += _listed(wanted & ~graph & graph.T, "a collider wants this arrow, against the background knowledge")
+    conflicts += _listed(
+        wanted & ~graph & graph.T, "a collider wants the arrow that the background knowledge rules out"
+    )
     wanted &= graph & graph.T
     while True:
         conflicts += _listed(np.triu(wanted & wanted.T), f"{reason} want both directions")

@@ -156,7 +156,7 @@ _adjusted = jax.jit(adjusted, static_argnames="method")
 
 @partial(jax.jit, static_argnames=("adjust", "p"))
 def _as_matrices(strength: Array, pvalue: Array, n_used: Array, adjust: str, p: int) -> list[Array]:
-    first, second = jnp.triu_indices(p)
+    first, second = jax.lax.optimization_barrier(np.triu_indices(p))
     is_test = first != second
     adjusted_pvalue = jnp.where(is_test, adjusted(jnp.where(is_test, pvalue, jnp.nan), adjust), pvalue)
     arrays = strength, pvalue, adjusted_pvalue, n_used

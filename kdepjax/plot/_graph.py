@@ -43,7 +43,9 @@ def graph(graph: CausalGraph, *, ax: Any = None) -> Any:
         ax.annotate("", points[b], points[a], arrowprops=arrow, zorder=4)
         used.add(kind)
     if handles := [ax.plot([], label=kind, **style)[0] for kind, style in _STYLES.items() if kind in used]:
-        ax.legend(handles=handles, loc="upper center", bbox_to_anchor=(0.5, 0.02), ncols=3, frameon=False, fontsize="small")
+        ax.legend(
+            handles=handles, loc="upper center", bbox_to_anchor=(0.5, 0.02), ncols=3, frameon=False, fontsize="small"
+        )
     reach = 1.15 + (min(max(len(str(name)) for name in graph.names), 40) / 26 if p > _MOST_BOXES else 0)
     ax.set(xlim=(-reach - 0.2, reach + 0.2), ylim=(-reach - 0.2, reach), aspect="equal" if p > _MOST_BOXES else "auto")
     ax.set_axis_off()
