@@ -15,7 +15,7 @@ from kdepjax._inputs.smooth_scores import class_indicators
 from kdepjax._nulls.laws import ChiSquareMixture
 from kdepjax._numerics.arithmetic import einsum, nan_unless, positive_or_one, safe_divide, safe_sqrt
 from kdepjax._numerics.batching import batched_map
-from kdepjax._numerics.ranks import count_below_and_equal
+from kdepjax._numerics.ranks import search, sort_floats
 
 FEWEST_ROWS = 4
 NUMBER_RANK, LABEL_RANK = 8, 24
@@ -29,16 +29,17 @@ class Column(NamedTuple):
     features: Array
     variances: Array
     present: Array
+    below: Array  # for each row, how many hold a smaller number; −1 for labels
 
     @classmethod
-    def of(cls, features: Array, present: Array, rank: int) -> "Column":
+    def of(cls, features: Array, present: Array, below: Array, rank: int) -> "Column":
         count = jnp.maximum(present.sum(dtype=features.dtype), 1)
         shifted = jnp.where(present, features - features[:, jnp.argmax(present), None], 0)  # exactly 0 if constant
         centred = jnp.where(present, shifted - shifted.sum(axis=1, keepdims=True) / count, 0)
         variances, directions = jnp.linalg.eigh(einsum("an,bn->ab", centred, centred) / count)
         leading = einsum("ab,an->bn", directions[:, ::-1][:, :rank], centred)
         kept, missing = jnp.maximum(variances[::-1][:rank], 0), rank - len(leading)
-        return cls(jnp.pad(leading, ((0, missing), (0, 0))), jnp.pad(kept, (0, missing)), present)
+        return cls(jnp.pad(leading, ((0, missing), (0, 0))), jnp.pad(kept, (0, missing)), present, below)
 
 
 @jax.jit
@@ -49,17 +50,11 @@ def columns_of(sample: Sample, present: Array | None) -> Column:
         present = jax.lax.optimization_barrier(jnp.ones((sample.width, len(sample)), bool))
 
     def of_numbers(values: Array, present: Array) -> Column:
-        below, equal = count_below_and_equal(jnp.where(present, values, jnp.inf))
-        scores = ndtri(((below + equal / 2) / present.sum(dtype=values.dtype)).clip(1e-4, 1 - 1e-4))
-        landmarks = jnp.asarray(_LANDMARKS, values.dtype)[:, None]
-        whitener = np.linalg.inv(
-            np.linalg.cholesky(_gaussian(np, _LANDMARKS[:, None] - _LANDMARKS) + 1e-4 * np.eye(len(_LANDMARKS)))
-        )
-        features = einsum("ab,bn->an", jnp.asarray(whitener, values.dtype), _gaussian(jnp, landmarks - scores))
-        return Column.of(jnp.where(equal == present.sum().astype(values.dtype), 0, features), present, rank)
+        below = search(sort_floats(values), values).clip(0, len(values) - 1)
+        return Column.of(_number_features(below, present, values.dtype), present, below, rank)
 
     def of_labels(keys: Array, present: Array) -> Column:
-        return Column.of(class_indicators(Sample.of(keys), rank), present, rank)
+        return Column.of(class_indicators(Sample.of(keys), rank), present, jnp.full(len(keys), -1, jnp.int32), rank)
 
     def stacked(build: Callable[[Array, Array], Column], values: Array, own: tuple[int, ...]) -> Column:
         return batched_map(lambda item: build(*item), (values.T, present[np.array(own)]), item_size=16 * len(sample))
@@ -71,13 +66,32 @@ def columns_of(sample: Sample, present: Array | None) -> Column:
     return columns._replace(variances=nan_unless(jnp.isfinite(sample.parts[0]).all(axis=0)[:, None], columns.variances))
 
 
+def _number_features(below: Array, present: Array, dtype: Any) -> Array:
+    """Nyström features of the normal scores of the ranks among the present rows."""
+    equal, count = jnp.zeros_like(below).at[below].add(present.astype(below.dtype)), present.sum(dtype=dtype)
+    scores = ndtri(((2 * jnp.cumsum(equal) - equal)[below].astype(dtype) / (2 * count)).clip(1e-4, 1 - 1e-4))
+    gram = _gaussian(np, _LANDMARKS[:, None] - _LANDMARKS) + 1e-4 * np.eye(len(_LANDMARKS))
+    values = _gaussian(jnp, jnp.asarray(_LANDMARKS, dtype)[:, None] - scores)
+    features = einsum("ab,bn->an", jnp.asarray(np.linalg.inv(np.linalg.cholesky(gram)), dtype), values)
+    return jnp.where(equal.max().astype(dtype) == count, 0, features)
+
+
 def _gaussian(library: Any, differences: Any) -> Any:
     return library.exp(-((differences / _BANDWIDTH) ** 2) / 2)
 
 
 def on_shared_rows(x: Column, y: Column) -> tuple[Column, Column]:
     present, rank = x.present & y.present, len(x.variances)
-    return Column.of(x.features, present, rank), Column.of(y.features, present, rank)
+
+    def again(column: Column) -> Column:
+        features = _number_features(column.below, present, column.features.dtype)
+        if rank == LABEL_RANK:
+            features = jnp.where(
+                column.below[0] < 0, column.features, jnp.pad(features, ((0, rank - len(features)), (0, 0)))
+            )
+        return Column.of(features, present, column.below, rank)
+
+    return again(x), again(y)
 
 
 def strength_and_pvalue(x: Column, y: Column) -> tuple[Array, Array]:

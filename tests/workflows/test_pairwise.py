@@ -74,7 +74,7 @@ def test_gaps_are_named_or_dropped_per_pair(make, columns):
     expected = dense.cka(gram(columns["b"][80:]), gram(columns["word"][80:]), "unbiased")
     assert table.strength[1, 3] == near(max(expected, 0), abs=2e-3)
     assert table.strength[0, 1] == near(
-        dense.cka(gram(columns["a"])[80:, 80:], gram(columns["b"][80:]), "unbiased"), abs=2e-3
+        dense.cka(gram(columns["a"][80:]), gram(columns["b"][80:]), "unbiased"), abs=2e-3
     )
 
 
