@@ -100,7 +100,7 @@ def _diluted(key: Array, n: int, problem: float, share: float) -> tuple[Array, A
     """Problems in which a share of the rows are dependent, so that power stays between 0 and 1 on many rows."""
     own_key, mix_key = random.split(key)
     pairs = [coarse(own_key, index, n) for index in range(3)]
-    pairs += [tuple(v[:, 0] for v in kd.datasets.sinusoid(own_key, n, frequency)) for frequency in (2, 3, 4, 12)]
+    pairs += [tuple(v[:, 0] for v in kd.datasets.sinusoid(own_key, n, frequency)) for frequency in (2, 3, 4)]
     x, y = jnp.array(pairs)[jnp.int32(problem)]
     rows = jnp.arange(n)
     cut = jnp.int32(share * n)
@@ -131,7 +131,6 @@ def switch() -> Table:
     yield ["problem", "8,192 rows, exact", "8,194 rows, low rank"]
     for name, test, sampler, point, n_samples in (
         ("linear", kd.independence_test, _diluted, {"problem": 0.0, "share": 0.16}, 1),
-        ("sinusoid 12", kd.independence_test, _diluted, {"problem": 6.0, "share": 0.22}, 1),
         ("10 columns", kd.independence_test, _ten_columns, {"share": 0.16}, 1),
         ("mixture, σ = 1.15", kd.two_sample_test, kd.datasets.mixture, {"sigma": 1.15}, 2),
         ("blobs, ε = 1.5", kd.two_sample_test, kd.datasets.blobs, {"epsilon": 1.5}, 2),

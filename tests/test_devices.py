@@ -25,6 +25,7 @@ def test_four_devices_give_the_result_of_one():
     run_together([])
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_result_of_one():
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = str(server.getsockname()[1])

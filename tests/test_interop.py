@@ -12,6 +12,7 @@ import kdepjax as kd
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_causal_learn_finds_a_curved_collider_with_our_test(rng):
     a, b, e = rng.normal(size=(3, 300))
     data, name = np.c_[a, b, np.abs(a) + np.abs(b) + e / 3], kd.interop.causallearn.register(key=0)

@@ -33,6 +33,7 @@ def case():
 
 
 @pytest.mark.parametrize("estimator", ["biased", "unbiased"])
+@pytest.mark.slow
 def test_measures_and_statistics_match_the_dense_formulas(case, estimator):
     x, y, kernels, k, m = case
     expected, options = dense.hsic(k, m, estimator), kernels | {"estimator": estimator}
@@ -128,6 +129,7 @@ def test_limits_are_stated_before_any_work():
         kd.hsic(many, many, rank=9)
 
 
+@pytest.mark.slow
 def test_landmarks_reach_a_small_far_sample(rng):
     many, few = rng.normal(size=2000), 8 + rng.normal(size=10)
     assert kd.mmd2(many, few, rank=64, key=0) == near(kd.mmd2(many, few), rel=0.01)

@@ -26,6 +26,7 @@ def test_it_predicts_digits_that_it_has_not_seen():
     assert np.all(np.diff(result.ranked_scores) <= 0)
 
 
+@pytest.mark.slow
 def test_it_predicts_numbers_and_ranks_the_rows_as_given(rng):
     x = rng.uniform(-2, 2, 600)
     y = x**2 + 0.2 * rng.normal(size=600)

@@ -40,6 +40,7 @@ def test_hsconic_and_kci_match_their_formulas(low_rank, small):
     assert result.pvalue == near(stats.gamma.sf(product.sum(), mean**2 / variance, scale=variance / mean), 1e-4)
 
 
+@pytest.mark.slow
 def test_kcis_saddlepoint_agrees_with_its_simulated_null(small):
     pvalue = kd.kci_test(*small, null="spectral", n_resamples=4000, key=0).pvalue.item()
     assert kd.kci_test(*small).pvalue == near(pvalue, abs=4 * np.sqrt(pvalue / 4000) + 0.1 * pvalue)

@@ -49,6 +49,7 @@ def test_units_offsets_and_the_size_of_outliers_do_not_matter(rng):
     assert independence_test(np.where(x == x.max(), 1e12, x), y).statistic == near(expected, 1e-3)
 
 
+@pytest.mark.slow
 def test_one_small_sample_among_three_mixed_tables_is_found(rng):
     def table(n, share):
         return pd.DataFrame({"size": 1e6 * rng.normal(size=n), "kind": np.where(rng.random(n) < share, "a", "b")})

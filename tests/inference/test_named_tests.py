@@ -118,6 +118,7 @@ def test_the_linear_time_test_ignores_sorting(null, n, rng):
     dense.assert_power(study(kd.mmd_test, x, y + 3, **options).pvalue, 0.99)
 
 
+@pytest.mark.slow
 def test_the_linear_time_test_needs_no_key_and_shares_mmd2s_shuffle(rng):
     x, y = np.sort(rng.normal(size=(2, RUNS, 100)))
     dense.assert_level(jax.vmap(lambda x, y: kd.mmd_test(x, y, estimator="linear").pvalue)(x, y), exact=True)

@@ -47,6 +47,7 @@ def test_the_default_keeps_five_rows_per_cell(n, bins, rng):
     assert kd.power_divergence_test(x, y).pvalue == near(expected.pvalue, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_sparse_cells_warn_and_permutations_stay_exact(rng):
     x, y = rng.normal(size=(2, 300, 40, 30))  # 2⁶⁰ cells
     with pytest.warns(UserWarning, match="too sparse"):
@@ -64,6 +65,7 @@ def test_bad_bins_are_refused(bins):
         kd.power_divergence_test(range(40), range(40), bins=bins)
 
 
+@pytest.mark.slow
 def test_many_small_biases_do_not_add_up(rng):
     x, y = rng.normal(size=(2, 100, 5000))
     dense.assert_level(jax.vmap(lambda x, y: kd.power_divergence_test(x, y, lambda_=-0.5).pvalue)(x, y))

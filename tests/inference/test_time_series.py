@@ -41,6 +41,7 @@ def test_two_samples_have_no_time_series_null():
         kd.mmd_test(range(9), range(9), null="shift")
 
 
+@pytest.mark.slow
 def test_the_wild_null_holds_its_level_on_rare_events():
     test = partial(kd.hsic_test, null="wild", n_resamples=99)
     study = kd.simulate(test, lambda key: tuple(jax.random.bernoulli(key, 0.05, (2, 200))), key=0, n_runs=200)

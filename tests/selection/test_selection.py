@@ -86,6 +86,7 @@ def test_optimize_finds_a_known_maximum_under_vmap(optimizer):
     np.testing.assert_allclose(jax.vmap(learn)(np.array([[3.0] * 4, [0.2] * 4])), [3, 0.2], rtol=0.02)
 
 
+@pytest.mark.slow
 def test_minibatches_train_a_deep_kernel_and_a_weight(rng):
     x, y = rng.normal(size=(2, 300, 3)) * np.array([[[1, 1, 1]], [[1, 1, 4]]])
     start = 0.5 * Deep(lambda w, rows: rows @ w, jnp.full((3, 1), 0.3), Gaussian())
@@ -124,6 +125,7 @@ def test_split_test_keeps_the_parts_apart_and_tables_whole(paired):
     assert max(seen[0]) >= 10
 
 
+@pytest.mark.slow
 def test_a_searched_kernel_keeps_the_level_on_sorted_rows(rng):
     select = partial(selection.search, selection.mmd_power, list(map(Gaussian, [0.03, 0.1, 0.3, 1, 3])))
 

@@ -93,6 +93,7 @@ def test_under_vmap_a_gap_spoils_only_its_column(rng):
     assert pvalues[1, 0, 1] == near(kd.pairwise_dependence(data[0], key=0).pvalue[0, 1], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_many_classes_neither_invent_nor_hide_dependence(rng):
     nearly_distinct = rng.integers(10_000, size=(960, 12))
     pvalues = kd.pairwise_dependence(nearly_distinct, key=0, categorical=range(12)).pvalue
