@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.linalg import cho_solve, solve_triangular
 
 from kdepjax._inputs.options import as_count, as_key, is_concrete, log_of_positive
 from kdepjax._numerics.arithmetic import einsum, epsilon_of, nan_unless
+from kdepjax._numerics.linalg import cholesky, cholesky_solve, eigh, solve_lower
 
 DENSE_ROWS = 8000  # the most for which an n × n matrix is factorised
 _TOLERATED_ERROR = 5e-3
@@ -75,7 +75,7 @@ class Factored(ABC):
         """The Cholesky factor of K + nεI, or of FᵀF + nεI."""
         square = self.array if isinstance(self, Whole) else einsum("nr,ns->rs", self.array, self.array)
         shifted = square + self.n * epsilon * jnp.eye(len(square), dtype=square.dtype)
-        return nan_unless(self.resolves(epsilon), jnp.linalg.cholesky(shifted))
+        return nan_unless(self.resolves(epsilon), cholesky(shifted))
 
 
 class Whole(Factored):
@@ -93,12 +93,12 @@ class Whole(Factored):
     def ridge(self, epsilon: Array) -> Ridge:
         factor, shift = self.factor(epsilon), self.n * epsilon
         return Ridge(
-            lambda values: shift * cho_solve((factor, True), values),
-            lambda: shift * jnp.sum(solve_triangular(factor, jnp.eye(self.n, dtype=factor.dtype), lower=True) ** 2, 0),
+            lambda values: shift * cholesky_solve(factor, values),
+            lambda: shift * jnp.sum(solve_lower(factor, jnp.eye(self.n, dtype=factor.dtype)) ** 2, 0),
         )
 
     def spectrum(self) -> tuple[Array, Array]:
-        values, vectors = jnp.linalg.eigh(jax.lax.stop_gradient(self.array))
+        values, vectors = eigh(self.array)
         return jnp.maximum(values, 0), vectors * jnp.sqrt(jnp.maximum(values, 0))
 
     def sandwiched(self, ridge: Ridge) -> "Whole":
@@ -128,14 +128,14 @@ class LowRank(Factored):
 
     def spectrum(self) -> tuple[Array, Array]:
         features = jax.lax.stop_gradient(self.array)
-        values, vectors = jnp.linalg.eigh(einsum("nr,ns->rs", features, features))
+        values, vectors = eigh(einsum("nr,ns->rs", features, features))
         return jnp.maximum(values, 0), einsum("nr,rs->ns", features, vectors)
 
     def sandwiched(self, ridge: Ridge) -> "LowRank":
         return LowRank(ridge.residuals(self.array))
 
     def regularised(self, epsilon: Array) -> "LowRank":
-        return LowRank(solve_triangular(self.factor(epsilon), self.array.T, lower=True).T)
+        return LowRank(solve_lower(self.factor(epsilon), self.array.T).T)
 
     def inner(self, other: "LowRank") -> Array:
         return jnp.sum(einsum("nr,ns->rs", self.array, other.array) ** 2)

@@ -17,6 +17,7 @@ from kdepjax._inputs.scores import Scores, label_keys, to_scores
 from kdepjax._inputs.smooth_scores import classes
 from kdepjax._nulls.problem import Draws
 from kdepjax._numerics.arithmetic import einsum, epsilon_of, nan_unless
+from kdepjax._numerics.linalg import eigh
 from kdepjax._numerics.orders import nth_key
 from kdepjax._numerics.pairs import Matched, Tile
 from kdepjax._numerics.ranks import search
@@ -125,5 +126,5 @@ def _kernels(scores: Scores, key: Array, settings: Settings) -> tuple[BandPass, 
 
 def _whitener(gram: Array, floor: float) -> Array:
     """By eigenvalues, since a band-pass kernel may be slightly indefinite."""
-    values, vectors = jnp.linalg.eigh(gram)
+    values, vectors = eigh(gram)
     return vectors.T / jnp.sqrt(jnp.abs(values) + floor * values[-1])[:, None]

@@ -15,6 +15,7 @@ from kdepjax._inputs.smooth_scores import class_indicators
 from kdepjax._nulls.laws import ChiSquareMixture
 from kdepjax._numerics.arithmetic import einsum, nan_unless, positive_or_one, safe_divide, safe_sqrt
 from kdepjax._numerics.batching import batched_map
+from kdepjax._numerics.linalg import eigh
 from kdepjax._numerics.ranks import search, sort_floats
 
 FEWEST_ROWS = 4
@@ -36,7 +37,7 @@ class Column(NamedTuple):
         count = jnp.maximum(present.sum(dtype=features.dtype), 1)
         shifted = jnp.where(present, features - features[:, jnp.argmax(present), None], 0)  # exactly 0 if constant
         centred = jnp.where(present, shifted - shifted.sum(axis=1, keepdims=True) / count, 0)
-        variances, directions = jnp.linalg.eigh(einsum("an,bn->ab", centred, centred) / count)
+        variances, directions = eigh(einsum("an,bn->ab", centred, centred) / count)
         leading = einsum("ab,an->bn", directions[:, ::-1][:, :rank], centred)
         kept, missing = jnp.maximum(variances[::-1][:rank], 0), rank - len(leading)
         return cls(jnp.pad(leading, ((0, missing), (0, 0))), jnp.pad(kept, (0, missing)), present, below)

@@ -17,6 +17,7 @@ from kdepjax._nulls.laws import ChiSquareMixture, Gamma
 from kdepjax._nulls.ranking import rank_observed
 from kdepjax._nulls.result import CONDITIONALLY_INDEPENDENT, TestResult
 from kdepjax._numerics.arithmetic import einsum, positive_or_one, safe_divide
+from kdepjax._numerics.linalg import eigvalsh
 from kdepjax.kernels import Kernel
 from kdepjax.operators._variables import Variables, read_variables
 
@@ -113,7 +114,7 @@ def _null_weights(p: Factored, q: Factored, *, exact: bool) -> tuple[Array, Arra
     else:
         matrix, total, squares = _leading_products(p, q)
     if exact:
-        return compress_mixture(jnp.maximum(jnp.linalg.eigvalsh(matrix), 0), total, squares)
+        return compress_mixture(jnp.maximum(eigvalsh(matrix), 0), total, squares)
     weight = safe_divide(squares, total)
     return jnp.ones(1, total.dtype), safe_divide(total, weight)[None], weight
 

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.scores import orthonormal, standardised
@@ -21,6 +20,7 @@ from kdepjax._numerics.arithmetic import einsum, positive_or_one, safe_divide
 from kdepjax._numerics.batching import map_axis
 from kdepjax._numerics.cells import Cells
 from kdepjax._numerics.group_ridge import GroupRidge
+from kdepjax._numerics.linalg import cholesky, solve_lower
 from kdepjax._numerics.orders import nth_key, some_rows
 from kdepjax._numerics.pairs import Tile
 from kdepjax._numerics.steps import SortedColumns
@@ -132,9 +132,7 @@ def _joint_features(scores: Array, key: Array) -> tuple[Callable[[Array], Array]
         )
 
     own, identity = grams(landmarks), jnp.eye(count, dtype=scores.dtype)
-    whiteners = jax.vmap(
-        lambda gram: solve_triangular(jnp.linalg.cholesky(gram + 1e-3 * identity), identity, lower=True)
-    )(own)
+    whiteners = jax.vmap(lambda gram: solve_lower(cholesky(gram + 1e-3 * identity), identity))(own)
     return lambda rows: einsum("kab,kbn->kan", whiteners, grams(rows) - own[:, :, :1]), count
 
 

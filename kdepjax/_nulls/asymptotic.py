@@ -12,6 +12,7 @@ from kdepjax._nulls.problem import Problem
 from kdepjax._nulls.ranking import rank_observed
 from kdepjax._numerics.arithmetic import positive_or_one, safe_divide
 from kdepjax._numerics.batching import batched_map
+from kdepjax._numerics.linalg import eigvalsh
 from kdepjax._numerics.orders import nth_key
 from kdepjax._numerics.pairs import Tile
 
@@ -101,7 +102,7 @@ def _mixture(s: _Standardised) -> tuple[Array, Array, Array]:
 
 
 def _eigenvalues(a: Centred) -> Array:
-    return jnp.maximum(jnp.linalg.eigvalsh(jax.lax.stop_gradient(_small_matrix(a)) / a.n, symmetrize_input=False), 0)
+    return jnp.maximum(eigvalsh(_small_matrix(a) / a.n), 0)
 
 
 def _small_matrix(a: Centred) -> Array:

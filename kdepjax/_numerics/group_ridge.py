@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 
 from kdepjax._numerics.arithmetic import einsum, positive_or_one, safe_divide
 from kdepjax._numerics.batching import map_axis
+from kdepjax._numerics.linalg import cholesky, solve_lower
 from kdepjax._numerics.pytree import Pytree
 
 _LEAST_NOISE = 1e-4  # of a target's variance
@@ -88,8 +88,8 @@ class GroupRidge(Pytree):
     def _whitener(self, variances: Array) -> Array:
         """L⁻¹, for LLᵀ = I + SΦᵀΦS with S the prior deviations."""
         scales, identity = jnp.sqrt(variances), jnp.eye(len(variances), dtype=variances.dtype)
-        factor = jnp.linalg.cholesky(identity + self.products * jnp.outer(scales, scales), symmetrize_input=False)
-        return solve_triangular(factor, identity, lower=True)
+        factor = cholesky(identity + self.products * jnp.outer(scales, scales))
+        return solve_lower(factor, identity)
 
 
 def _times(blocks: tuple[Array, ...], others: Array) -> Array:

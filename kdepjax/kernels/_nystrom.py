@@ -3,10 +3,10 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._numerics.arithmetic import cast_floats, einsum, epsilon_of, nan_unless, positive_or_one
+from kdepjax._numerics.linalg import cholesky, solve_lower
 from kdepjax._numerics.orders import nth_key, some_rows
 from kdepjax._numerics.pairs import Matched, Tile
 from kdepjax._numerics.pytree import Pytree
@@ -27,7 +27,7 @@ class Basis(Pytree):
         gram = gram_between(kernel, landmarks, landmarks)
         # Cholesky with jitter, since eigh has NaN gradients at repeated eigenvalues.
         jitter = 2 * epsilon_of(gram) * positive_or_one(jnp.maximum(jnp.trace(gram), 16 * jnp.diag(gram).max()))
-        self.factor = jnp.linalg.cholesky(gram + jitter * jnp.eye(len(gram), dtype=gram.dtype))
+        self.factor = cholesky(gram + jitter * jnp.eye(len(gram), dtype=gram.dtype))
 
     @classmethod
     def on(cls, kernel: Kernel, sample: Sample, rank: int | None, key: Array | None) -> "Basis":
@@ -40,11 +40,11 @@ class Basis(Pytree):
 
     def coordinates(self, values: Array) -> Array:
         """Of the functions that take these values at the landmarks."""
-        return solve_triangular(self.factor, values.astype(self.factor.dtype), lower=True)
+        return solve_lower(self.factor, values.astype(self.factor.dtype))
 
     def weights(self, coordinates: Array) -> Array:
         """On the landmarks' kernel functions, of the functions with these coordinates."""
-        return solve_triangular(self.factor, coordinates, lower=True, trans=1)
+        return solve_lower(self.factor, coordinates, transposed=True)
 
 
 def spread_landmarks(kernel: Kernel, sample: Sample, rank: int, key: Array) -> Sample:

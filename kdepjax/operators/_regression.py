@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.linalg import cho_solve
 from jax.typing import ArrayLike
 
 from kdepjax._gram.factors import checked_epsilon, leave_one_out, refuse_unresolved
@@ -17,6 +16,7 @@ from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.user_function import is_flat
 from kdepjax._inputs.variable import Data, as_array
 from kdepjax._numerics.arithmetic import einsum, nan_unless, positive_or_one
+from kdepjax._numerics.linalg import cholesky_solve
 from kdepjax._numerics.pytree import Pytree, layout_of
 from kdepjax.kernels import Kernel, Linear
 from kdepjax.kernels._base import describe
@@ -162,15 +162,15 @@ class _Regression(Pytree):
 
     def coefficients(self, targets: Array) -> Array:
         if self.basis is None or self.features is None:
-            return cho_solve((self.factor, True), targets)
-        return self.basis.weights(cho_solve((self.factor, True), einsum("nr,nk->rk", self.features, targets)))
+            return cholesky_solve(self.factor, targets)
+        return self.basis.weights(cholesky_solve(self.factor, einsum("nr,nk->rk", self.features, targets)))
 
     @jax.jit
     def weights_at(self, point: Sample) -> Array:
         """The weights on the targets that predict at the point."""
         if self.basis is None or self.features is None:
-            return cho_solve((self.factor, True), gram_between(self.kernel, self.anchors, point)[:, 0])
-        return einsum("nr,r->n", self.features, cho_solve((self.factor, True), self.basis.features(point)[0]))
+            return cholesky_solve(self.factor, gram_between(self.kernel, self.anchors, point)[:, 0])
+        return einsum("nr,r->n", self.features, cholesky_solve(self.factor, self.basis.features(point)[0]))
 
 
 @jax.jit

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from scipy import stats
 
+from kdepjax._numerics import linalg
 from kdepjax._numerics.arithmetic import exp_minus
 from kdepjax._numerics.batching import BATCH_ELEMENTS, batched_map
 from kdepjax._numerics.diagonals import sum_over_diagonals
@@ -53,3 +54,18 @@ def test_random_orders_are_uniform_within_groups():
     assert len(distinct) == 3 * 2 * 2
     assert (groups[distinct] == groups).all()
     assert stats.chisquare(counts).pvalue > 1e-3
+
+
+def test_factorisations_are_never_batched_and_keep_their_gradients(rng, float64):
+    def ours(root, values):
+        matrix = root @ root.T
+        return jnp.sum(linalg.cholesky_solve(linalg.cholesky(matrix), values) ** 2) + 0 * linalg.eigh(matrix)[0][0]
+
+    def plain(root, values):
+        return jnp.sum(jnp.linalg.solve(root @ root.T, values) ** 2)
+
+    roots, values = rng.normal(size=(2, 3, 4, 9)), rng.normal(size=(2, 3, 4))
+    batched, expected = (jax.jit(jax.vmap(jax.vmap(jax.grad(f)))) for f in (ours, plain))
+    np.testing.assert_allclose(batched(roots, values), expected(roots, values), rtol=1e-8)
+    calls = [line for line in batched.lower(roots, values).as_text().splitlines() if "@lapack" in line]
+    assert jax.default_backend() != "cpu" or (calls and all(": (tensor<4x4xf64>" in line for line in calls))

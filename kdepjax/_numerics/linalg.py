@@ -1,0 +1,59 @@
+"""Factorisations that `vmap` runs one at a time on CPU.
+
+jaxlib hands a batch of matrices to XLA's thread pool, and waits for it on one of that pool's threads. When as many
+batches run at once as there are cores, it waits for ever.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kdepjax._numerics.arithmetic import einsum
+
+
+def _unbatched(function: Callable[..., Any], *arrays: Array) -> Any:
+    return (jax.custom_batching.sequential_vmap(function) if jax.default_backend() == "cpu" else function)(*arrays)
+
+
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    """Rising eigenvalues, and their vectors. No gradient passes."""
+    return _unbatched(lambda square: tuple(jnp.linalg.eigh(square)), jax.lax.stop_gradient(matrix))
+
+
+def eigvalsh(matrix: Array) -> Array:
+    return _unbatched(jnp.linalg.eigvalsh, jax.lax.stop_gradient(matrix))
+
+
+def solve_lower(factor: Array, values: Array, *, transposed: bool = False) -> Array:
+    """L⁻¹·values, or L⁻ᵀ·values, for L with zeros above its diagonal."""
+
+    def solve(flipped: bool, _: Any, right: Array) -> Array:
+        return _unbatched(partial(jax.scipy.linalg.solve_triangular, lower=True, trans=int(flipped)), fixed, right)
+
+    fixed, dtype = jax.lax.stop_gradient(factor), jnp.result_type(factor, values)
+    times = partial(einsum, "ba,b...->a..." if transposed else "ab,b...->a...", factor)
+    return jax.lax.custom_linear_solve(
+        times, values.astype(dtype), partial(solve, transposed), partial(solve, not transposed)
+    )
+
+
+def cholesky_solve(factor: Array, values: Array) -> Array:
+    """(LLᵀ)⁻¹·values."""
+    return solve_lower(factor, solve_lower(factor, values), transposed=True)
+
+
+@jax.custom_jvp
+def cholesky(matrix: Array) -> Array:
+    return _unbatched(partial(jnp.linalg.cholesky, symmetrize_input=False), matrix)
+
+
+@cholesky.defjvp
+def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    factor = cholesky(*primals)
+    whitened = solve_lower(factor, solve_lower(factor, tangents[0]).T)
+    halves = jnp.tri(len(factor), dtype=factor.dtype) - jnp.eye(len(factor), dtype=factor.dtype) / 2
+    return factor, einsum("ab,bc->ac", factor, halves * whitened)
