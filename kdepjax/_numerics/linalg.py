@@ -16,7 +16,10 @@ from kdepjax._numerics.arithmetic import einsum
 
 
 def _unbatched(function: Callable[..., Any], *arrays: Array) -> Any:
-    return (jax.custom_batching.sequential_vmap(function) if jax.default_backend() == "cpu" else function)(*arrays)
+    if jax.default_backend() != "cpu":
+        return function(*arrays)
+    # Through a lambda, or JAX would trace the function's default arguments too.
+    return jax.custom_batching.sequential_vmap(lambda *own: function(*own))(*arrays)
 
 
 def eigh(matrix: Array) -> tuple[Array, Array]:

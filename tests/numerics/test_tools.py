@@ -59,7 +59,11 @@ def test_random_orders_are_uniform_within_groups():
 def test_factorisations_are_never_batched_and_keep_their_gradients(rng, float64):
     def ours(root, values):
         matrix = root @ root.T
-        return jnp.sum(linalg.cholesky_solve(linalg.cholesky(matrix), values) ** 2) + 0 * linalg.eigh(matrix)[0][0]
+        return (
+            jnp.sum(linalg.cholesky_solve(linalg.cholesky(matrix), values) ** 2)
+            + linalg.eigh(matrix)[0][0]
+            + linalg.eigvalsh(matrix)[0]
+        )
 
     def plain(root, values):
         return jnp.sum(jnp.linalg.solve(root @ root.T, values) ** 2)
