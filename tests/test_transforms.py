@@ -3,11 +3,14 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import kdepjax as kd
 from kdepjax.kernels import Deep, Distance, Gaussian, Laplace, Matern
 from tests.dense import near
+
+SGD = optax.sgd(0.01)  # Adam would magnify the rounding of gradients near 0
 
 
 def covariance(x, y):
@@ -63,7 +66,7 @@ TESTS = {
     "kl_divergence": lambda x, y: kd.kl_divergence(x, y + 1),
     "power_divergence_test": lambda x, y: kd.power_divergence_test(x[:, 0], y[:, 0]).pvalue,
     "dhsic_test": lambda x, y: kd.dhsic_test(x[:, 0], x[:, 1], y, key=0, n_resamples=19).pvalue,
-    "classifier_test": lambda x, y: kd.classifier_test(x, y, key=0, steps=3).statistic,
+    "classifier_test": lambda x, y: kd.classifier_test(x, y, key=0, steps=3, optimizer=SGD).statistic,
     "shift null": lambda x, y: kd.hsic_test(x, y, null="shift").pvalue,
     "hsic_test": lambda x, y: kd.hsic_test(x, y, key=0).pvalue,
     "dcov_test": lambda x, y: kd.dcov_test(x, y, null="saddlepoint").pvalue,
