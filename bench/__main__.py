@@ -26,7 +26,6 @@ TABLES = {
     "classifier": methods.classifier,
     "methods-speed": methods.speed,
     "scale": scale.speed,
-    "costs": scale.costs,
     "rank-power": scale.power,
     "switch": scale.switch,
     "table-speed": tables.speed,

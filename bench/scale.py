@@ -21,7 +21,6 @@ from bench.measure import (
     memory,
     normal_pair,
     rate,
-    seconds,
     side_by_side,
     speedup,
     time_and_peak,
@@ -55,6 +54,8 @@ def speed() -> Table:
         yield speedup(case, large, "one scalar statistic by dcor", min(theirs), 1)
         yield memory(case, large, peak, 1.5e9)
         yield at_most_as_long(case, large, "100,000 rows", small, 12)
+    usage = time_and_peak("kd.hsic_test(x, y, rank=64, key=0)", "x, y = normal_pair(10**6)")
+    yield memory("`hsic_test(rank=64)`, 1,000,000 rows", *usage, 1.5e9)
 
     call = "kd.two_sample_test(x, y, key=0)"
     pvalue, duration, peak = in_fresh_process(f"[{call}.pvalue, once(lambda: {call}), peak_bytes()]", EMBEDDINGS)
@@ -79,21 +80,6 @@ mesh, (x, y) = jax.make_mesh(({n_processes},), ("hosts",)), normal_pair(20_000)"
 
     with ThreadPoolExecutor() as pool:
         return max(pool.map(run, range(n_processes)))
-
-
-def costs() -> Table:
-    yield ["call, d = 5", "n = 10,000", "100,000", "1,000,000"]
-    for call, largest in (
-        ("hsic(x, y)", 10**5),
-        ("hsic_test(x, y, key=0)", 10**4),
-        ("hsic(x, y, rank=64, key=0)", 10**6),
-        ("hsic_test(x, y, rank=64, key=0)", 10**6),
-        ("mmd_test(x, y, rank=64, key=0)", 10**6),
-        ("kci_test(x[:, 0], y[:, 0], x[:, 1:], rank=64, key=0)", 10**5),
-    ):
-        usage = [time_and_peak("kd." + call, f"x, y = normal_pair({n})") for n in (10**4, 10**5, 10**6) if n <= largest]
-        cells = [f"{seconds(duration)}, {peak / 1e9:.1f} GB" for duration, peak in usage]
-        yield [f"`{call}`", *cells, *[""] * (3 - len(cells))]
 
 
 def _diluted(key: Array, n: int, problem: float, share: float) -> tuple[Array, Array]:

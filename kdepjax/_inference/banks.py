@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from kdepjax._gram.matrix import Gram
 from kdepjax._gram.rotations import KernelPairs
 from kdepjax._gram.swaps import Side, Swaps, squared_norms
 from kdepjax._inputs.quantile_scores import QuantileScores
-from kdepjax._inputs.sample import Sample, stack_samples
+from kdepjax._inputs.sample import Sample, all_finite, pooled_rows, stack_samples
 from kdepjax._inputs.scores import Scores, label_keys, to_scores
 from kdepjax._inputs.smooth_scores import classes
 from kdepjax._nulls.problem import Draws
@@ -55,10 +56,12 @@ class LowRankBank(NamedTuple):
     whiteners: Sequence[Array]
 
     @classmethod
-    def of(cls, sample: Sample, key: Array, settings: Settings, rank: int) -> "LowRankBank":
-        sample = jax.lax.stop_gradient(sample.columns(range(sample.width)))
+    def of(cls, samples: list[Sample], key: Array, settings: Settings, rank: int) -> "LowRankBank":
+        """For the rows of the samples, one after another."""
+        samples = [jax.lax.stop_gradient(sample.columns(range(sample.width))) for sample in samples]
+        sample, rows_at = samples[0], partial(pooled_rows, samples)
         # Drawn at random, so that the choice says nothing of the order of the rows.
-        few = sample[jax.random.randint(nth_key(key, 0), (_SAMPLED_ROWS,), 0, len(sample), jnp.int32)]
+        few = rows_at(jax.random.randint(nth_key(key, 0), (_SAMPLED_ROWS,), 0, sum(map(len, samples)), jnp.int32))
         scores = to_scores(few)
         kernels, kinds = _kernels(scores, key, settings)
         to_own_scores = QuantileScores.of(few, scores, list(settings))
@@ -73,17 +76,18 @@ class LowRankBank(NamedTuple):
             }
             return [kernels[at].of_squared(squared[kind][: ranks[at]]) for at, kind in enumerate(kinds)]
 
-        scale = nan_unless(sample.is_finite(), (~sample.is_constant()).astype(sample.dtype))
+        constant = jnp.stack([own.is_constant() for own in (*samples, stack_samples([own[:1] for own in samples]))])
+        scale = nan_unless(all_finite(samples), (~constant.all()).astype(sample.dtype))
         grams = [jnp.nan_to_num(gram[:, : len(gram)]) for gram in between(landmarks)]
         whiteners = [_whitener(grams[0], 1e-5), *jax.vmap(_whitener, (0, None))(jnp.stack(grams[1:]), 1e-3)]
         if sample.label_columns != (0,) or sample.width > 1:
-            return cls(kernels, lambda rows: between(to_own_scores(sample[rows])), [scale * own for own in whiteners])
+            return cls(kernels, lambda rows: between(to_own_scores(rows_at(rows))), [scale * own for own in whiteners])
         # On one column of labels every kernel is δ, which landmarks would show for too few classes.
         indicators = _class_indicators(few, 2 * rank)
         whiteners[0] = jnp.eye(2 * rank, dtype=sample.dtype)
 
         def values(rows: Array) -> list[Array]:
-            return [indicators(sample[rows]), *between(to_own_scores(sample[rows]))[1:]]
+            return [indicators(rows_at(rows)), *between(to_own_scores(rows_at(rows)))[1:]]
 
         return cls(kernels, values, [scale * own for own in whiteners])
 

@@ -113,7 +113,7 @@ def _independence_test(samples: list[Sample], key: Array, n_resamples: int) -> T
         x, y = (Bank.of(sample, own, settings) for sample, own in zip(samples, keys, strict=True))
         draws = permutation_draws(Problem(x.grams, y.grams, "biased", list(weights)), key, n_resamples)
     else:
-        x, y = (LowRankBank.of(sample, own, settings, rank) for sample, own in zip(samples, keys, strict=True))
+        x, y = (LowRankBank.of([sample], own, settings, rank) for sample, own in zip(samples, keys, strict=True))
         draws = low_rank_draws(x, y, list(weights), _swaps(key, n), n_resamples)
     verdict, (p, q) = _join(draws, weights)
     kernels = x.kernels[p], y.kernels[q]
@@ -139,7 +139,7 @@ def _two_sample_test(samples: list[Sample], key: Array, n_resamples: int) -> Tes
         bank, y = Bank.of(pooled, nth_key(key, -1), settings), Gram.of_features(membership(jnp.arange(n))[0].T)
         draws = permutation_draws(Problem(bank.grams, [y], "biased", list(weights)), key, n_resamples)
     else:
-        bank = LowRankBank.of(pooled, nth_key(key, -1), settings, rank)
+        bank = LowRankBank.of(samples, nth_key(key, -1), settings, rank)
         design = LowRankBank(None, membership, [jnp.eye(len(indicators), dtype=pooled.dtype)])
         draws = low_rank_draws(bank, design, list(weights), _swaps(key, n), n_resamples)
     verdict, (p, _) = _join(draws, weights)

@@ -119,6 +119,15 @@ def stack_samples(samples: Sequence[Sample]) -> Sample:
     return samples[0]._replace(parts=_concatenated(samples, axis=0))
 
 
+def pooled_rows(samples: Sequence[Sample], rows: Array) -> Sample:
+    """`stack_samples(samples)[rows]`, with no copy of all the data."""
+    if len(samples) == 1:
+        return samples[0][rows]
+    starts = np.cumsum([0, *map(len, samples)], dtype=np.int32)
+    from_each = stack_samples([own[(rows - starts[at]).clip(0, len(own) - 1)] for at, own in enumerate(samples)])
+    return from_each[jnp.sum(rows >= starts[1:, None], axis=0) * len(rows) + jnp.arange(len(rows))]
+
+
 def join_columns(first: Sample, second: Sample) -> Sample:
     labels = first.label_columns + tuple(first.width + column for column in second.label_columns)
     return Sample(_concatenated([first, second], axis=1), (first.width + second.width,), labels)
