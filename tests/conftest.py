@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -32,8 +34,7 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(record)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _free_compiled_code():
-    """Each compiled function holds memory maps, of which Linux allows a process only so many."""
-    yield
-    jax.clear_caches()
+@pytest.fixture
+def compile_mode(monkeypatch):
+    """Call it with a value for KDEPJAX_COMPILE."""
+    return partial(monkeypatch.setenv, "KDEPJAX_COMPILE")

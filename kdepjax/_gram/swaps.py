@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from scipy.linalg import hadamard
 
 from kdepjax._gram.features import BLOCK_ELEMENTS
 from kdepjax._gram.rotations import KernelPairs
@@ -70,7 +70,9 @@ class Swaps(NamedTuple):
         return self._waves(centred, dtype)[choices.at[0].set(0)].reshape(n_resamples + 1, -1)
 
     def _waves(self, centred: bool, dtype: jnp.dtype) -> Array:
-        return jnp.asarray(hadamard(self.tuple_size)[:, 0 if centred else 1 :], dtype)
+        places = np.arange(self.tuple_size)
+        hadamard = (-1.0) ** np.bitwise_count(places[:, None] & places)
+        return jnp.asarray(hadamard[:, 0 if centred else 1 :], dtype)
 
     def _rows_at(self, places: Array) -> Array:
         return mixed(nth_key(self.key, 0), places, self.n)

@@ -1,12 +1,10 @@
 """The test that trains a classifier to tell true pairs from shuffled ones."""
 
-from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
 from kdepjax._inference.scorer import Scorer, Training, apply_towers, init_towers
@@ -31,10 +29,13 @@ from kdepjax._nulls.ranking import rank_observed
 from kdepjax._nulls.result import INDEPENDENT, TestResult
 from kdepjax._numerics.arithmetic import epsilon_of, nan_unless
 from kdepjax._numerics.batching import batched_map, sum_over
-from kdepjax._numerics.orders import nth_key, random_order
+from kdepjax._numerics.orders import nth_key, random_order, take
 from kdepjax._numerics.progress import advance_in_view, progress_bar
+from kdepjax._runtime import core
 
-_OPTIMIZER = optax.adamw(3e-3, weight_decay=0.1)
+if TYPE_CHECKING:
+    import optax
+
 _BLOCK_ROWS = 256
 _CLASSES, _MOST_CLASSES = 32, 1024
 
@@ -68,13 +69,14 @@ class ClassifierResult(TestResult):
         That is the y under which x is most likely. For the most probable y, pass log p(y) of each as `log_prior`.
         """
         samples = [self._read(0, "x", x), self._read(1, "candidates", candidates)]
-        prior = jnp.zeros(len(samples[1])) if log_prior is None else jnp.asarray(log_prior)
+        prior = np.zeros(len(samples[1])) if log_prior is None else as_array("log_prior", log_prior)
         if prior.shape != (len(samples[1]),):
             raise ValueError(f"log_prior needs one number per candidate, {len(samples[1])}; got shape {prior.shape}")
         if is_concrete(prior) and np.isnan(prior).any():
             raise ValueError("log_prior holds NaN")
-        if samples[1].label_columns and is_concrete(known := self._encodings[1].knows(samples[1])) and not known.all():
-            warn(f"candidate {np.argmin(known)} is a label that training did not see, so its score means nothing")
+        if samples[1].label_columns and is_concrete(known := self._encodings[1].knows(samples[1])):
+            for unseen in np.flatnonzero(~np.asarray(known))[:1]:
+                warn(f"candidate {unseen} is a label that training did not see, so its score means nothing")
         best, is_valid = _best_candidates(self._scorer, self._encodings, samples, prior.astype(samples[0].dtype))
         if hasattr(candidates, "columns"):
             return take_rows(candidates, samples[1], best)
@@ -99,7 +101,7 @@ def classifier_test(
     *,
     key: Key,
     model: Any = None,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: "optax.GradientTransformation | None" = None,
     steps: int = 300,
     fraction: float = 0.5,
     n_resamples: int = 999,
@@ -142,14 +144,15 @@ def classifier_test(
     n_classes = _class_count(x, samples[0]), _class_count(y, samples[1])
     rows, encodings, (train_x, train_y) = _split(samples, key, n_held_out // n_blocks * n_blocks, n_classes)
 
-    training = Training(*_read_model(model), as_optimizer(optimizer, _OPTIMIZER), train_x, train_y, nth_key(key, -2))
+    optimizer = as_optimizer(optimizer, "adamw", 3e-3, weight_decay=0.1)
+    training = Training(*_read_model(model), optimizer, train_x, train_y, nth_key(key, -2))
     with progress_bar(steps, "classifier_test", progress, concrete=is_concrete(rows)) as bar:
         state, losses = advance_in_view(training.advance, training.begin(), steps, bar)
     if is_concrete(losses) and not np.isfinite(losses).all():
         warn(f"training diverged at step {np.argmin(np.isfinite(losses))}; the best scorer before it is tested")
     result = _test(state.best, encodings, samples, rows, key, n_blocks, n_resamples)._replace(_column_names=names)
     if nan_policy == "omit":
-        return result._replace(ranked_rows=jnp.asarray(complete_rows({"x": x, "y": y}))[result.ranked_rows])
+        return result._replace(ranked_rows=take(complete_rows({"x": x, "y": y}), result.ranked_rows))
     return result
 
 
@@ -170,7 +173,7 @@ def _class_count(data: Data, sample: Sample) -> int:
     return min(max(count, _CLASSES), _MOST_CLASSES)
 
 
-@partial(jax.jit, static_argnames=("n_held_out", "n_classes"))
+@core(static="n_held_out n_classes")
 def _split(
     samples: list[Sample], key: Array, n_held_out: int, n_classes: tuple[int, int]
 ) -> tuple[Array, list[Encoding], list[Array]]:
@@ -180,7 +183,7 @@ def _split(
     return held_out, encodings, _encoded(encodings, parts)
 
 
-@partial(jax.jit, static_argnames=("n_blocks", "n_resamples"))
+@core(static="n_blocks n_resamples")
 def _test(
     scorer: Scorer,
     encodings: list[Encoding],
@@ -208,13 +211,13 @@ def _encoded(encodings: list[Encoding], samples: list[Sample]) -> list[Array]:
     return [encode(sample) for encode, sample in zip(encodings, samples, strict=True)]
 
 
-@jax.jit
+@core
 def _score(scorer: Scorer, encodings: list[Encoding], samples: list[Sample]) -> Array:
     scores = batched_map(lambda pair: scorer(*pair), _encoded(encodings, samples), item_size=256)
     return nan_unless(jnp.isfinite(jnp.hstack([sample.parts[0] for sample in samples])).all(axis=1), scores)
 
 
-@jax.jit
+@core
 def _best_candidates(
     scorer: Scorer, encodings: list[Encoding], samples: list[Sample], log_prior: Array
 ) -> tuple[Array, Array]:

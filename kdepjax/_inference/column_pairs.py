@@ -17,6 +17,7 @@ from kdepjax._numerics.arithmetic import einsum, nan_unless, positive_or_one, sa
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.linalg import eigh
 from kdepjax._numerics.ranks import search, sort_floats
+from kdepjax._runtime import core
 
 FEWEST_ROWS = 4
 NUMBER_RANK, LABEL_RANK = 8, 24
@@ -43,7 +44,7 @@ class Column(NamedTuple):
         return cls(jnp.pad(leading, ((0, missing), (0, 0))), jnp.pad(kept, (0, missing)), present, below)
 
 
-@jax.jit
+@core
 def columns_of(sample: Sample, present: Array | None) -> Column:
     """All columns, stacked: numbers under a Gaussian kernel on their normal scores, and labels under δ."""
     sample, rank = jax.lax.stop_gradient(sample), LABEL_RANK if sample.label_columns else NUMBER_RANK

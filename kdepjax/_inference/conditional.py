@@ -22,6 +22,7 @@ from kdepjax._inputs.variable import Data
 from kdepjax._nulls.laws import Cauchy, Verdict
 from kdepjax._nulls.result import CONDITIONALLY_INDEPENDENT, TestResult
 from kdepjax._numerics.arithmetic import einsum, nan_unless, safe_divide, safe_sqrt
+from kdepjax._runtime import core
 
 FEWEST_ROWS = 10
 _ORDERS = np.array([1.0, 0.6, 0.06, 0.04])  # the prior weights of a column's level, spread, skew and tails
@@ -102,7 +103,7 @@ def plain_side(features: list[Array], priors: list[Array]) -> Side:
     return Side([Residuals(block, leverage, leverage[0] * 0) for block in features], priors)  # type: ignore[arg-type]
 
 
-@jax.jit
+@core
 def verdict_on(x: Side, y: Side, z_scores: Array) -> Verdict:
     weightings, shares = _weightings(z_scores)
     scores, tested = jax.lax.map(lambda weighting: _covariance_scores(x.residuals, y.residuals, weighting), weightings)
@@ -110,7 +111,7 @@ def verdict_on(x: Side, y: Side, z_scores: Array) -> Verdict:
     return _cauchy_combination(scores, jnp.where(tested, priors, 0))
 
 
-@jax.jit
+@core
 def _result(sides: list[Side], z_scores: Array, samples: list[Sample]) -> ConditionalResult:
     mark, verdict = partial(nan_unless, all_finite(samples)), verdict_on(*sides, z_scores)
     explained = (
@@ -121,7 +122,7 @@ def _result(sides: list[Side], z_scores: Array, samples: list[Sample]) -> Condit
     return ConditionalResult(verdict, len(samples[0]), *explained)
 
 
-@jax.jit
+@core
 def features_of(sample: Sample) -> tuple[list[Array], list[Array]]:
     """Blocks of four features, each of shape (n, 4), and their prior weights. The first blocks are the columns."""
     scores = smooth_scores(sample)

@@ -1,9 +1,7 @@
 """The kernel test of mutual independence."""
 
-from functools import partial
 from typing import Literal
 
-import jax
 from jax import Array
 
 from kdepjax._gram.matrix import Gram
@@ -18,6 +16,7 @@ from kdepjax._nulls.mutual import gamma_null, rotation_null
 from kdepjax._nulls.problem import Problem
 from kdepjax._nulls.resampling import permutation_null
 from kdepjax._nulls.result import MUTUALLY_INDEPENDENT, TestResult
+from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
 from kdepjax.kernels._base import fit_kernel
 
@@ -59,7 +58,7 @@ def dhsic_test(
     return _compiled_test(checked, samples, None, 0)
 
 
-@partial(jax.jit, static_argnames="n_resamples")
+@core(static="n_resamples")
 def _compiled_test(kernels: list[Kernel], samples: list[Sample], key: Array | None, n_resamples: int) -> TestResult:
     fitted = tuple(map(fit_kernel, kernels, samples))
     if key is None:

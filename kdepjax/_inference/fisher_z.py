@@ -1,6 +1,5 @@
 """The test of partial correlation."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -15,6 +14,7 @@ from kdepjax._inputs.variable import Data
 from kdepjax._nulls.laws import HalfNormal
 from kdepjax._nulls.result import TestResult
 from kdepjax._numerics.arithmetic import epsilon_of, nan_unless
+from kdepjax._runtime import core
 
 _HOST_EPSILON = 2.0**-44  # two float32 parts hold 48 bits
 
@@ -54,7 +54,7 @@ def fisher_z_test(
     return _traced_test(*samples)
 
 
-@jax.jit
+@core
 def _traced_test(x: Sample, y: Sample, z: Sample) -> TestResult:
     pair, given = jnp.hstack([x.centred_numbers(), y.centred_numbers()]), jax.lax.stop_gradient(z.centred_numbers())
     with jax.default_matmul_precision("highest"):
@@ -81,7 +81,7 @@ def _statistic(xp: Any, pair: Any, given: Any, epsilon: float) -> Any:
     return xp.sqrt(len(pair) - 3 - xp.sum(counts, dtype=pair.dtype)) * xp.abs(xp.log(agree / differ)) / 2
 
 
-@partial(jax.jit, static_argnames="n")
+@core(static="n")
 def _result(statistic: Array, n: int) -> TestResult:
     verdict = HalfNormal(jnp.zeros_like(statistic), jnp.ones_like(statistic)).verdict(statistic, statistic)
     return TestResult(verdict, method="Fisher's z test", null_hypothesis="x and y are uncorrelated given z", n_used=n)

@@ -21,6 +21,7 @@ from kdepjax._nulls.result import INDEPENDENT, SAME_DISTRIBUTION, TestResult
 from kdepjax._numerics.arithmetic import nan_unless
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.orders import nth_key, random_order
+from kdepjax._runtime import core
 
 Statistic = Callable[..., ArrayLike]
 _HYPOTHESES = {
@@ -111,7 +112,7 @@ def bootstrap(
     return _bootstrap(call, checked, key, level, bool(paired), as_count("n_resamples", n_resamples, 2))
 
 
-@partial(jax.jit, static_argnames=("kind", "n_resamples"))
+@core(static="kind n_resamples")
 def _permutation_test(
     statistic: UserFunction, samples: list[Sample], key: Array, kind: str, n_resamples: int
 ) -> TestResult:
@@ -138,7 +139,7 @@ def _permutation_test(
     return TestResult(rank_observed(values.ravel()), method=method, null_hypothesis=hypothesis, n_used=n_used)
 
 
-@partial(jax.jit, static_argnames=("paired", "n_resamples"))
+@core(static="paired n_resamples")
 def _bootstrap(
     statistic: UserFunction, samples: list[Sample], key: Array, level: Array, paired: bool, n_resamples: int
 ) -> Interval:

@@ -1,9 +1,7 @@
 """HSCONIC against rearrangements of y that keep its dependence on z."""
 
-from functools import partial
 from typing import Literal
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -18,6 +16,7 @@ from kdepjax._nulls.result import CONDITIONALLY_INDEPENDENT, TestResult
 from kdepjax._nulls.within_z import cluster_shuffle, local_shuffle
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.orders import nth_key
+from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
 from kdepjax.operators._variables import Variables, read_variables
 
@@ -71,7 +70,7 @@ def hsconic_test(
     return result
 
 
-@partial(jax.jit, static_argnames=("null", "normalize", "n_resamples", "neighbors"))
+@core(static="null normalize n_resamples neighbors")
 def _compiled_test(
     variables: Variables, epsilon: Array, null: str, normalize: bool, n_resamples: int, neighbors: int
 ) -> tuple[TestResult, Array]:

@@ -1,10 +1,8 @@
 """Tests of whether x and y are independent."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, Literal
 
-import jax
 from jax.sharding import Mesh
 
 from kdepjax._gram.centred import FEWEST_ROWS, Estimator
@@ -19,6 +17,7 @@ from kdepjax._nulls.problem import Problem
 from kdepjax._nulls.result import INDEPENDENT, TestResult
 from kdepjax._nulls.table import Calibration, NullName, SeriesNullName
 from kdepjax._numerics.devices import spread
+from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
 from kdepjax.kernels._defaults import fit_kernels, is_list, resolve_kernels
 from kdepjax.kernels._distance import Metric
@@ -141,7 +140,7 @@ def _test(
     return spread(_compiled_test, mesh, kernels, samples, calibration.key(key), **static)
 
 
-@partial(jax.jit, static_argnames=("calibration", "name", "factor", "zipped"))
+@core(static="calibration name factor zipped")
 def _compiled_test(
     kernels: list[Any],
     samples: list[Sample],

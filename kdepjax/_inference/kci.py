@@ -1,6 +1,5 @@
 """The kernel conditional independence test of Zhang, Peters, Janzing and Schölkopf (2011)."""
 
-from functools import partial
 from typing import Literal
 
 import jax
@@ -18,6 +17,7 @@ from kdepjax._nulls.ranking import rank_observed
 from kdepjax._nulls.result import CONDITIONALLY_INDEPENDENT, TestResult
 from kdepjax._numerics.arithmetic import einsum, positive_or_one, safe_divide
 from kdepjax._numerics.linalg import eigvalsh
+from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
 from kdepjax.operators._variables import Variables, read_variables
 
@@ -72,7 +72,7 @@ def kci_test(
     return result
 
 
-@partial(jax.jit, static_argnames=("null", "n_resamples"))
+@core(static="null n_resamples")
 def _compiled_test(
     variables: Variables, epsilon: Array | None, null: str, n_resamples: int
 ) -> tuple[TestResult, Array]:

@@ -1,6 +1,5 @@
 """The two-sample test that takes linear time."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -20,6 +19,7 @@ from kdepjax._nulls.result import SAME_DISTRIBUTION, TestResult
 from kdepjax._numerics.arithmetic import epsilon_of, positive_or_one, safe_sqrt
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.orders import nth_key, random_order
+from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
 from kdepjax.kernels._base import fit_kernel
 
@@ -40,7 +40,7 @@ def _key_from(sample: Sample) -> Array:
     return jax.random.key(jnp.sum(bits, dtype=jnp.uint32))
 
 
-@partial(jax.jit, static_argnames=("null", "n_resamples"))
+@core(static="null n_resamples")
 def _compiled_test(kernel: Kernel, samples: list[Sample], key: Any, null: str, n_resamples: int) -> TestResult:
     pooled, m = stack_samples(samples), len(samples[0])
     kernel = fit_kernel(kernel, pooled)

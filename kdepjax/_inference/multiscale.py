@@ -1,10 +1,8 @@
 """The front doors: tests that need no tuning, because they look at every scale at once."""
 
 import math
-from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -24,6 +22,7 @@ from kdepjax._nulls.resampling import permutation_draws
 from kdepjax._nulls.result import INDEPENDENT, SAME_DISTRIBUTION, TestResult
 from kdepjax._numerics.devices import spread
 from kdepjax._numerics.orders import nth_key
+from kdepjax._runtime import core
 
 EXACT_ROWS = 8192  # beyond them, the two paths take about as long
 # Normal scores keep the tails, where trends and changes of spread show. Uniform ones spread the rows evenly, so that
@@ -98,7 +97,7 @@ def two_sample_test(
     return spread(_two_sample_test, mesh, samples, key, n_resamples=n_resamples)
 
 
-@partial(jax.jit, static_argnames="n_resamples")
+@core(static="n_resamples")
 def _independence_test(samples: list[Sample], key: Array, n_resamples: int) -> TestResult:
     n, keys = len(samples[0]), [nth_key(key, -1), nth_key(key, -2)]
     settings = {"normal": _TREND_AND_SPREAD, "uniform": _bands(3, 0.4, 1.8 / math.sqrt(min(n, EXACT_ROWS)))}
@@ -120,7 +119,7 @@ def _independence_test(samples: list[Sample], key: Array, n_resamples: int) -> T
     return TestResult(verdict, method=_method("HSIC", rank), null_hypothesis=INDEPENDENT, n_used=n, kernels=kernels)
 
 
-@partial(jax.jit, static_argnames="n_resamples")
+@core(static="n_resamples")
 def _two_sample_test(samples: list[Sample], key: Array, n_resamples: int) -> TestResult:
     pooled, sizes = stack_samples(samples), np.array([len(sample) for sample in samples])
     n = len(pooled)

@@ -1,7 +1,7 @@
 """Pearson's χ², the G-test and the rest of Cressie and Read's family, on binned variables."""
 
 import math
-from functools import partial, reduce
+from functools import reduce
 from typing import Any, Literal
 
 import jax
@@ -22,6 +22,7 @@ from kdepjax._numerics.arithmetic import nan_unless, positive_or_one
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.orders import nth_key, random_order
 from kdepjax._numerics.ranks import cell_sizes, first_equal
+from kdepjax._runtime import core
 
 _TOLERATED_BIAS = 0.15  # in standard deviations of the χ² law: it would raise a level of 0.05 to 0.067
 
@@ -68,7 +69,7 @@ def power_divergence_test(
     return result
 
 
-@partial(jax.jit, static_argnames="n_resamples")
+@core(static="n_resamples")
 def _compiled_test(
     samples: list[Sample], bins: Any, power: Array, key: Any, n_resamples: int
 ) -> tuple[TestResult, Array]:

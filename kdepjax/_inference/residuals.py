@@ -24,6 +24,7 @@ from kdepjax._numerics.linalg import cholesky, solve_lower
 from kdepjax._numerics.orders import nth_key, some_rows
 from kdepjax._numerics.pairs import Tile
 from kdepjax._numerics.steps import SortedColumns
+from kdepjax._runtime import core
 
 _BANDS = (4, 6, 12)  # how many cosines on [−4, 4] share a penalty, from the slowest up
 _MOST_COLUMNS = 12  # beyond them z gets the lowest band only, and no products
@@ -50,7 +51,7 @@ class Conditioner(NamedTuple):
     ridge: GroupRidge
 
     @staticmethod
-    @jax.jit
+    @core
     def of(z: Sample, key: Array) -> "Conditioner":
         scores = _without_rescaled_repeats(smooth_scores(z))
         in_order = SortedColumns.of(scores)
@@ -60,7 +61,7 @@ class Conditioner(NamedTuple):
         ridge = GroupRidge.of(*_stacked([_smooth_features(scores, linear, nth_key(key, 0))], cells))
         return Conditioner(scores, in_order, cells, ridge)
 
-    @jax.jit
+    @core
     def residuals(self, targets: Array, importance: Array) -> Residuals:
         """Regresses `targets`, (n, k), in three rounds: on smooth features, on steps too, and on the fit itself too."""
         totals, plain = jnp.sum((targets - targets.mean(axis=0)) ** 2, axis=0), targets[:, 0]

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
 from kdepjax._numerics.arithmetic import einsum
 from kdepjax._numerics.orders import nth_key
 from kdepjax._numerics.pytree import Pytree
+from kdepjax._runtime import core
 
 _HIDDEN, _FEATURES = 64, 16
 _BATCH_ROWS = 64
@@ -84,10 +84,17 @@ class Training(Pytree):
 
     def __init__(self, init: Any, apply: Any, optimizer: Any, x: Array, y: Array, key: Array) -> None:
         self.init, self.apply, self.optimizer, self.key = init, apply, optimizer, key
-        cut = min(max(len(x) // 5, 2), _CHECKING_ROWS)
-        self.checking, self.learning = (x[:cut], y[:cut]), (x[cut:], y[cut:])
+        self.x, self.y, self.cut = x, y, min(max(len(x) // 5, 2), _CHECKING_ROWS)
 
-    @jax.jit
+    @property
+    def checking(self) -> tuple[Array, Array]:
+        return self.x[: self.cut], self.y[: self.cut]
+
+    @property
+    def learning(self) -> tuple[Array, Array]:
+        return self.x[self.cut :], self.y[self.cut :]
+
+    @core
     def begin(self) -> TrainingState:
         x, y = self.learning
         scorer = Scorer(self.apply, self.init(nth_key(self.key, -1), x[0], y[0]))
@@ -95,11 +102,13 @@ class Training(Pytree):
             jnp.int32(0), scorer, self.optimizer.init(scorer.params), scorer, jnp.array(jnp.inf, x.dtype)
         )
 
-    @partial(jax.jit, static_argnames="steps")
+    @core(static="steps")
     def advance(self, state: TrainingState, steps: int) -> tuple[TrainingState, Array]:
         return jax.lax.scan(lambda state, _: self._step(state), state, length=steps)
 
     def _step(self, state: TrainingState) -> tuple[TrainingState, Array]:
+        import optax  # slow to import, and needed by few
+
         x, y = self.learning
         if len(x) > _BATCH_ROWS:
             rows = jax.random.randint(nth_key(self.key, state.step), (_BATCH_ROWS,), 0, len(x), jnp.int32)

@@ -1,10 +1,8 @@
 """Tests of whether two samples have the same distribution."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, Literal
 
-import jax
 from jax import Array
 from jax.sharding import Mesh
 
@@ -22,6 +20,7 @@ from kdepjax._nulls.problem import Problem
 from kdepjax._nulls.result import SAME_DISTRIBUTION, TestResult
 from kdepjax._nulls.table import Calibration, NullName
 from kdepjax._numerics.devices import spread
+from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
 from kdepjax.kernels._defaults import fit_kernels, is_list, resolve_kernels
 from kdepjax.kernels._distance import Metric
@@ -132,7 +131,7 @@ def _test(
     return spread(_compiled_test, mesh, kernel, samples, calibration.key(key), **static)
 
 
-@partial(jax.jit, static_argnames=("calibration", "name", "factor"))
+@core(static="calibration name factor")
 def _compiled_test(
     kernel: Kernel, samples: list[Sample], key: Array | None, calibration: Calibration, name: str, factor: float
 ) -> TestResult:

@@ -9,6 +9,7 @@ from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.smooth_scores import classes
 from kdepjax._numerics.median import median_and_spread
 from kdepjax._numerics.pytree import Pytree
+from kdepjax._runtime import core
 
 _ROWS_FOR_SCALE = 2048
 
@@ -35,6 +36,7 @@ class Encoding(Pytree):
             blocks.append(2 * ((sample.columns([column]).for_user() == codes) & is_used).astype(sample.dtype))
         return jnp.hstack(blocks)
 
+    @core
     def knows(self, sample: Sample) -> Array:
         """For each row, whether all its labels have a place."""
         return jnp.count_nonzero(self(sample)[:, len(sample.number_columns) :], axis=1) == len(sample.label_columns)

@@ -6,12 +6,15 @@ import numbers
 import os
 import warnings
 from collections.abc import Collection
+from functools import cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from kdepjax._runtime import core
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
 
@@ -94,10 +97,17 @@ def check_size_below_one(name: str, value: Any) -> None:
         raise ValueError(f"{name} must lie in [−1, 1], got {value!r}")
 
 
-def as_optimizer(optimizer: Any, default: Any) -> Any:
+def as_optimizer(optimizer: Any, default: str, rate: float, **settings: float) -> Any:
+    """The user's optimiser, or the one that optax calls `default`."""
     if optimizer is not None and not hasattr(optimizer, "update"):
         raise TypeError(f"optimizer must be an optax optimiser, such as optax.adam(1e-3); got {optimizer!r}")
-    return default if optimizer is None else optimizer
+    return _default_optimizer(default, rate, **settings) if optimizer is None else optimizer
+
+
+@cache
+def _default_optimizer(name: str, rate: float, **settings: float) -> Any:
+    """One object for all calls, since each new one would compile again. optax is slow to import, so that waits."""
+    return getattr(importlib.import_module("optax"), name)(rate, **settings)
 
 
 def as_key(key: Any, needed_by: str | None = None) -> Any:
@@ -111,11 +121,16 @@ def as_key(key: Any, needed_by: str | None = None) -> Any:
         if shape == ():
             return key
     elif dtype == np.uint32 and shape in ((2,), (4,)):
-        return jax.random.wrap_key_data(jnp.asarray(key))
+        return jax.random.wrap_key_data(jax.device_put(key))
     elif type(key) is int or (dtype is not None and shape == () and jnp.issubdtype(dtype, jnp.integer)):
         if not is_concrete(key):
             return jax.random.key(key)
         if not 0 <= int(key) < 2**31:
             raise ValueError(f"a seed given as key must lie in [0, 2**31), got {key}")
-        return jax.random.key(int(key))
+        return _seeded(np.int32(key))
     raise TypeError(f"key must be one JAX key or an integer seed (use jax.vmap for several), got {key!r}")
+
+
+@core
+def _seeded(seed: Array | np.int32) -> Array:
+    return jax.random.key(seed)

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.special import ndtr
 
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.scores import Scores, with_numbers
+from kdepjax._inputs.smooth_scores import normal_cdf
 from kdepjax._numerics.ranks import sort_floats
 
 _KNOTS = 24
@@ -22,7 +22,7 @@ class QuantileScores(NamedTuple):
 
     @classmethod
     def of(cls, few: Sample, scores: Scores, kinds: list[str]) -> "QuantileScores":
-        places = np.round((len(few) - 1) * ndtr(np.sinh(np.linspace(-2.1, 2.1, _KNOTS)))).astype(int)
+        places = np.round((len(few) - 1) * normal_cdf(np.sinh(np.linspace(-2.1, 2.1, _KNOTS)))).astype(int)
 
         def at_knots(columns: Array) -> Array:
             return sort_floats(columns.T).T[places]

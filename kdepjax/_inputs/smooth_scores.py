@@ -1,10 +1,11 @@
 """Columns as roughly normal scores that stay smooth functions of the data, and labels as cells."""
 
+from statistics import NormalDist
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.special import ndtr, ndtri
 
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.scores import precise_numbers, standardised
@@ -12,6 +13,8 @@ from kdepjax._numerics.orders import hashed
 from kdepjax._numerics.ranks import cell_sizes, first_equal, sort_floats
 
 _KNOTS = 20
+
+normal_cdf = np.vectorize(NormalDist().cdf)  # importing SciPy's would take as long as a first call does
 
 
 def smooth_scores(sample: Sample) -> Array:
@@ -30,8 +33,8 @@ def smooth_score(column: Array) -> Array:
     Ranks would do too, but they are a rough function of the values, and no smooth regression could follow it.
     """
     n = len(column)
-    edge = ndtri(0.5 / n)
-    lower = np.floor(n * ndtr(np.linspace(edge, -edge, _KNOTS)[: _KNOTS // 2]) + 1e-6).astype(int)
+    edge = NormalDist().inv_cdf(0.5 / n)
+    lower = np.floor(n * normal_cdf(np.linspace(edge, -edge, _KNOTS)[: _KNOTS // 2]) + 1e-6).astype(int)
     knots = sort_floats(column)[np.append(lower, n - 1 - lower[::-1])]
     gaps = jnp.diff(knots)
     widths = (jnp.append(gaps[0], gaps) + jnp.append(gaps, gaps[-1]))[:, None] / 2

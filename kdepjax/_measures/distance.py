@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
@@ -20,6 +19,7 @@ from kdepjax._measures.mmd import compiled_mmd2
 from kdepjax._measures.scalar_distance import scalar_dcov2
 from kdepjax._numerics.arithmetic import epsilon_of, safe_divide, safe_sqrt
 from kdepjax._numerics.devices import check_mesh, spread
+from kdepjax._runtime import core
 from kdepjax.kernels import Distance, Kernel
 from kdepjax.kernels._defaults import is_list
 from kdepjax.kernels._distance import Metric
@@ -159,7 +159,7 @@ def distance_kernels(exponent: Any, metric: Metric | None) -> Any:
     return [Distance(e, metric=metric) for e in exponent] if is_list(exponent) else Distance(exponent, metric=metric)
 
 
-@jax.jit
+@core
 def _partial_dcor(kernels: list[Kernel], samples: list[Sample]) -> Array:
     x, y, z = (centre(gram, "unbiased") for gram in fitted_grams(kernels, samples))
     xy, xz, yz = correlation(x, y), correlation(x, z), correlation(y, z)

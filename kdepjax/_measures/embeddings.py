@@ -1,6 +1,5 @@
 """Kernel means, and the witness functions that show where two distributions differ."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -14,6 +13,7 @@ from kdepjax._measures.cost import with_rank
 from kdepjax._numerics.arithmetic import einsum, nan_unless
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.pytree import Pytree
+from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
 from kdepjax.kernels._base import fit_kernel
 from kdepjax.kernels._defaults import resolve_kernel
@@ -128,7 +128,7 @@ def hsic_witness(
     return HSICWitness(*(_sum_of_terms(k, sample, None)._replace(_column_names=names) for k, sample, names in means))
 
 
-@jax.jit
+@core
 def _embed(kernel: Kernel, sample: Sample, weights: Array | None) -> RKHSFunction:
     f = _sum_of_terms(kernel, sample, weights)
     if not isinstance(f.kernel, Nystrom) or not isinstance(kernel, Approximated):
@@ -138,20 +138,20 @@ def _embed(kernel: Kernel, sample: Sample, weights: Array | None) -> RKHSFunctio
     return RKHSFunction(basis.kernel, basis.landmarks, basis.weights(coordinates))
 
 
-@jax.jit
+@core
 def _sum_of_terms(kernel: Kernel, sample: Sample, weights: Array | None) -> RKHSFunction:
     weights = jnp.full(len(sample), 1 / len(sample), sample.dtype) if weights is None else weights
     return RKHSFunction(fit_kernel(kernel, sample), sample, nan_unless(sample.is_finite(), weights))
 
 
-@jax.jit
+@core
 def _mmd_witness(kernel: Kernel, samples: list[Sample]) -> RKHSFunction:
     x, y = samples
     weights = jnp.concatenate([jnp.full(len(x), 1 / len(x), x.dtype), jnp.full(len(y), -1 / len(y), x.dtype)])
     return _embed(kernel, stack_samples(samples), weights)
 
 
-@jax.jit
+@core
 def _evaluate_hsic_witness(witness: HSICWitness, x: Sample, y: Sample) -> Array:
     f, g = witness._mean_x, witness._mean_y
     row_x, row_y = kernel_rows(f.kernel, f._sample, x), kernel_rows(g.kernel, g._sample, y)

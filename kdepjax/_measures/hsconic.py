@@ -1,9 +1,7 @@
 """The Hilbert-Schmidt conditional independence criterion."""
 
 from collections.abc import Callable
-from functools import partial
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -12,6 +10,7 @@ from kdepjax._gram.factors import Factored, Whole, checked_epsilon, refuse_unres
 from kdepjax._inputs.options import Key
 from kdepjax._inputs.reading import NanPolicy
 from kdepjax._inputs.variable import Data
+from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
 from kdepjax.kernels._features import refuse_distorted
 from kdepjax.operators._variables import Variables, read_variables
@@ -79,7 +78,7 @@ def hsconic_of_reordered_y(variables: Variables, epsilon: Array, normalize: bool
     return statistic, jnp.max(jnp.stack([gram.least_epsilon() for gram in inverted]))
 
 
-@partial(jax.jit, static_argnames="normalize")
+@core(static="normalize")
 def _hsconic(variables: Variables, epsilon: Array, normalize: bool) -> tuple[Array, Array]:
     statistic, least = hsconic_of_reordered_y(variables.fitted(), epsilon, normalize)
     return statistic(None), least

@@ -1,9 +1,7 @@
 """The Hilbert-Schmidt independence criterion and its normalised form."""
 
-from functools import partial
 from typing import Any
 
-import jax
 from jax import Array
 from jax.sharding import Mesh
 
@@ -15,6 +13,7 @@ from kdepjax._inputs.variable import Data
 from kdepjax._measures.arguments import fitted_grams, read_with_kernels
 from kdepjax._measures.cost import warn_if_slow, with_rank
 from kdepjax._numerics.devices import spread
+from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
 
 
@@ -84,13 +83,13 @@ def cka(
     return spread(compiled_cka, mesh, kernels, data.samples, data.masks[0], estimator=estimator)
 
 
-@partial(jax.jit, static_argnames=("estimator", "factor"))
+@core(static="estimator factor")
 def compiled_hsic(
     kernels: list[Kernel], samples: list[Sample], mask: Array | None, estimator: Estimator, factor: float = 1.0
 ) -> Array:
     return factor * inner(*(centre(gram, estimator) for gram in fitted_grams(kernels, samples, mask)))
 
 
-@partial(jax.jit, static_argnames="estimator")
+@core(static="estimator")
 def compiled_cka(kernels: list[Kernel], samples: list[Sample], mask: Array | None, estimator: Estimator) -> Array:
     return correlation(*(centre(gram, estimator) for gram in fitted_grams(kernels, samples, mask)))

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -19,6 +18,7 @@ from kdepjax._measures import knn
 from kdepjax._numerics.arithmetic import nan_unless, share
 from kdepjax._numerics.host import on_host
 from kdepjax._numerics.ranks import cell_sizes, first_equal
+from kdepjax._runtime import core
 
 Method = Literal["knn", "binned"]
 
@@ -120,7 +120,7 @@ def _options(samples: list[Sample], method: str, neighbors: int, bins: Bins, bas
     return int(neighbors) * uses_neighbours, read_bins(bins, samples), unit.astype(samples[0].dtype)
 
 
-@partial(jax.jit, static_argnames="k")
+@core(static="k")
 def _mutual_information(samples: list[Sample], k: int, bins: Any, unit: Array) -> Array:
     if k:
         estimate = partial(knn.mutual_information, k=k, widths=tuple(sample.width for sample in samples))
@@ -134,7 +134,7 @@ def _mutual_information(samples: list[Sample], k: int, bins: Any, unit: Array) -
     return nan_unless(all_finite(samples), jnp.where(is_constant, 0, nats) / unit)
 
 
-@partial(jax.jit, static_argnames="k")
+@core(static="k")
 def _entropy(x: Sample, k: int, bins: Any, unit: Array) -> Array:
     if k:
         nats = _by_neighbours(partial(knn.entropy, k=k), x)
@@ -143,7 +143,7 @@ def _entropy(x: Sample, k: int, bins: Any, unit: Array) -> Array:
     return nan_unless(x.is_finite(), nats / unit)
 
 
-@partial(jax.jit, static_argnames="k")
+@core(static="k")
 def _kl_divergence(samples: list[Sample], k: int, bins: Any, unit: Array) -> Array:
     pooled, (m, n) = stack_samples(samples), map(len, samples)
     if k:

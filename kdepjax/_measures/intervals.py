@@ -1,9 +1,7 @@
 """Confidence intervals from the normal limits that hold away from the null."""
 
-from functools import partial
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import ndtri
@@ -19,6 +17,7 @@ from kdepjax._measures.arguments import fitted_grams, read_two_samples, read_wit
 from kdepjax._measures.cost import warn_if_slow, with_rank
 from kdepjax._measures.mmd import membership_gram, pool
 from kdepjax._numerics.arithmetic import safe_sqrt
+from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
 
 
@@ -119,11 +118,11 @@ def _normal_interval(estimate: Array, error: Array, level: Array) -> Interval:
     return Interval(estimate, error, estimate - margin, estimate + margin)
 
 
-@partial(jax.jit, static_argnames="estimator")
+@core(static="estimator")
 def _hsic_interval(kernels: list[Kernel], samples: list[Sample], level: Array, estimator: Estimator) -> Interval:
     return _normal_interval(*hsic_and_error(fitted_grams(kernels, samples), estimator), level)
 
 
-@partial(jax.jit, static_argnames="estimator")
+@core(static="estimator")
 def _mmd2_interval(kernel: Kernel, samples: list[Sample], level: Array, estimator: Estimator) -> Interval:
     return _normal_interval(*mmd2_and_error(kernel, samples, estimator), level)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -20,6 +19,7 @@ from kdepjax._numerics.arithmetic import einsum, nan_unless
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.orders import nth_key, random_order
 from kdepjax._numerics.pairs import Tile
+from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
 from kdepjax.kernels._base import fit_kernel
 from kdepjax.kernels._defaults import is_list, resolve_kernel
@@ -107,13 +107,13 @@ def to_dhsic(factors: Sequence[Factor], varying: Array) -> Array:
     return jnp.maximum(varying + constant_part(factors), 0) * math.prod(factor.size for factor in factors)
 
 
-@jax.jit
+@core
 def _dhsic(kernels: list[Kernel], samples: list[Sample]) -> Array:
     factors = [Factor.of(fit_kernel(kernel, sample), sample) for kernel, sample in zip(kernels, samples, strict=True)]
     return to_dhsic(factors, varying_parts(factors))
 
 
-@partial(jax.jit, static_argnames="n_shuffles")
+@core(static="n_shuffles")
 def _joint_mmd2(kernel: Kernel, samples: list[Sample], key: Array, n_shuffles: int) -> Array:
     (x, y), n = samples, len(samples[0])
     pairs = join_columns(x, y)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import digamma
+import scipy
 
 from kdepjax._numerics.neighbours import Neighbours, reach
 
@@ -74,17 +74,17 @@ def mutual_information(space: Space, k: int, widths: tuple[int, ...]) -> float:
 
     def log_count(columns: np.ndarray) -> np.ndarray:
         if not len(columns):
-            return digamma(len(points))
-        return digamma(Neighbours(points[:, columns]).within(rows.distinct[:, columns], radii))
+            return scipy.special.digamma(len(points))
+        return scipy.special.digamma(Neighbours(points[:, columns]).within(rows.distinct[:, columns], radii))
 
-    terms = (digamma(inside) - log_count(np.append(x, z))) + (log_count(z) - log_count(np.append(y, z)))
+    terms = (scipy.special.digamma(inside) - log_count(np.append(x, z))) + (log_count(z) - log_count(np.append(y, z)))
     return float(np.average(terms, weights=rows.copies))
 
 
 def entropy(space: Space, k: int) -> float:
     """Kozachenko and Leonenko (1987): the mean of log(volume/mass) over the rows' balls."""
     rows, radii, inside = space.balls(k)
-    terms = digamma(rows.copies.sum()) - digamma(inside)
+    terms = scipy.special.digamma(rows.copies.sum()) - scipy.special.digamma(inside)
     for column in np.flatnonzero(space.units):
         centres = rows.distinct[:, column]
         values, counts = np.unique(centres.repeat(rows.copies), return_counts=True)
@@ -110,5 +110,5 @@ def kl_divergence(space: Space, k: int, m: int) -> float:
     radii = np.minimum(radii * (1 - space.slack), space.horizon)
     in_own, in_other = own.within(own.distinct, radii), other.within(own.distinct, radii)
     is_unseen_label = (radii == space.horizon) & (other.radius(own.distinct, 1) > space.horizon)
-    terms = np.where(is_unseen_label, np.inf, digamma(in_own) - digamma(in_other + 1))
+    terms = np.where(is_unseen_label, np.inf, scipy.special.digamma(in_own) - scipy.special.digamma(in_other + 1))
     return float(np.average(terms, weights=own.copies) + np.log((len(space.points) - m) / (m - 1)))

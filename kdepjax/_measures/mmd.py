@@ -1,9 +1,7 @@
 """The maximum mean discrepancy, as HSIC between the pooled rows and the sample that each came from."""
 
-from functools import partial
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
@@ -20,6 +18,7 @@ from kdepjax._numerics.arithmetic import nan_unless
 from kdepjax._numerics.devices import spread
 from kdepjax._numerics.orders import kept_first, nth_key, random_order
 from kdepjax._numerics.pairs import Matched
+from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
 from kdepjax.kernels._base import fit_kernel
 
@@ -94,7 +93,7 @@ def membership_gram(from_x: Sample, count: Array | None, estimator: Estimator) -
     return gram.times(nan_unless(jnp.minimum(m, n) >= 2, factor))
 
 
-@partial(jax.jit, static_argnames=("estimator", "factor"))
+@core(static="estimator factor")
 def compiled_mmd2(
     kernel: Kernel, samples: list[Sample], masks: list[Any], estimator: Estimator, factor: float = 1.0
 ) -> Array:
@@ -122,7 +121,7 @@ def shuffled_rows(samples: list[Sample], key: Array | None) -> list[Array]:
     return [random_order(nth_key(key, -1 - index), len(sample)) for index, sample in enumerate(samples)]
 
 
-@jax.jit
+@core
 def _linear_mmd2(kernel: Kernel, samples: list[Sample], masks: list[Any], key: Array | None) -> Array:
     pooled, _, count = pool(samples, masks)
     gram = Gram.of(fit_kernel(kernel, pooled, count), pooled, count)

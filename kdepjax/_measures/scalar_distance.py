@@ -15,9 +15,10 @@ from jax import Array
 from kdepjax._gram.centred import FEWEST_ROWS
 from kdepjax._inputs.sample import Sample
 from kdepjax._numerics.host import on_host
+from kdepjax._runtime import core
 
 
-@partial(jax.jit, static_argnames=("estimator", "normalised"))
+@core(static="estimator normalised")
 def scalar_dcov2(samples: list[Sample], mask: Array | None, estimator: str, normalised: bool) -> Array:
     x, y = (jnp.stack(sample.parts)[:, :, 0] for sample in samples)
     return _value(x, y, jnp.ones(x.shape[1], x.dtype) if mask is None else mask.astype(x.dtype), estimator, normalised)

@@ -11,6 +11,7 @@ from kdepjax._inputs.options import as_probability
 from kdepjax._nulls.laws import Law, Resampled, Verdict
 from kdepjax._numerics.display import Display, Displayed
 from kdepjax._numerics.pytree import Pytree
+from kdepjax._runtime import core
 from kdepjax.kernels._base import describe
 
 INDEPENDENT = "x and y are independent"
@@ -75,7 +76,7 @@ class TestResult(Displayed, Pytree):
         return Display(f"{self.method} ({self.n_used} rows{resamples})", [(f"{k}:", v) for k, v in details.items()])
 
 
-@jax.jit
+@core
 def _critical_value(law: Law, pvalue: Array, alpha: Array) -> Array:
     if pvalue.ndim:
         return jax.vmap(_critical_value, (0, 0, None))(law, pvalue, alpha)

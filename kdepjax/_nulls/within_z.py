@@ -13,7 +13,7 @@ from kdepjax._inputs.smooth_scores import classes, without_repeats
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.orders import random_order
 from kdepjax._numerics.pairs import Tile
-from kdepjax._numerics.ranks import cell_sizes
+from kdepjax._numerics.ranks import cell_sizes, search
 
 Shuffle = Callable[[Array], Array]
 """From a key to the rows whose y each row receives."""
@@ -34,7 +34,7 @@ def cluster_shuffle(z: Sample, size: int) -> Shuffle:
         spreads = per_bin((points - per_bin(points) / sizes[:, None].astype(points.dtype)) ** 2)
         widest = jnp.take_along_axis(points, jnp.argmax(spreads, axis=1)[:, None], axis=1)[:, 0]
         order = jnp.lexsort([widest, bins])
-        first = jnp.searchsorted(bins[order], bins).astype(jnp.int32)  # a bin is named by where it starts
+        first = search(bins[order], bins)  # a bin is named by where it starts
         in_upper_half = jnp.argsort(order) - first >= sizes // 2
         return first + jnp.where(in_upper_half & (sizes >= 2 * size), sizes // 2, 0)
 

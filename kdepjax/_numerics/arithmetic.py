@@ -1,10 +1,12 @@
 """Elementary operations with safe gradients and full precision. All of them let NaN through."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -50,6 +52,13 @@ def nan_unless(condition: ArrayLike, value: Array) -> Array:
 def einsum(subscripts: str, *operands: Array) -> Array:
     """`jnp.einsum` in true float32, which GPUs would otherwise round to TF32."""
     return jnp.einsum(subscripts, *operands, precision=jax.lax.Precision.HIGHEST)
+
+
+def concatenated(parts: Sequence[Any]) -> Array:
+    """`jnp.concatenate` for use outside cores, where that would compile a program for each list of shapes."""
+    if any(isinstance(part, jax.core.Tracer) for part in parts):
+        return jnp.concatenate(parts)
+    return jax.device_put(np.concatenate(parts))
 
 
 def epsilon_of(value: Array) -> float:

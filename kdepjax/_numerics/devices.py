@@ -1,21 +1,22 @@
 """Many devices: each holds all the data, and runs its share of a loop's steps."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
 from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from kdepjax._runtime import core
+
 # The mesh over which the next loop is split. It is part of jit's cache key, as a plain global would not be.
 _MESH = jax.make_user_context(None)
 
 
-def spread(core: Callable[..., Any], mesh: Mesh | None, *arguments: Any, **static: Any) -> Any:
-    """`core(*arguments, **static)`, with its outermost `sum_over` and `map_over` loops split over the mesh."""
+def spread(function: Callable[..., Any], mesh: Mesh | None, *arguments: Any, **static: Any) -> Any:
+    """`function(*arguments, **static)`, with its outermost `sum_over` and `map_over` loops split over the mesh."""
     if mesh is None:
-        return core(*arguments, **static)
+        return function(*arguments, **static)
     check_mesh(mesh)
     meshes = [
         jax.sharding.get_abstract_mesh(),
@@ -24,7 +25,7 @@ def spread(core: Callable[..., Any], mesh: Mesh | None, *arguments: Any, **stati
     if not any(own.explicit_axes for own in meshes):
         # Explicit axes would stay in the result's type, which `grad` refuses outside `jax.set_mesh`.
         mesh = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
-    return _spread(core, mesh, tuple(static.items()), arguments)
+    return _spread(function, mesh, tuple(static.items()), arguments)
 
 
 def check_mesh(mesh: Any) -> None:
@@ -32,11 +33,11 @@ def check_mesh(mesh: Any) -> None:
         raise TypeError(f"mesh must be a jax.sharding.Mesh, as jax.make_mesh returns it; got {mesh!r}")
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def _spread(core: Callable[..., Any], mesh: Mesh, static: tuple[tuple[str, Any], ...], arguments: Any) -> Any:
+@core(static="function mesh static", evaluates=False)
+def _spread(function: Callable[..., Any], mesh: Mesh, static: tuple[tuple[str, Any], ...], arguments: Any) -> Any:
     def on_each_device(arguments: Any) -> Any:
         with _MESH(mesh):
-            return core(*arguments, **dict(static))
+            return function(*arguments, **dict(static))
 
     whole = PartitionSpec()
     arguments = jax.tree.map(replicated, arguments)

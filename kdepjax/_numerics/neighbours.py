@@ -1,7 +1,7 @@
 """Neighbours in the maximum norm, on the host."""
 
 import numpy as np
-from scipy.spatial import KDTree
+import scipy
 
 
 class Neighbours:
@@ -14,7 +14,7 @@ class Neighbours:
 
     def nearest(self, centres: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The distances to the `count` nearest distinct points, and their copies: each of shape (centres, count)."""
-        distances, found = KDTree(self.distinct).query(
+        distances, found = scipy.spatial.KDTree(self.distinct).query(
             centres, range(1, count + 1), p=np.inf, workers=_workers(centres)
         )
         return distances, np.append(self.copies, 0)[found]
@@ -37,7 +37,7 @@ class Neighbours:
         for digit in range(int(self.copies.max()).bit_length()):
             if len(points := self.distinct[(self.copies >> digit) % 2 == 1]):
                 options = {"p": np.inf, "return_length": True, "workers": _workers(centres)}
-                total += KDTree(points).query_ball_point(centres, radii, **options) << digit
+                total += scipy.spatial.KDTree(points).query_ball_point(centres, radii, **options) << digit
         return total
 
 

@@ -2,11 +2,14 @@
 
 import math
 from functools import lru_cache
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from kdepjax._runtime import core
 
 # Users often draw their data from the key that they then pass to a test, or from its splits.
 _PRIVATE_STREAMS = 0x6B646570
@@ -19,9 +22,16 @@ def scrambled(n: int) -> np.ndarray:
     return np.random.RandomState(0).permutation(n).astype(np.int32)  # this generator's stream never changes
 
 
+@core
 def nth_key(key: Array, index: Array | int) -> Array:
     """The key of one resample. It does not depend on how many are drawn, or in which batches."""
     return jax.random.fold_in(key, _PRIVATE_STREAMS + index)
+
+
+@core
+def take(tree: Any, rows: Array) -> Any:
+    """`leaf[rows]` for each leaf."""
+    return jax.tree.map(lambda leaf: leaf[rows], tree)
 
 
 def random_order(key: Array, n: int, groups: Array | None = None) -> Array:
@@ -83,4 +93,8 @@ def kept_first(mask: Array) -> Array:
     place = jnp.arange(n, dtype=jnp.int32)
     share = (place - count).astype(jnp.float32) / jnp.maximum(n - count, 1).astype(jnp.float32)
     repeat = jnp.minimum((share * count.astype(jnp.float32)).astype(jnp.int32), count - 1)
-    return jnp.flatnonzero(mask, size=n)[jnp.where(place < count, place, repeat)]
+    return (
+        jnp.zeros_like(place)
+        .at[jnp.where(mask, jnp.cumsum(mask, dtype=jnp.int32) - 1, n)]
+        .set(place)[jnp.where(place < count, place, repeat)]
+    )

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from tqdm import tqdm
+
+from kdepjax._numerics.arithmetic import concatenated
 
 _STEPS_PER_UPDATE = 10
 
@@ -26,4 +27,4 @@ def advance_in_view(advance: Callable[[Any, int], Any], state: Any, steps: int, 
         state, history = advance(state, min(stretch, steps - done))
         histories.append(jax.block_until_ready(history))
         bar.update(len(history))
-    return state, jnp.concatenate(histories)
+    return state, concatenated(histories)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from scipy.sparse.csgraph import connected_components
+import scipy
 
 from kdepjax._inputs.table import Table
 
@@ -40,7 +40,7 @@ def read_knowledge(table: Table, forbidden: Any, required: Any, tiers: Any) -> t
 
 
 def on_cycles(arrows: np.ndarray) -> np.ndarray:
-    component = connected_components(arrows, connection="strong")[1]
+    component = scipy.sparse.csgraph.connected_components(arrows, connection="strong")[1]
     return arrows & (component[:, None] == component)
 
 

@@ -21,6 +21,7 @@ from kdepjax._numerics.devices import check_mesh, spread
 from kdepjax._numerics.display import Display, Displayed, to_frame
 from kdepjax._numerics.progress import progress_bar
 from kdepjax._numerics.pytree import Pytree
+from kdepjax._runtime import core
 
 _BATCHES_PER_ROUND = 16
 _FIELDS = ("strength", "pvalue", "adjusted_pvalue", "n_used")
@@ -141,7 +142,7 @@ def _all_pairs(columns: Column, pairs: np.ndarray, has_gaps: bool, mesh: Any, pr
     return [jnp.asarray(np.ravel(values)[: len(pairs)]) for values in zip(*results, strict=True)]
 
 
-@partial(jax.jit, static_argnames="has_gaps")
+@core(static="has_gaps")
 def _batches(columns: Column, batches: Array, has_gaps: bool) -> tuple[Array, ...]:
     def of_pair(pair: Array) -> tuple[Array, ...]:
         x, y = (Column(*(leaf[column] for leaf in columns)) for column in pair)
@@ -151,10 +152,10 @@ def _batches(columns: Column, batches: Array, has_gaps: bool) -> tuple[Array, ..
     return map_over(lambda index: jax.vmap(of_pair)(batches[index]), len(batches))
 
 
-_adjusted = jax.jit(adjusted, static_argnames="method")
+_adjusted = core(adjusted, static="method")
 
 
-@partial(jax.jit, static_argnames=("adjust", "p"))
+@core(static="adjust p")
 def _as_matrices(strength: Array, pvalue: Array, n_used: Array, adjust: str, p: int) -> list[Array]:
     first, second = jax.lax.optimization_barrier(np.triu_indices(p))
     is_test = first != second

@@ -1,14 +1,13 @@
 """Ranks conditioning sets by an additive model, at no cost per row, so that only the promising ones need a test."""
 
 import numpy as np
-from scipy.stats import chi2
 
 from kdepjax._inference.column_pairs import columns_of
 from kdepjax._inputs.table import Table
 from kdepjax._workflows.column_tests import Query
 
 _TARGETS = 3  # features of x and of y
-_PLAUSIBLE = chi2.isf(1e-3, _TARGETS**2)
+_PLAUSIBLE = 27.877  # χ² with _TARGETS² degrees of freedom exceeds this once in 1,000 times
 _MOST_TRIED = 3
 _ALWAYS_TRIED_SIZE = 2
 _BATCH = 256

@@ -21,6 +21,7 @@ from kdepjax._numerics.devices import check_mesh, spread
 from kdepjax._numerics.display import Display, Displayed, to_frame
 from kdepjax._numerics.progress import progress_bar
 from kdepjax._numerics.pytree import Pytree
+from kdepjax._runtime import core
 
 _LARGEST_BATCH = 32  # a test may batch its own resamples too, and the two multiply
 
@@ -51,17 +52,12 @@ class Study(Displayed, Pytree):
     @property
     def n_nan(self) -> Array:
         """At each point of the grid, the runs that gave NaN. Rates leave them out."""
-        return jnp.isnan(self.pvalues).sum(axis=-1)
+        return _count_nan(self.pvalues)
 
     def rejection_rate(self, alpha: float = 0.05, *, confidence_level: ArrayLike = 0.95) -> Interval:
         """The share of runs with p ≤ alpha at each point of the grid, with Wilson's binomial interval."""
-        dtype = jnp.result_type(self.pvalues)
-        n = (self.pvalues.shape[-1] - self.n_nan).astype(dtype)
-        rate = jnp.sum(self.pvalues <= jnp.asarray(as_probability("alpha", alpha), dtype), axis=-1, dtype=dtype) / n
-        z = ndtri(jnp.asarray((1 + as_probability("confidence_level", confidence_level)) / 2, dtype))
-        middle, margin = n * rate + z**2 / 2, z * jnp.sqrt(n * rate * (1 - rate) + z**2 / 4)
-        low, high = jnp.clip((middle - margin) / (n + z**2), 0, rate), jnp.clip((middle + margin) / (n + z**2), rate, 1)
-        return Interval(rate, jnp.sqrt(rate * (1 - rate) / n), low, high)
+        level = as_probability("confidence_level", confidence_level)
+        return _wilson_interval(self.pvalues, as_probability("alpha", alpha), level)
 
     def to_frame(self, alpha: float = 0.05) -> Any:
         """One row per point of the grid, as a pandas table, or a polars one if only that is installed."""
@@ -81,6 +77,21 @@ class Study(Displayed, Pytree):
             outcome = f"{rate[at]:.3f} [{low[at]:.3f}, {high[at]:.3f}]" + f", {n_nan} NaN" * bool(n_nan)
             rows.append([*(f"{name}={value}" for name, value in point.items()), outcome])
         return Display(f"{title}: rejection rates at 0.05, with 95% intervals", rows)
+
+
+@core
+def _count_nan(pvalues: Array) -> Array:
+    return jnp.isnan(pvalues).sum(axis=-1)
+
+
+@core
+def _wilson_interval(pvalues: Array, alpha: Array, level: Array) -> Interval:
+    n = (pvalues.shape[-1] - _count_nan(pvalues)).astype(pvalues.dtype)
+    rate = jnp.sum(pvalues <= alpha.astype(n.dtype), axis=-1, dtype=n.dtype) / n
+    z = ndtri(((1 + level) / 2).astype(n.dtype))
+    middle, margin = n * rate + z**2 / 2, z * jnp.sqrt(n * rate * (1 - rate) + z**2 / 4)
+    low, high = jnp.clip((middle - margin) / (n + z**2), 0, rate), jnp.clip((middle + margin) / (n + z**2), rate, 1)
+    return Interval(rate, jnp.sqrt(rate * (1 - rate) / n), low, high)
 
 
 def simulate(
@@ -119,10 +130,15 @@ def simulate(
     with progress_bar(len(points) * n_runs, "simulate", progress, concrete=is_concrete(key)) as bar:
         for point in points:
             pvalues.append(_run_point(test, sampler, point, key, n_runs, batch_size, mesh, bar))
-    study = Study(jnp.stack(pvalues).reshape(*map(len, axes.values()), n_runs), axes)
+    study = Study(_on_grid(pvalues, (*map(len, axes.values()), n_runs)), axes)
     if is_concrete(study.pvalues) and (n_nan := np.isnan(study.pvalues).sum()):
         warn(f"{n_nan} of {study.pvalues.size} runs gave a NaN p-value, and are left out of the rejection rates")
     return study
+
+
+@core(static="shape")
+def _on_grid(pvalues: list[Any], shape: tuple[int, ...]) -> Array:
+    return jnp.stack(pvalues).reshape(shape)
 
 
 def _read_grid(grid: Mapping[str, Any]) -> dict[str, list[Any]]:
@@ -161,14 +177,14 @@ class _Run(Pytree):
 
 def _run_point(
     test: Any, sampler: Any, point: dict[str, Any], key: Array, n_runs: int, batch_size: int | None, mesh: Any, bar: Any
-) -> Array:
+) -> Array | np.ndarray:
     traced = {name: value for name, value in point.items() if isinstance(value, float | jax.Array | np.ndarray)}
     run = _Run(test, sampler, {name: value for name, value in point.items() if name not in traced}, traced)
     try:
-        traced_sampler = _sample.trace(run, key)
+        traced_sampler = jax.jit(_Run.sample).trace(run, key)
     except TypeError:  # the sampler needs plain numbers
         run = _Run(test, sampler, point, {})
-        traced_sampler = _sample.trace(run, key)
+        traced_sampler = jax.jit(_Run.sample).trace(run, key)
     program = traced_sampler.jaxpr.jaxpr
     if not any(used is program.invars[-1] for equation in program.eqns for used in equation.invars):
         raise ValueError("the sampler ignores its key, so all runs would get the same data: draw with jax.random")
@@ -189,15 +205,10 @@ def _run_point(
         batches[-2].block_until_ready()  # one round ahead keeps the devices busy, and memory bounded
         bar.update(batch_size * n_devices)
     bar.update(n_runs - int(starts[-1]))
-    return jnp.asarray(np.concatenate(batches)[:n_runs])
+    return np.concatenate(batches)[:n_runs]
 
 
-@jax.jit
-def _sample(run: _Run, key: Array) -> tuple[Any, ...]:
-    return run.sample(key)
-
-
-@partial(jax.jit, static_argnames=("size", "count"))
+@core(static="size count")
 def _batches(run: _Run, key: Array, start: Array, size: int, count: int) -> Array:
     def batch(index: Array) -> Array:
         runs = start + index * size + jnp.arange(size, dtype=jnp.int32)

@@ -58,7 +58,10 @@ def band_passes(squared: Array, reaches: Array, balanced: Array) -> BandPass:
         -8, 1.5, _TRIED_BANDWIDTHS, dtype=squared.dtype
     )
     reached = jax.lax.cummax(mean(jnp.exp(-squared * jnp.exp(-2 * log_tried[:, None]) / 2)))
-    bandwidths = jnp.exp(jnp.interp(reaches, reached, log_tried))
+    # Linear interpolation: each step between two tried bandwidths counts as far as the reach gets through it.
+    ahead, rises = reaches[:, None] - reached[:-1], jnp.diff(reached)
+    passed = jnp.where(ahead >= rises, 1, jnp.maximum(safe_divide(ahead, rises), 0))
+    bandwidths = jnp.exp(log_tried[0] + (log_tried[1] - log_tried[0]) * passed.sum(axis=1))
     r2 = squared / bandwidths[:, None] ** 2
     gaussians = jnp.exp(-r2 / 2)
     return BandPass(bandwidths, jnp.where(balanced, safe_divide(mean(gaussians), mean(r2 * gaussians)), 0))

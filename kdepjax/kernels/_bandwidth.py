@@ -13,6 +13,7 @@ from kdepjax._numerics.diagonals import Diagonals
 from kdepjax._numerics.median import median_and_spread, middle_positives
 from kdepjax._numerics.orders import scrambled
 from kdepjax._numerics.pairs import Entries
+from kdepjax._runtime import core
 from kdepjax.kernels._geometry import safe_scale, squared_distances
 
 EXACT_MEDIAN_ROWS = 1000
@@ -35,7 +36,7 @@ def median_bandwidth(x: Data, *, nan_policy: NanPolicy = "raise") -> Array:
     return median_distance(read_paired({"x": x}, minimum=1, nan_policy=nan_policy).samples[0], None)
 
 
-@jax.jit
+@core
 def median_distance(sample: Sample, count: Array | None, spread: Array | float = 1.0) -> Array:
     """The median positive ‖(a − b)/spread‖ among the first `count` rows, which the later ones repeat."""
     n, scale = len(sample), safe_scale(sample, spread)

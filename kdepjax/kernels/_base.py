@@ -18,6 +18,7 @@ from kdepjax._inputs.variable import Data
 from kdepjax._numerics.arithmetic import cast_floats, epsilon_of, nan_unless
 from kdepjax._numerics.pairs import Entries, Tile
 from kdepjax._numerics.pytree import Pytree
+from kdepjax._runtime import core
 
 _MOST_ENTRIES = 2**30
 
@@ -265,12 +266,12 @@ def describe(value: Any) -> str:
     return getattr(value, "__name__", None) or ("..." if isinstance(value, dict | list) else repr(value))
 
 
-@jax.jit
+@core
 def _fit_builtin(kernel: Kernel, sample: Sample) -> Any:
     return cast_floats(kernel._fit(sample, None), sample.dtype)
 
 
-@jax.jit
+@core
 def _gram_matrix(kernel: Kernel, samples: list[Sample]) -> Array:
     pooled, n = stack_samples(samples), len(samples[0])
     tile = Tile(slice(n), slice(len(pooled) - len(samples[-1]), None))

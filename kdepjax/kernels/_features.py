@@ -3,7 +3,6 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, Self
 
 import jax
@@ -18,6 +17,7 @@ from kdepjax._numerics.arithmetic import cast_floats, einsum, nan_unless
 from kdepjax._numerics.batching import map_axis
 from kdepjax._numerics.orders import nth_key, scrambled, some_rows
 from kdepjax._numerics.pairs import Entries, Pairs, Tile
+from kdepjax._runtime import core
 from kdepjax.kernels._base import BlockKernel, Kernel, fit_kernel
 from kdepjax.kernels._defaults import resolve_kernel
 from kdepjax.kernels._distance import Distance
@@ -190,10 +190,10 @@ def refuse_distorted(kernels: Any) -> None:
         raise ValueError("rank= would distort the value under a Distance kernel, whose eigenvalues fall slowly")
 
 
-_fit = jax.jit(partial(fit_kernel, count=None))
+_fit = core(fit_kernel)
 
 
-@jax.jit
+@core
 def _all_features(kernel: FeatureKernel, sample: Sample) -> Array:
     features = cast_floats(kernel, sample.dtype)._feature_map()
 

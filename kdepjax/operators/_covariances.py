@@ -1,9 +1,7 @@
 """Covariance operators of paired samples."""
 
-from functools import partial
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -13,6 +11,7 @@ from kdepjax._inputs.options import Key, check_choice
 from kdepjax._inputs.reading import NanPolicy
 from kdepjax._inputs.variable import Data
 from kdepjax._numerics.arithmetic import einsum
+from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
 from kdepjax.kernels._nystrom import Basis
 from kdepjax.operators._operator import Operator, shifted_power
@@ -126,13 +125,13 @@ def _cross(first: Array, second: Array) -> Array:
     return einsum("na,nb->ab", first, second) / len(first)
 
 
-@jax.jit
+@core
 def _covariance(variables: Variables) -> tuple[Basis, Array, Basis]:
     (source, f), (target, g) = (_centred_features(variables.fitted(), i) for i in (0, len(variables.samples) - 1))
     return target, _cross(g, f), source
 
 
-@jax.jit
+@core
 def _correlation(variables: Variables, epsilon: Array) -> tuple[Any, Array]:
     def whitened(index: int) -> tuple[Basis, Array, Array]:
         basis, features = _centred_features(variables.fitted(), index)
@@ -143,7 +142,7 @@ def _correlation(variables: Variables, epsilon: Array) -> tuple[Any, Array]:
     return (target, _cross(g, f), source), jnp.maximum(least_x, least_y)
 
 
-@partial(jax.jit, static_argnames="pair")
+@core(static="pair")
 def _conditional_covariance(variables: Variables, epsilon: Array, pair: str) -> tuple[Any, Array]:
     variables = variables.fitted().paired_with_z(("none", "x", "both").index(pair))
     (source, f), (target, g), z = (

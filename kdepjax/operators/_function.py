@@ -17,6 +17,7 @@ from kdepjax._numerics.arithmetic import cast_floats, einsum, nan_unless, safe_s
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.pairs import Tile
 from kdepjax._numerics.pytree import Pytree, layout_of
+from kdepjax._runtime import core
 from kdepjax.kernels._base import Kernel
 
 
@@ -116,7 +117,7 @@ def kernel_rows(kernel: Kernel, sample: Sample, points: Sample) -> Callable[[Arr
     return lambda j: nan_unless(finite[j], entries(Tile(n + j[None], slice(n)))[0])
 
 
-@jax.jit
+@core
 def evaluate(kernel: Kernel, sample: Sample, weights: Array, points: Sample) -> Array:
     row = kernel_rows(kernel, sample, points)
     return batched_map(lambda j: einsum("i,i...->...", row(j), weights), jnp.arange(len(points)), item_size=len(sample))

@@ -14,6 +14,7 @@ from kdepjax._inputs.reading import Names
 from kdepjax._inputs.sample import stack_samples
 from kdepjax._numerics.arithmetic import einsum, nan_unless, safe_sqrt
 from kdepjax._numerics.pytree import Pytree
+from kdepjax._runtime import core
 from kdepjax.kernels._base import Kernel
 from kdepjax.kernels._nystrom import Basis
 from kdepjax.operators._function import RKHSFunction, check_same_kernel
@@ -147,7 +148,7 @@ def shifted_power(covariance: Array, epsilon: Array, p: float) -> tuple[Array, A
     return einsum("ak,bk->ab", vectors * changes, vectors), least
 
 
-_power = jax.jit(shifted_power)
+_power = core(shifted_power)
 
 
 def _spanning(first: Basis, second: Basis) -> Basis:
@@ -171,11 +172,11 @@ def _transported(matrix: Array, old: Basis, new: Basis) -> Array:
     return matrix if _coincide(old, new) else _projected(matrix, old, new)
 
 
-@jax.jit
+@core
 def _joined(first: Basis, second: Basis) -> Basis:
     return Basis(first.kernel, stack_samples([first.landmarks, second.landmarks]))
 
 
-@jax.jit
+@core
 def _projected(matrix: Array, old: Basis, new: Basis) -> Array:
     return new.coordinates(einsum("nr,rk->nk", old.features(new.landmarks), matrix))

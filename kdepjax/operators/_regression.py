@@ -18,6 +18,7 @@ from kdepjax._inputs.variable import Data, as_array
 from kdepjax._numerics.arithmetic import einsum, nan_unless, positive_or_one
 from kdepjax._numerics.linalg import cholesky_solve
 from kdepjax._numerics.pytree import Pytree, layout_of
+from kdepjax._runtime import core
 from kdepjax.kernels import Kernel, Linear
 from kdepjax.kernels._base import describe
 from kdepjax.kernels._nystrom import gram_between
@@ -165,7 +166,7 @@ class _Regression(Pytree):
             return cholesky_solve(self.factor, targets)
         return self.basis.weights(cholesky_solve(self.factor, einsum("nr,nk->rk", self.features, targets)))
 
-    @jax.jit
+    @core
     def weights_at(self, point: Sample) -> Array:
         """The weights on the targets that predict at the point."""
         if self.basis is None or self.features is None:
@@ -173,7 +174,7 @@ class _Regression(Pytree):
         return einsum("nr,r->n", self.features, cholesky_solve(self.factor, self.basis.features(point)[0]))
 
 
-@jax.jit
+@core
 def _kernel_ridge(variables: Variables, epsilon: Array | None) -> tuple[RKHSFunction, Array, Array, Array]:
     given, targets, variables = variables.kernels[0], variables.samples[1].parts[0], variables.fitted()
     if epsilon is None:
@@ -196,7 +197,7 @@ def _kernel_ridge(variables: Variables, epsilon: Array | None) -> tuple[RKHSFunc
     return function, epsilon, ridge.residuals(targets) / ridge.kept()[:, None], regression.least
 
 
-@jax.jit
+@core
 def _conditional_mean(variables: Variables, epsilon: Array | None) -> tuple[_Regression, Kernel]:
     variables = variables.fitted()
     if epsilon is None:

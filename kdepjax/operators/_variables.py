@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -17,6 +16,7 @@ from kdepjax._inputs.smooth_scores import without_repeats
 from kdepjax._inputs.variable import Data
 from kdepjax._numerics.orders import nth_key, scrambled
 from kdepjax._numerics.pytree import Pytree
+from kdepjax._runtime import core
 from kdepjax.kernels._base import Kernel, fit_kernel
 from kdepjax.kernels._defaults import resolve_kernel
 from kdepjax.kernels._joint import paired_with
@@ -108,7 +108,7 @@ def _refuse_if_flat(name: str, kernel: Kernel, sample: Sample) -> None:
         )
 
 
-@jax.jit
+@core
 def _is_flat(kernel: Kernel, rows: Sample) -> Array:
     """Whether centring the Gram matrix would leave mostly rounding error."""
     fitted = fit_kernel(kernel, rows)

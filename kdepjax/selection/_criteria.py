@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -17,6 +16,7 @@ from kdepjax._measures.hsic import hsic
 from kdepjax._measures.intervals import hsic_and_error, mmd2_and_error
 from kdepjax._measures.mmd import check_linear_rows, linear_terms, mmd2
 from kdepjax._numerics.arithmetic import safe_divide, safe_sqrt
+from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
 from kdepjax.kernels._base import fit_kernel
 from kdepjax.kernels._defaults import is_list
@@ -119,19 +119,19 @@ def _as_pair(kernels: Any) -> Any:
     return kernels
 
 
-@jax.jit
+@core
 def _hsic_power(kernels: list[Kernel], samples: list[Sample], regularizer: ArrayLike) -> Array:
     value, error = hsic_and_error(fitted_grams(kernels, samples), "unbiased")
     return signal_to_noise(value, len(samples[0]) * error**2, regularizer)
 
 
-@jax.jit
+@core
 def _mmd_power(kernel: Kernel, samples: list[Sample], regularizer: ArrayLike) -> Array:
     value, error = mmd2_and_error(kernel, samples, "unbiased")
     return signal_to_noise(value, sum(map(len, samples)) / 2 * error**2, regularizer)
 
 
-@jax.jit
+@core
 def _linear_mmd_power(kernel: Kernel, samples: list[Sample], regularizer: ArrayLike) -> Array:
     terms = consecutive_terms(kernel, samples)
     return signal_to_noise(terms.mean(), terms.var(ddof=1), regularizer)

@@ -19,6 +19,7 @@ from kdepjax._measures.arguments import read_two_samples
 from kdepjax._measures.mmd import check_linear_rows, linear_terms
 from kdepjax._numerics.arithmetic import einsum, nan_unless, positive_or_one
 from kdepjax._numerics.orders import scrambled
+from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
 from kdepjax.kernels._base import Scaled, Sum, fit_kernel
 from kdepjax.selection._criteria import REGULARIZER, consecutive_terms, signal_to_noise
@@ -109,7 +110,7 @@ def _effect_size(x: Data, y: Data, kernel: Any, nan_policy: NanPolicy) -> Array:
     return _mean_over_deviation(kernel, data.samples)
 
 
-@jax.jit
+@core
 def _mean_over_deviation(kernel: Kernel, samples: list[Sample]) -> Array:
     """η/σ, or 0 if that is negative. One pairing would be as noisy as the test itself, so many are pooled."""
     pooled, m = stack_samples(samples), len(samples[0])
@@ -129,7 +130,7 @@ def _mean_over_deviation(kernel: Kernel, samples: list[Sample]) -> Array:
     return signal_to_noise(mean, variances.mean(), (1e-6 * mean) ** 2)
 
 
-@jax.jit
+@core
 def _combine(kernels: list[Kernel], samples: list[Sample]) -> Selection:
     terms = jnp.stack([consecutive_terms(kernel, samples) for kernel in kernels])
     means, deviations = terms.mean(axis=1), terms - terms.mean(axis=1, keepdims=True)

@@ -1,12 +1,11 @@
 """Gradient ascent on a criterion, with any optax optimiser."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
 from kdepjax._inputs.options import Key, as_count, as_key, as_optimizer, is_concrete, warn
@@ -17,14 +16,18 @@ from kdepjax._inputs.variable import Data
 from kdepjax._numerics.orders import nth_key, some_rows
 from kdepjax._numerics.progress import advance_in_view, progress_bar
 from kdepjax._numerics.pytree import Pytree
+from kdepjax._runtime import core
 from kdepjax.kernels import Deep, Precomputed
 from kdepjax.kernels._defaults import is_list
 from kdepjax.kernels._features import contains
 from kdepjax.selection._search import Criterion, Selection, read_and_fit, search_stacked
 from kdepjax.selection._starts import best_start, leaves_start_open
 
-_FOR_BANDWIDTHS = optax.adam(0.1)  # steps in a logarithm
-_FOR_NETWORKS = optax.adam(0.01)
+if TYPE_CHECKING:
+    import optax
+
+_RATE_FOR_BANDWIDTHS = 0.1  # steps in a logarithm
+_RATE_FOR_NETWORKS = 0.01
 
 
 def optimize(
@@ -33,7 +36,7 @@ def optimize(
     x: Data,
     y: Data,
     *,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: "optax.GradientTransformation | None" = None,
     steps: int = 100,
     batch_size: int | None = None,
     key: Key | None = None,
@@ -66,7 +69,7 @@ def optimize(
     steps = as_count("steps", steps)
     if batch_size is not None:
         batch_size, key = as_count("batch_size", batch_size, 2), as_key(key, "batch_size=")
-    optimizer = as_optimizer(optimizer, _FOR_NETWORKS if contains(start, Deep) else _FOR_BANDWIDTHS)
+    optimizer = as_optimizer(optimizer, "adam", _RATE_FOR_NETWORKS if contains(start, Deep) else _RATE_FOR_BANDWIDTHS)
     score = UserFunction("criterion", criterion, samples, (x, y))
     ascent = _Ascent(score, start, samples, optimizer, batch_size, key if batch_size else None)
 
@@ -109,7 +112,7 @@ class _Ascent(Pytree):
         keys = [nth_key(self.key, 2 * step + (0 if is_list(self.start) else side)) for side in (0, 1)]
         return [s[some_rows(key, len(s), self.batch_size)] for s, key in zip(self.samples, keys, strict=True)]
 
-    @partial(jax.jit, static_argnames="is_open")
+    @core(static="is_open")
     def begin(self, is_open: tuple[bool, ...]) -> _State:
         start = best_start(lambda kernels: self.score(kernels, *self.batch(jnp.int32(0))), self.start, is_open)
         # In the kernels' own structure, so that optax can mask or label parameters by path.
@@ -119,11 +122,11 @@ class _Ascent(Pytree):
         worst = jnp.full((), -jnp.inf, self.samples[0].dtype)
         return _State(jnp.int32(0), params, self.optimizer.init(params), params, params, worst, jnp.bool(True))
 
-    @partial(jax.jit, static_argnames="steps")
+    @core(static="steps")
     def advance(self, state: _State, steps: int) -> tuple[_State, Array]:
         return jax.lax.scan(lambda state, _: self._step(state), state, length=steps)
 
-    @jax.jit
+    @core
     def finish(self, state: _State) -> tuple[Any, Array]:
         if self.batch_size is None:
             return self.kernels(state.best_params), jnp.where(state.best_value > -jnp.inf, state.best_value, jnp.nan)
@@ -131,6 +134,8 @@ class _Ascent(Pytree):
         return search_stacked(self.score, finalists, self.samples)[:2]
 
     def _step(self, state: _State) -> tuple[_State, Array]:
+        import optax  # slow to import, and needed by few
+
         batch = self.batch(state.step)
 
         def loss(params: Any) -> Array:

@@ -13,6 +13,7 @@ from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.user_function import UserFunction
 from kdepjax._inputs.variable import Data
 from kdepjax._numerics.pytree import layout_of
+from kdepjax._runtime import core
 from kdepjax.kernels._base import fit_kernel
 from kdepjax.kernels._defaults import is_list, resolve_kernel
 
@@ -83,17 +84,17 @@ def _best(history: Array) -> Array:
     return jnp.argmax(jnp.where(jnp.isfinite(history), history, -jnp.inf))
 
 
-@jax.jit
+@core
 def _fit(kernels: Any, samples: list[Sample]) -> Any:
     return tuple(map(fit_kernel, kernels, samples)) if is_list(kernels) else fit_kernel(kernels, stack_samples(samples))
 
 
-@jax.jit
+@core
 def _score(score: UserFunction, kernels: Any, samples: list[Sample]) -> Array:
     return score(kernels, *samples)
 
 
-@jax.jit
+@core
 def search_stacked(score: UserFunction, candidates: list[Any], samples: list[Sample]) -> Selection:
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *candidates)
 

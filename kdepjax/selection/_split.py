@@ -1,10 +1,8 @@
 """Choosing on some rows, and testing on the others."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-import jax
 from jax import Array
 
 from kdepjax._inputs.options import Key, as_key, as_probability, as_static_number
@@ -12,6 +10,7 @@ from kdepjax._inputs.reading import read_paired, read_unpaired
 from kdepjax._inputs.user_function import take_rows
 from kdepjax._inputs.variable import Data
 from kdepjax._numerics.orders import nth_key, random_order
+from kdepjax._runtime import core
 from kdepjax.selection._search import Selection
 
 
@@ -62,7 +61,7 @@ def split_test(
     return test(chosen.kernels if isinstance(chosen, Selection) else chosen, *for_test, key=nth_key(key, 2))
 
 
-@partial(jax.jit, static_argnames=("n", "cut"))
+@core(static="n cut")
 def _parts(key: Array, stream: int, n: int, cut: int) -> tuple[Array, Array]:
     order = random_order(nth_key(key, stream), n)
     return order[:cut], order[cut:]

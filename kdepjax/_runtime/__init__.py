@@ -1,0 +1,7 @@
+"""When and where a core runs. The rest of the package knows this folder only by the decorator `core`."""
+
+# Importing a module of rules adds them to the table.
+from kdepjax._runtime import control, elementwise, indexing, linalg, reductions, shapes, threefry  # noqa: F401
+from kdepjax._runtime.dispatch import core
+
+__all__ = ["core"]

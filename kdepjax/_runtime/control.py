@@ -1,0 +1,109 @@
+"""Rules for loops, branches and calls that leave the jaxpr."""
+
+from typing import Any
+
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from kdepjax._runtime.program import SECONDS_PER_CALL, Program, in_jax
+from kdepjax._runtime.rules import Costed, Function, dtype_of, require, rule, shape_of, to_jax
+
+_EXPECTED_ITERATIONS = 10  # of a while loop, whose jaxpr does not tell
+_SECONDS_PER_ITERATION = 4 * SECONDS_PER_CALL
+
+
+@rule("scan")
+def _scan(
+    equation: JaxprEqn,
+    jaxpr: Any,
+    length: int,
+    reverse: bool,
+    unroll: Any,
+    num_consts: Any = None,
+    num_carry: Any = None,
+    ft_in: Any = None,
+    ft_out: Any = None,
+) -> Costed:
+    """Versions of JAX count the operands in different ways. In all, those that are scanned have one more axis."""
+    body, inner = Program(jaxpr), getattr(jaxpr, "jaxpr", jaxpr)
+    n_whole, n_carried = _same_rank(equation.invars, inner.invars), _same_rank(equation.outvars, inner.outvars)
+    layouts = [(shape_of(variable), dtype_of(variable)) for variable in equation.outvars[n_carried:]]
+
+    def scan(*operands: np.ndarray) -> list[np.ndarray]:
+        constants, carried = operands[: n_whole - n_carried], list(operands[n_whole - n_carried : n_whole])
+        stacks = [np.empty(*layout) for layout in layouts]
+        for index in reversed(range(length)) if reverse else range(length):
+            results = body(*constants, *carried, *[scanned[index] for scanned in operands[n_whole:]])
+            carried = results[:n_carried]
+            for stack, result in zip(stacks, results[n_carried:], strict=True):
+                stack[index] = result
+        return carried + stacks
+
+    return Costed(scan, length * (body.seconds + _SECONDS_PER_ITERATION) if length else 0, body.n_steps)
+
+
+def _same_rank(outer: Any, inner: Any) -> int:
+    """How many variables have the same rank outside the loop and inside. They must come first."""
+    same = [len(shape_of(a)) == len(shape_of(b)) for a, b in zip(outer, inner, strict=True)]
+    require(same == sorted(same, reverse=True))
+    return sum(same)
+
+
+@rule("while")
+def _while(equation: JaxprEqn, cond_nconsts: int, cond_jaxpr: Any, body_nconsts: int, body_jaxpr: Any) -> Costed:
+    """A loop that runs for as long as compiling it would take is handed to JAX in the state that it has reached."""
+    require(not cond_jaxpr.out_avals[0].shape)
+    goes_on, body, n_constants = Program(cond_jaxpr), Program(body_jaxpr), cond_nconsts + body_nconsts
+    seconds, compiled = goes_on.seconds + body.seconds + _SECONDS_PER_ITERATION, in_jax(equation).function
+    most_iterations = int(body.compile_seconds / seconds)
+
+    def loop(*operands: np.ndarray) -> list[np.ndarray]:
+        state = list(operands[n_constants:])
+        for _ in range(max(most_iterations, _EXPECTED_ITERATIONS)):
+            if not goes_on(*operands[:cond_nconsts], *state)[0]:
+                return state
+            state = body(*operands[cond_nconsts:n_constants], *state)
+        return compiled(*operands[:n_constants], *state)
+
+    return Costed(loop, _EXPECTED_ITERATIONS * seconds, goes_on.n_steps + body.n_steps)
+
+
+@rule("cond")
+def _cond(equation: JaxprEqn, branches: Any, branches_platforms: Any = None) -> Costed:
+    programs = list(map(Program, branches))
+
+    def choose(index: np.ndarray, *operands: np.ndarray) -> list[np.ndarray]:
+        return programs[index if 0 <= index < len(programs) else -1](*operands)
+
+    seconds = sum(program.seconds for program in programs) / len(programs) + _SECONDS_PER_ITERATION
+    return Costed(choose, seconds, sum(program.n_steps for program in programs))
+
+
+@rule("platform_index")
+def _platform_index(equation: JaxprEqn, platforms: Any) -> Function:
+    chosen = [at for at, names in enumerate(platforms) if names is None or "cpu" in names]
+    require(chosen)
+    return lambda: np.int32(chosen[0])
+
+
+@rule("custom_linear_solve")
+def _custom_linear_solve(equation: JaxprEqn, const_lengths: Any, jaxprs: Any) -> Costed:
+    solve, start = Program(jaxprs.solve), const_lengths.matvec + const_lengths.vecmat
+
+    def run(*operands: np.ndarray) -> list[np.ndarray]:
+        return solve(*operands[start : start + const_lengths.solve], *operands[sum(const_lengths) :])
+
+    return Costed(run, solve.seconds + _SECONDS_PER_ITERATION, solve.n_steps)
+
+
+@rule("pure_callback")
+def _pure_callback(equation: JaxprEqn, callback: Function, result_avals: Any, vmap_method: Any) -> Costed:
+    avals, promised = [own.aval for own in equation.invars], [(aval.shape, aval.dtype) for aval in result_avals]
+
+    def run(*operands: np.ndarray) -> list[np.ndarray]:
+        results = list(map(np.asarray, callback(*to_jax(list(operands), avals))))
+        if [(result.shape, result.dtype) for result in results] != promised:
+            return in_jax(equation).function(*operands)  # JAX knows which results to convert, and which to refuse
+        return results
+
+    return Costed(run, 100 * SECONDS_PER_CALL)

@@ -1,0 +1,178 @@
+"""The choice between evaluating a core with NumPy and compiling it.
+
+Compiling a test takes seconds, and most shapes are seen once. So a plain call on the CPU is traced and evaluated, until
+the calls of its shape have lost about as much time as compiling takes. Whichever way the calls go on from there, the
+total is at most about twice that of the better choice in hindsight.
+"""
+
+import inspect
+import os
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial, wraps
+from typing import Any, TypeVar, cast, overload
+
+import jax
+import numpy as np
+from jax.extend.core import get_opaque_trace_state, jaxprs_in_params
+
+from kdepjax._runtime.program import Program, evaluating
+from kdepjax._runtime.rules import to_jax, to_numpy
+
+_MODES = ("auto", "always", "never")
+_PATIENCE = 0.8  # the share of the compile time that evaluating may lose. Below 1, since both are rough estimates
+_SECONDS_PER_DISPATCH = 4e-4
+_SLOW_EQUATIONS = 2000  # compiling this many takes about two seconds
+
+# What is kept is counted in equations. A compiled program holds about one memory mapping for every six, and Linux
+# allows a process 65,530.
+_MOST_EQUATIONS = 150_000
+_EQUATIONS_PER_SHAPE = 100  # what even the smallest program is charged
+
+with jax.core.eval_context():  # the package may be imported under a trace
+    _NO_TRACE = get_opaque_trace_state()
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@overload
+def core(function: F, *, static: str = "", evaluates: bool = True) -> F: ...
+@overload
+def core(*, static: str = "", evaluates: bool = True) -> Callable[[F], F]: ...
+
+
+def core(function: Any = None, *, static: str = "", evaluates: bool = True) -> Any:
+    """`jax.jit`, except that a plain call on the CPU is compiled only once that pays.
+
+    Args:
+        static: the names of the static arguments, with spaces between them.
+        evaluates: false for a function that must always be compiled.
+    """
+    if function is None:
+        return partial(core, static=static, evaluates=evaluates)
+    names, static_names = list(inspect.signature(function).parameters), tuple(static.split())
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        arguments = dict(zip(names, args, strict=False), **kwargs)
+        fixed = {name: arguments.pop(name) for name in static_names if name in arguments}
+        leaves, structure = jax.tree.flatten(arguments)
+        key = call, structure, *fixed.items(), *map(type, fixed.values()), *map(_type_of, leaves)
+        shape = _KEPT.get(key) or _KEPT.add(key, _Shape(function, fixed, arguments))
+        if get_opaque_trace_state() != _NO_TRACE:
+            return shape.jitted(arguments)
+        return shape.plain_call(arguments, leaves, _mode() if evaluates else "always")
+
+    return cast(Any, call)
+
+
+class _Shape:
+    """A core for one layout of its arguments. It has its own `jax.jit`, whose traces and code are freed with it."""
+
+    def __init__(self, function: Callable[..., Any], fixed: dict[str, Any], arguments: dict[str, Any]) -> None:
+        def with_fixed(arguments: dict[str, Any]) -> Any:
+            return function(**arguments, **fixed)
+
+        with_fixed.__name__ = with_fixed.__qualname__ = function.__name__
+        self.jitted = jax.jit(with_fixed)
+        self.n_equations = _count_equations(self.jitted.trace(arguments).jaxpr.jaxpr)
+        self._lost_seconds, self._is_compiled = 0.0, False
+        self._latest: tuple[Any, Program | None] = None, None
+
+    def plain_call(self, arguments: dict[str, Any], leaves: list[Any], mode: str) -> Any:
+        if (mode == "never" or (mode == "auto" and not self._is_compiled)) and _is_for_numpy(leaves):
+            # JAX's own cache knows which settings call for a new trace.
+            traced = self.jitted.trace(arguments)
+            with evaluating():
+                program = self._program_of(traced.jaxpr)
+                if program and (mode == "never" or self._affords(program)):
+                    results = program(*map(to_numpy, leaves, traced.jaxpr.jaxpr.invars))
+                    return traced.out_tree.unflatten(to_jax(results, traced.jaxpr.out_avals))
+        if self._is_compiled:
+            return self.jitted(arguments)
+        self._is_compiled, self._latest = True, (None, None)
+        with _compile_notice(self.n_equations > _SLOW_EQUATIONS):
+            return self.jitted(arguments)
+
+    def _program_of(self, jaxpr: Any) -> Program | None:
+        known, program = self._latest
+        if known is not jaxpr:
+            program = None
+            with suppress(NotImplementedError):
+                program = Program(jaxpr)
+            self._latest = jaxpr, program
+        return program
+
+    def _affords(self, program: Program) -> bool:
+        self._lost_seconds += program.seconds + _SECONDS_PER_DISPATCH
+        return self._lost_seconds <= _PATIENCE * program.compile_seconds
+
+
+class _RecentShapes:
+    """The most recently used shapes of all cores, up to a total size."""
+
+    def __init__(self) -> None:
+        self._shapes: OrderedDict[Any, _Shape] = OrderedDict()
+        self._lock = threading.RLock()
+
+    def get(self, key: Any) -> _Shape | None:
+        with self._lock:
+            if shape := self._shapes.get(key):
+                self._shapes.move_to_end(key)
+            return shape
+
+    def add(self, key: Any, shape: _Shape) -> _Shape:
+        with self._lock:
+            self._shapes[key] = shape
+            size = sum(own.n_equations + _EQUATIONS_PER_SHAPE for own in self._shapes.values())
+            while size > _MOST_EQUATIONS and len(self._shapes) > 1:
+                size -= self._shapes.popitem(last=False)[1].n_equations + _EQUATIONS_PER_SHAPE
+        return shape
+
+
+_KEPT = _RecentShapes()
+
+
+def _mode() -> str:
+    mode = os.environ.get("KDEPJAX_COMPILE") or "auto"
+    if mode not in _MODES:
+        raise ValueError(f"KDEPJAX_COMPILE must be one of {', '.join(_MODES)}; got {mode!r}")
+    return mode
+
+
+def _type_of(leaf: Any) -> Any:
+    return (leaf.shape, leaf.dtype) if isinstance(leaf, np.ndarray | np.generic | jax.Array) else type(leaf)
+
+
+def _is_for_numpy(leaves: list[Any]) -> bool:
+    """Whether the call would run on the default CPU device, with nothing that asks JAX to watch it."""
+    config = jax.config
+    if config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs:
+        return False
+    if jax.default_backend() != "cpu" or not jax.sharding.get_abstract_mesh().empty:
+        return False
+    return not any(
+        isinstance(leaf, jax.core.Tracer) or leaf.committed for leaf in leaves if isinstance(leaf, jax.Array)
+    )
+
+
+def _count_equations(jaxpr: Any) -> int:
+    inner = (own for equation in jaxpr.eqns if equation.params for own in jaxprs_in_params(equation.params))
+    return len(jaxpr.eqns) + sum(map(_count_equations, inner))
+
+
+@contextmanager
+def _compile_notice(is_slow: bool) -> Iterator[None]:
+    """A line on the terminal, which is wiped afterwards."""
+    text, terminal = "kdepjax: compiling for this shape of data, which takes some seconds", sys.stderr
+    if not (is_slow and terminal is not None and terminal.isatty()):
+        yield
+        return
+    print("\r" + text, end="", file=terminal, flush=True)
+    try:
+        yield
+    finally:
+        print("\r" + " " * len(text) + "\r", end="", file=terminal, flush=True)

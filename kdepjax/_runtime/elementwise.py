@@ -1,0 +1,196 @@
+"""Rules for the primitives that work element by element. Their operands may still have to be broadcast."""
+
+import math
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import numpy as np
+import scipy
+from jax.extend.core import JaxprEqn
+
+from kdepjax._runtime.rules import Function, dtype_of, require, rule, without_denormals
+
+elementwise = partial(rule, is_elementwise=True)
+
+
+def _in_float64(function: Function) -> Function:
+    """For functions that leave no trace of an underflow."""
+    return lambda *operands: without_denormals(
+        np.asarray(function(*(operand.astype(float) for operand in operands)), operands[0].dtype)
+    )
+
+
+def _below_in_total_order(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return ordered_integers(a) < ordered_integers(b)
+
+
+def ordered_integers(values: np.ndarray) -> np.ndarray:
+    """Integers in the total order of the values: −NaN, −∞, …, −0, 0, …, ∞, NaN."""
+    if values.dtype.kind != "f":
+        return values
+    bits = values.view(f"i{values.dtype.itemsize}")
+    return np.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
+
+
+def _shift_right_logical(values: np.ndarray, by: np.ndarray) -> np.ndarray:
+    unsigned = f"u{values.dtype.itemsize}"
+    return np.right_shift(values.view(unsigned), by.view(unsigned)).view(values.dtype)
+
+
+def _complex(real: np.ndarray, imaginary: np.ndarray) -> np.ndarray:
+    """Not `real + 1j * imaginary`, which turns an infinite imaginary part into a NaN real one."""
+    return np.stack(np.broadcast_arrays(real, imaginary), axis=-1).view(f"c{2 * real.dtype.itemsize}")[..., 0]
+
+
+# By nanoseconds per element: the functions, and the kinds of dtype on which they do what XLA does.
+_PLAIN: dict[float, dict[str, tuple[Function, str]]] = {
+    0.3: {
+        "eq": (np.equal, "biufc"),
+        "ne": (np.not_equal, "biufc"),
+        "lt": (np.less, "biuf"),
+        "le": (np.less_equal, "biuf"),
+        "gt": (np.greater, "biuf"),
+        "ge": (np.greater_equal, "biuf"),
+        "and": (np.bitwise_and, "biu"),
+        "or": (np.bitwise_or, "biu"),
+        "xor": (np.bitwise_xor, "biu"),
+        "not": (np.invert, "biu"),
+        "is_finite": (np.isfinite, "f"),
+        "real": (np.real, "c"),
+        "imag": (np.imag, "c"),
+    },
+    0.45: {
+        "add": (np.add, "iufc"),
+        "add_any": (np.add, "iufc"),
+        "sub": (np.subtract, "iufc"),
+        "mul": (np.multiply, "iufc"),
+        "neg": (np.negative, "iufc"),
+        "abs": (np.abs, "ifc"),
+        "square": (np.square, "iufc"),
+        "max": (np.maximum, "biuf"),
+        "min": (np.minimum, "biuf"),
+        "floor": (np.floor, "f"),
+        "ceil": (np.ceil, "f"),
+        "sqrt": (np.sqrt, "f"),
+        "shift_left": (np.left_shift, "iu"),
+        "shift_right_arithmetic": (np.right_shift, "i"),
+        "shift_right_logical": (_shift_right_logical, "iu"),
+    },
+    1: {
+        "exp": (np.exp, "f"),
+        "expm1": (np.expm1, "f"),
+        "log": (np.log, "f"),
+        "log1p": (np.log1p, "f"),
+        "cbrt": (np.cbrt, "f"),
+        "sin": (np.sin, "f"),
+        "cos": (np.cos, "f"),
+        "tan": (np.tan, "f"),
+        "atan2": (np.arctan2, "f"),
+        "sinh": (np.sinh, "f"),
+        "cosh": (np.cosh, "f"),
+        "tanh": (np.tanh, "f"),
+        "asinh": (np.arcsinh, "f"),
+        "rsqrt": (lambda x: 1 / np.sqrt(x), "f"),
+        "logistic": (lambda x: 1 / (1 + np.exp(-x)), "f"),
+        "sign": (lambda x: np.copysign(np.sign(x), x) if x.dtype.kind == "f" else np.sign(x), "iuf"),
+        "clamp": (lambda low, x, high: np.minimum(np.maximum(x, low), high), "iuf"),
+        "complex": (_complex, "f"),
+    },
+    6: {
+        "lt_to": (_below_in_total_order, "biuf"),
+        "le_to": (lambda a, b: ~_below_in_total_order(b, a), "biuf"),
+        "erf_inv": (_in_float64(lambda x: scipy.special.erfinv(x)), "f"),
+    },
+    # The tail of a test takes these at a few points, where importing SciPy's would cost far more than Python's do.
+    100: {
+        "erf": (_in_float64(np.frompyfunc(math.erf, 1, 1)), "f"),
+        "erfc": (_in_float64(np.frompyfunc(math.erfc, 1, 1)), "f"),
+        "igammac": (_in_float64(lambda shape, x: scipy.special.gammaincc(shape, x)), "f"),
+    },
+}
+
+
+def _plain(function: Function, kinds: str, equation: JaxprEqn) -> Function:
+    require(dtype_of(equation.invars[0]).kind in kinds)
+    return function
+
+
+for _nanoseconds, _functions in _PLAIN.items():
+    for _name, (_function, _kinds) in _functions.items():
+        elementwise(_name, nanoseconds=_nanoseconds)(partial(_plain, _function, _kinds))
+
+
+@elementwise("div", nanoseconds=0.8)
+def _div(equation: JaxprEqn) -> Function:
+    def towards_zero(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return np.where(b == 0, ~b.dtype.type(0), (a - np.fmod(a, b)) // b)
+
+    return np.divide if dtype_of(equation.invars[0]).kind in "fc" else towards_zero
+
+
+@elementwise("rem", nanoseconds=5, calls=3)
+def _rem(equation: JaxprEqn) -> Function:
+    return np.fmod if dtype_of(equation.invars[0]).kind == "f" else lambda a, b: np.where(b == 0, a, np.fmod(a, b))
+
+
+@elementwise("pow", nanoseconds=3)
+def _pow(equation: JaxprEqn) -> Function:
+    dtype = dtype_of(equation.outvars[0])
+    require(dtype.kind == "f")
+    # Through an array of exponents: NumPy would take a single 0.5 for a root, which differs at −∞.
+    return lambda x, y: np.power(x, np.array(np.broadcast_to(y, np.broadcast(x, y).shape), dtype))
+
+
+@elementwise("integer_pow", nanoseconds=0.45)
+def _integer_pow(equation: JaxprEqn, y: int) -> Function:
+    def power(x: np.ndarray, y: int) -> np.ndarray:
+        """By squaring, as XLA does it."""
+        if y < 2:
+            return x if y == 1 else np.ones_like(x) if y == 0 else 1 / power(x, -y)
+        return x * power(x, y - 1) if y % 2 else power(np.square(x), y // 2)
+
+    return np.square if y == 2 else partial(power, y=y)
+
+
+@elementwise("polynomial", nanoseconds=8, calls=16)
+def _polynomial(equation: JaxprEqn, unroll: Any) -> Function:
+    def horner(x: np.ndarray, *coefficients: np.ndarray) -> np.ndarray:
+        return reduce(lambda total, coefficient: total * x + coefficient, coefficients[::-1])
+
+    require(len(equation.invars) > 2)
+    return horner
+
+
+@elementwise("round", nanoseconds=1)
+def _round(equation: JaxprEqn, rounding_method: Any) -> Function:
+    require(rounding_method == jax.lax.RoundingMethod.TO_NEAREST_EVEN)
+    return np.rint
+
+
+@elementwise("conj", nanoseconds=1)
+def _conj(equation: JaxprEqn, input_dtype: Any) -> Function:
+    require(input_dtype == dtype_of(equation.outvars[0]))
+    return np.conj
+
+
+@elementwise("select_n", nanoseconds=2, calls=2)
+def _select_n(equation: JaxprEqn) -> Function:
+    if len(equation.invars) == 3 and dtype_of(equation.invars[0]).kind == "b":
+        return lambda which, no, yes: np.where(which, yes, no)
+    return lambda which, *cases: np.choose(which, cases, mode="clip")
+
+
+@elementwise("convert_element_type", nanoseconds=0.6)
+def _convert(equation: JaxprEqn, new_dtype: np.dtype, weak_type: bool) -> Function:
+    kind = dtype_of(equation.invars[0]).kind
+    require(kind != "c" or new_dtype.kind == "c")
+    if kind != "f" or new_dtype.kind not in "iu":
+        return lambda x: x.astype(new_dtype)
+    low, high = (new_dtype.type(end) for end in (np.iinfo(new_dtype).min, np.iinfo(new_dtype).max))
+
+    def saturating(x: np.ndarray) -> np.ndarray:
+        inside = np.where(np.isnan(x), 0, x).astype(new_dtype)
+        return np.where(x >= float(high), high, np.where(x <= float(low), low, inside))
+
+    return saturating

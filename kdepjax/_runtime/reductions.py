@@ -1,0 +1,102 @@
+"""Rules for the primitives that work along an axis: sums, running sums and sorts."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal
+
+from kdepjax._runtime.elementwise import ordered_integers
+from kdepjax._runtime.program import Program
+from kdepjax._runtime.rules import RULES, Costed, Function, dtype_of, require, rule, shape_of, size_of
+
+_SHORT_SUM = 32  # NumPy adds along most axes one term at a time, so longer sums of float32 are taken in float64
+_SECONDS_PER_FOLDED = 1e-9
+
+
+def _accumulator(dtype: np.dtype, n_terms: int) -> np.dtype:
+    return np.result_type(dtype, float) if dtype.kind in "fc" and n_terms > _SHORT_SUM else dtype
+
+
+@rule("reduce_sum", nanoseconds=0.7, calls=2)
+def _reduce_sum(equation: JaxprEqn, axes: tuple[int, ...]) -> Function:
+    dtype, shape = dtype_of(equation.invars[0]), shape_of(equation.invars[0])
+    wide = _accumulator(dtype, math.prod(shape[axis] for axis in axes))
+    return lambda x: np.add.reduce(x, axes, wide).astype(dtype, copy=False)
+
+
+@rule("reduce_prod", nanoseconds=0.7, calls=2)
+def _reduce_prod(equation: JaxprEqn, axes: tuple[int, ...]) -> Function:
+    return lambda x: np.multiply.reduce(x, axes, x.dtype)
+
+
+def _extreme(ufunc: np.ufunc, equation: JaxprEqn, axes: tuple[int, ...]) -> Function:
+    dtype = dtype_of(equation.invars[0])
+    require(dtype.kind in "biuf")
+    return lambda x: ufunc.reduce(x, axes)
+
+
+for _name, _ufunc in {"max": np.maximum, "min": np.minimum, "and": np.bitwise_and, "or": np.bitwise_or}.items():
+    rule(f"reduce_{_name}", nanoseconds=0.4, calls=2)(partial(_extreme, _ufunc))
+
+
+def _place_of_extreme(find: Function, equation: JaxprEqn, axes: tuple[int], index_dtype: np.dtype) -> Function:
+    return lambda x: find(x, axes[0]).astype(index_dtype)
+
+
+rule("argmax", nanoseconds=0.6, calls=2)(partial(_place_of_extreme, np.argmax))
+rule("argmin", nanoseconds=0.6, calls=2)(partial(_place_of_extreme, np.argmin))
+
+
+def _running(ufunc: np.ufunc, equation: JaxprEqn, axis: int, reverse: bool) -> Function:
+    dtype = dtype_of(equation.invars[0])
+    require(dtype.kind in "iuf")
+    wide = _accumulator(dtype, shape_of(equation.invars[0])[axis])
+    in_order = (slice(None),) * axis + (slice(None, None, -1 if reverse else 1),)
+    return lambda x: ufunc.accumulate(x[in_order], axis, wide)[in_order].astype(dtype, copy=False)
+
+
+for _name, _ufunc in {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}.items():
+    rule(f"cum{_name}", nanoseconds=3, calls=3)(partial(_running, _ufunc))
+
+
+@rule("reduce")
+def _reduce(equation: JaxprEqn, computation: Any, jaxpr: Any, dimensions: tuple[int, ...]) -> Costed:
+    """The body is written for scalars. If it is elementwise, it folds whole layers just as well."""
+    body = getattr(jaxpr, "jaxpr", jaxpr)
+    require(len(equation.invars) == 2 and len(dimensions) == 1 and not isinstance(body.outvars[0], Literal))
+    require(all(getattr(RULES.get(own.primitive.name), "is_elementwise", False) for own in body.eqns))
+    combine, shape = Program(jaxpr), shape_of(equation.outvars[0])
+
+    def fold(values: np.ndarray, total: np.ndarray) -> list[np.ndarray]:
+        for layer in np.moveaxis(values, dimensions[0], 0):
+            (total,) = combine(total, layer)
+        return [np.broadcast_to(total, shape)]
+
+    n_layers = shape_of(equation.invars[0])[dimensions[0]]
+    return Costed(fold, (3 + n_layers) * combine.seconds + _SECONDS_PER_FOLDED * size_of(equation.invars[0]))
+
+
+@rule("sort", calls=8)
+def _sort(equation: JaxprEqn, dimension: int, is_stable: bool, num_keys: int) -> Function:
+    """Both put NaN last and take −0 and 0 for equal. NumPy's is the faster, so this costs nothing per element."""
+    kinds = [dtype_of(operand).kind for operand in equation.invars]
+    require("c" not in kinds[:num_keys])
+    if len(kinds) == 1:
+        return lambda x: [np.sort(x, dimension, stable=kinds == ["f"])]
+
+    def sort(*operands: np.ndarray) -> list[np.ndarray]:
+        order = np.lexsort(operands[:num_keys][::-1], dimension)
+        return [np.take_along_axis(operand, order, dimension) for operand in operands]
+
+    return sort
+
+
+@rule("top_k", nanoseconds=40, calls=10)
+def _top_k(equation: JaxprEqn, k: int, axis: int, is_stable: bool = True) -> Function:
+    def top_k(x: np.ndarray) -> list[np.ndarray]:
+        places = np.argsort(~ordered_integers(x), axis, stable=True).take(np.arange(k), axis)
+        return [np.take_along_axis(x, places, axis), places.astype(dtype_of(equation.outvars[1]))]
+
+    return top_k

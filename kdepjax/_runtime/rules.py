@@ -1,0 +1,128 @@
+"""The table from JAX's primitives to NumPy functions.
+
+A rule takes an equation and its parameters as keywords, and returns the function of its operands. It must name every
+parameter, and raises `NotImplementedError` for a value that it does not know. In either case the equation goes to JAX.
+"""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+# Parameters that ask for nothing when they have one of these values.
+_NEUTRAL = {
+    "accuracy": (None, jax.lax.AccuracyMode.HIGHEST),
+    "algorithm": (None,),
+    "compiler_options_kvs": ((),),
+    "num_streams": (1,),
+    "out_dtype": (None,),
+    "out_sharding": (None,),
+    "sharding": (None,),
+    "subset_by_index": (None,),
+}
+
+# An array of Threefry keys is held as one 64-bit integer per key, so that it is sliced and gathered like any other.
+KEY_DTYPE = np.dtype(np.uint64)
+_KEY_NAME = "key<fry>"
+
+Function = Callable[..., Any]
+
+
+class Rule(NamedTuple):
+    build: Callable[..., Any]
+    parameters: frozenset[str]
+    nanoseconds: float  # per element, beyond what compiled code takes
+    calls: int  # of NumPy, roughly
+    is_elementwise: bool
+
+
+class Costed(NamedTuple):
+    """What a rule returns if its cost does not follow from the size of its arrays."""
+
+    function: Function
+    seconds: float
+    inner_steps: int = 0
+
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(*names: str, nanoseconds: float = 0.0, calls: int = 1, is_elementwise: bool = False) -> Function:
+    """Registers a rule for the named primitives. The default cost is that of a view."""
+
+    def register(build: Function) -> Function:
+        parameters = frozenset(list(inspect.signature(build).parameters)[1:])
+        RULES.update(dict.fromkeys(names, Rule(build, parameters, nanoseconds, calls, is_elementwise)))
+        return build
+
+    return register
+
+
+def known_parameters(equation: JaxprEqn, known: frozenset[str]) -> dict[str, Any]:
+    """The parameters that ask for something. Raises `NotImplementedError` if one of those is not `known`."""
+    asking = {name: value for name, value in equation.params.items() if value not in _NEUTRAL.get(name, ())}
+    require(asking.keys() <= known)
+    return asking
+
+
+def require(is_known: Any) -> None:
+    if not is_known:
+        raise NotImplementedError
+
+
+def is_key(aval: Any) -> bool:
+    return str(aval.dtype) == _KEY_NAME
+
+
+def dtype_of(variable: Any) -> np.dtype:
+    """The dtype in which NumPy holds a variable of a jaxpr."""
+    dtype = getattr(variable.aval, "dtype", None)
+    if isinstance(dtype, np.dtype) and dtype.kind in "biufc" and dtype.char != "e":
+        return dtype
+    require(str(dtype) == _KEY_NAME)
+    return KEY_DTYPE
+
+
+def shape_of(variable: Any) -> tuple[int, ...]:
+    return variable.aval.shape
+
+
+def size_of(variable: Any) -> int:
+    return math.prod(variable.aval.shape)
+
+
+def to_numpy(value: Any, variable: Any) -> np.ndarray:
+    """An argument or a constant, rounded as JAX would round it on entry."""
+    dtype = dtype_of(variable)
+    if dtype is not variable.aval.dtype and is_key(variable.aval):
+        return np.ascontiguousarray(jax.random.key_data(value)).view(KEY_DTYPE)[..., 0]
+    return np.asarray(value).astype(dtype, copy=False)
+
+
+def to_jax(values: list[Any], avals: list[Any]) -> list[jax.Array]:
+    """Nothing is compiled on the way. Values are copied, since one may be a view of the user's array."""
+
+    def plain(value: Any, aval: Any) -> Any:
+        if is_key(aval):
+            return np.array(value, order="C")[..., None].view(np.uint32)
+        # A Python number is the only weakly typed value that JAX takes without compiling.
+        return value.item() if aval.weak_type and not aval.shape else np.array(value, order="C")
+
+    arrays = jax.device_put(list(map(plain, values, avals)))
+    return [
+        jax.random.wrap_key_data(array, impl="threefry2x32") if is_key(aval) else array
+        for array, aval in zip(arrays, avals, strict=True)
+    ]
+
+
+def without_denormals(values: Any) -> Any:
+    """XLA rounds numbers below the normal range to 0, and code that guards against 0 relies on that."""
+    if isinstance(values, list | tuple):
+        return list(map(without_denormals, values))
+    if values.dtype.kind != "f":
+        return values
+    return np.where(np.abs(values) < np.finfo(values.dtype).tiny, 0, values)

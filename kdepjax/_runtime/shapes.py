@@ -1,0 +1,102 @@
+"""Rules for the primitives that rearrange values by a pattern that is known in advance."""
+
+from typing import Any
+
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from kdepjax._runtime.rules import Function, dtype_of, require, rule, shape_of
+
+
+@rule("broadcast_in_dim")
+def _broadcast_in_dim(equation: JaxprEqn, shape: Any, broadcast_dimensions: Any) -> Function:
+    """`Program` makes broadcasts itself, unless their shape is dynamic."""
+    raise NotImplementedError
+
+
+@rule("iota")
+def _iota(equation: JaxprEqn, dtype: np.dtype, shape: tuple[int, ...], dimension: int) -> Function:
+    along = [-1 if axis == dimension else 1 for axis in range(len(shape))]
+    values = np.broadcast_to(np.arange(shape[dimension]).astype(dtype).reshape(along), shape)
+    return lambda: values
+
+
+@rule("empty2")
+def _empty(equation: JaxprEqn, dtype: np.dtype, memory_space: Any) -> Function:
+    return lambda: np.zeros((), dtype_of(equation.outvars[0]))
+
+
+@rule("reshape", nanoseconds=0.2)
+def _reshape(equation: JaxprEqn, new_sizes: tuple[int, ...], dimensions: Any) -> Function:
+    require(dimensions is None)
+    return lambda x: x.reshape(new_sizes)
+
+
+@rule("squeeze")
+def _squeeze(equation: JaxprEqn, dimensions: Any) -> Function:
+    shape = shape_of(equation.outvars[0])
+    return lambda x: x.reshape(shape)
+
+
+@rule("transpose")
+def _transpose(equation: JaxprEqn, permutation: tuple[int, ...]) -> Function:
+    return lambda x: x.transpose(permutation)
+
+
+@rule("rev", calls=2)
+def _rev(equation: JaxprEqn, dimensions: tuple[int, ...]) -> Function:
+    return lambda x: np.flip(x, dimensions)
+
+
+@rule("slice")
+def _slice(equation: JaxprEqn, start_indices: Any, limit_indices: Any, strides: Any) -> Function:
+    window = tuple(map(slice, start_indices, limit_indices, strides or [1] * len(start_indices)))
+    return lambda x: x[window]
+
+
+@rule("split", calls=6)
+def _split(equation: JaxprEqn, sizes: tuple[int, ...], axis: int) -> Function:
+    cuts = np.cumsum(sizes[:-1], dtype=int).tolist()
+    return lambda x: np.split(x, cuts, axis)
+
+
+@rule("unstack", calls=4)
+def _unstack(equation: JaxprEqn, axis: int) -> Function:
+    return lambda x: list(np.moveaxis(x, axis, 0))
+
+
+@rule("concatenate", nanoseconds=0.6)
+def _concatenate(equation: JaxprEqn, dimension: int) -> Function:
+    return lambda *parts: np.concatenate(parts, dimension)
+
+
+@rule("stack", nanoseconds=0.6, calls=4)
+def _stack(equation: JaxprEqn, axis: int) -> Function:
+    return lambda *parts: np.stack(parts, axis)
+
+
+@rule("tile", nanoseconds=0.6, calls=4)
+def _tile(equation: JaxprEqn, reps: tuple[int, ...]) -> Function:
+    return lambda x: np.tile(x, reps)
+
+
+@rule("pad", nanoseconds=0.8, calls=3)
+def _pad(equation: JaxprEqn, padding_config: Any) -> Function:
+    require(all(low >= 0 and high >= 0 for low, high, _ in padding_config))
+    shape = shape_of(equation.outvars[0])
+    inside = tuple(slice(low, n - high, gap + 1) for n, (low, high, gap) in zip(shape, padding_config, strict=True))
+
+    def pad(x: np.ndarray, filler: np.ndarray) -> np.ndarray:
+        padded = np.full(shape, filler)
+        padded[inside] = x
+        return padded
+
+    return pad
+
+
+@rule("bitcast_convert_type", nanoseconds=0.2, calls=2)
+def _bitcast(equation: JaxprEqn, new_dtype: np.dtype) -> Function:
+    if dtype_of(equation.invars[0]).itemsize == new_dtype.itemsize:
+        return lambda x: x.view(new_dtype)
+    shape = shape_of(equation.outvars[0])
+    return lambda x: np.ascontiguousarray(x).reshape(-1).view(new_dtype).reshape(shape)
