@@ -182,7 +182,7 @@ def checked_epsilon(epsilon: Any, dtype: Any) -> Any:
 
 def refuse_unresolved(epsilon: Any, least: Array) -> None:
     """Says why a plain call would give NaN."""
-    if is_concrete(epsilon) and is_concrete(least) and epsilon < least:
+    if is_concrete(epsilon) and is_concrete(least) and float(epsilon) < float(least):
         raise ValueError(
             f"epsilon={float(epsilon):.3g} is too small for {least.dtype} on this data, where it must be at least "
             f"{float(least):.2g}. Raise it" + (", or enable jax_enable_x64." if least.dtype == jnp.float32 else ".")

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from kdepjax._inputs.bins import LEAST_EXPECTED, Bins, read_bins, to_cells
-from kdepjax._inputs.options import Key, as_count, as_key, as_static_number, check_choice, is_concrete, warn
+from kdepjax._inputs.options import Key, as_count, as_key, as_static_number, check_choice, is_concrete, to_host, warn
 from kdepjax._inputs.reading import NanPolicy, numbered, read_paired
 from kdepjax._inputs.sample import Sample, all_finite
 from kdepjax._inputs.variable import Data
@@ -60,7 +60,7 @@ def power_divergence_test(
     if is_concrete(lambda_) and not math.isfinite(as_static_number("lambda_", lambda_)):
         raise ValueError(f"lambda_ must be finite, got {lambda_}")
     key, n_resamples = as_key(key, None if null == "chi2" else f"null={null!r}"), as_count("n_resamples", n_resamples)
-    power, draws = jnp.asarray(lambda_, samples[0].dtype), (None, 0) if null == "chi2" else (key, n_resamples)
+    power, draws = to_host(lambda_).astype(samples[0].dtype), (None, 0) if null == "chi2" else (key, n_resamples)
     result, sizes = _compiled_test(samples, read_bins(bins, samples), power, *draws)
     if is_concrete(result.statistic) and np.isinf(result.statistic):
         raise ValueError("an empty cell makes the statistic infinite: take fewer bins, or a lambda_ above −1")
@@ -121,7 +121,7 @@ def _divergence(cells: Array, margins: Array, n_cells: Array, power: Array) -> A
 
 def _bias(power: Array) -> Array:
     """A cell that expects E rows adds about this over E to T's mean, beyond what the χ² law allows for."""
-    return jnp.abs((power - 1) * (3 * power - 2)) / 12
+    return abs((power - 1) * (3 * power - 2)) / 12
 
 
 def _are_sparse(sizes: Array, power: Array, samples: list[Sample], bins: Bins) -> bool:

@@ -29,6 +29,11 @@ def is_concrete(value: Any) -> bool:
     return True
 
 
+def to_host(tree: Any) -> Any:
+    """With NumPy arrays in place of concrete JAX ones. Outside a core, each operation on those compiles a program."""
+    return jax.tree.map(lambda leaf: np.asarray(leaf) if is_concrete(leaf) else leaf, tree)
+
+
 def warn(message: str) -> None:
     """Warns at the user's line, however deep in the package the cause is found."""
     frame, level = inspect.currentframe(), 1

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kdepjax._inputs.options import warn
+from kdepjax._inputs.options import to_host, warn
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Variable
 
@@ -23,7 +23,7 @@ def working_dtype(variables: Sequence[Variable]) -> Any:
 
 def to_sample(variable: Variable, dtype: Any) -> Sample:
     if variable.checked is not None:
-        return variable.checked._replace(parts=tuple(part.astype(dtype) for part in variable.checked.parts))
+        return variable.checked._replace(parts=tuple(part.astype(dtype) for part in to_host(variable.checked.parts)))
     if variable.width == 0:
         return Sample([np.zeros((len(variable), 1), dtype)], (1,))
     split = [_split(block.values, dtype, variable.name) for block in variable.blocks]

@@ -136,8 +136,14 @@ def join_columns(first: Sample, second: Sample) -> Sample:
 def _concatenated(samples: Sequence[Sample], axis: int) -> tuple[Array, ...]:
     dtype = np.result_type(*(sample.dtype for sample in samples))
     depth = max(len(sample.parts) for sample in samples)
-    padded = [sample.parts + (jnp.zeros_like(sample.parts[0]),) * (depth - len(sample.parts)) for sample in samples]
-    return tuple(jnp.concatenate([part.astype(dtype) for part in level], axis) for level in zip(*padded, strict=True))
+    on_host = all(isinstance(part, np.ndarray) for sample in samples for part in sample.parts)
+    library: Any = np if on_host else jnp
+    padded = [
+        own.parts + tuple(library.zeros_like(own.parts[0]) for _ in range(len(own.parts), depth)) for own in samples
+    ]
+    return tuple(
+        library.concatenate([part.astype(dtype) for part in level], axis) for level in zip(*padded, strict=True)
+    )
 
 
 def _typical_row(rows: Array) -> Array:

@@ -16,6 +16,7 @@ from kdepjax._inputs.labels import Labels
 from kdepjax._inputs.options import is_concrete
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data, as_array
+from kdepjax._numerics.orders import take
 from kdepjax._numerics.pytree import Pytree
 
 
@@ -100,7 +101,9 @@ def take_rows(data: Data, sample: Sample, rows: Array) -> Data:
     table = nw.from_native(data, eager_only=True, allow_series=True, pass_through=True)
     if isinstance(table, nw.DataFrame | nw.Series):
         return table[np.asarray(rows)].to_native()
-    return (data if hasattr(data, "dtype") else as_array("data", data))[np.asarray(rows)]
+    if isinstance(data, jax.Array):
+        return take(data, rows)
+    return as_array("data", data)[np.asarray(rows)]
 
 
 def is_flat(data: Data) -> bool:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy.special import gammaincc, ndtr
 
@@ -52,9 +53,9 @@ class PartlyKept(Resampled):
     """Resamples of which the data decides some away. Those are NaN, since a traced shape cannot follow the data."""
 
     def shown(self) -> Array:
-        return (
-            self.values[~jnp.isnan(self.values)] if is_concrete(self.values) and self.values.ndim == 1 else self.values
-        )
+        if not is_concrete(self.values) or self.values.ndim > 1:
+            return self.values
+        return jax.device_put(np.asarray(self.values)[~np.isnan(self.values)])
 
     def _count(self) -> Array:
         return jnp.sum(~jnp.isnan(self.values)).astype(jnp.int32)

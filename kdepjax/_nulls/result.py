@@ -64,7 +64,7 @@ class TestResult(Displayed, Pytree):
 
     def critical_value(self, alpha: ArrayLike = 0.05) -> Array:
         """The test rejects at level alpha if the statistic exceeds this. Infinite if resamples are too few for that."""
-        return _critical_value(self._law, self.pvalue, jnp.asarray(as_probability("alpha", alpha), self.pvalue.dtype))
+        return _critical_value(self._law, self.pvalue, as_probability("alpha", alpha).astype(self.pvalue.dtype))
 
     def _details(self) -> dict[str, Any]:
         details = {"statistic": self.statistic, "pvalue": self.pvalue}

@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from kdepjax._runtime import core
+
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
 def safe_power(base: Array, exponent: float) -> Array:
@@ -47,6 +49,12 @@ def positive_or_one(value: Array) -> Array:
 def nan_unless(condition: ArrayLike, value: Array) -> Array:
     """The traced stand-in for raising an error. A product, so that gradients turn NaN too."""
     return value * jnp.where(condition, 1, jnp.nan).astype(value.dtype)
+
+
+@core
+def from_logarithm(logarithm: ArrayLike) -> Array:
+    """A positive parameter. This is a core, since users read such parameters outside any."""
+    return jnp.exp(logarithm)
 
 
 def einsum(subscripts: str, *operands: Array) -> Array:

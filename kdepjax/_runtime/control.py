@@ -12,7 +12,7 @@ _EXPECTED_ITERATIONS = 10  # of a while loop, whose jaxpr does not tell
 _SECONDS_PER_ITERATION = 4 * SECONDS_PER_CALL
 
 
-@rule("scan")
+@rule("scan", returns_list=True)
 def _scan(
     equation: JaxprEqn,
     jaxpr: Any,
@@ -49,12 +49,12 @@ def _same_rank(outer: Any, inner: Any) -> int:
     return sum(same)
 
 
-@rule("while")
+@rule("while", returns_list=True)
 def _while(equation: JaxprEqn, cond_nconsts: int, cond_jaxpr: Any, body_nconsts: int, body_jaxpr: Any) -> Costed:
     """A loop that runs for as long as compiling it would take is handed to JAX in the state that it has reached."""
     require(not cond_jaxpr.out_avals[0].shape)
     goes_on, body, n_constants = Program(cond_jaxpr), Program(body_jaxpr), cond_nconsts + body_nconsts
-    seconds, compiled = goes_on.seconds + body.seconds + _SECONDS_PER_ITERATION, in_jax(equation).function
+    seconds, compiled = goes_on.seconds + body.seconds + _SECONDS_PER_ITERATION, in_jax(equation)
     most_iterations = int(body.compile_seconds / seconds)
 
     def loop(*operands: np.ndarray) -> list[np.ndarray]:
@@ -68,7 +68,7 @@ def _while(equation: JaxprEqn, cond_nconsts: int, cond_jaxpr: Any, body_nconsts:
     return Costed(loop, _EXPECTED_ITERATIONS * seconds, goes_on.n_steps + body.n_steps)
 
 
-@rule("cond")
+@rule("cond", returns_list=True)
 def _cond(equation: JaxprEqn, branches: Any, branches_platforms: Any = None) -> Costed:
     programs = list(map(Program, branches))
 
@@ -86,7 +86,7 @@ def _platform_index(equation: JaxprEqn, platforms: Any) -> Function:
     return lambda: np.int32(chosen[0])
 
 
-@rule("custom_linear_solve")
+@rule("custom_linear_solve", returns_list=True)
 def _custom_linear_solve(equation: JaxprEqn, const_lengths: Any, jaxprs: Any) -> Costed:
     solve, start = Program(jaxprs.solve), const_lengths.matvec + const_lengths.vecmat
 
@@ -96,14 +96,14 @@ def _custom_linear_solve(equation: JaxprEqn, const_lengths: Any, jaxprs: Any) ->
     return Costed(run, solve.seconds + _SECONDS_PER_ITERATION, solve.n_steps)
 
 
-@rule("pure_callback")
+@rule("pure_callback", returns_list=True)
 def _pure_callback(equation: JaxprEqn, callback: Function, result_avals: Any, vmap_method: Any) -> Costed:
     avals, promised = [own.aval for own in equation.invars], [(aval.shape, aval.dtype) for aval in result_avals]
 
     def run(*operands: np.ndarray) -> list[np.ndarray]:
         results = list(map(np.asarray, callback(*to_jax(list(operands), avals))))
         if [(result.shape, result.dtype) for result in results] != promised:
-            return in_jax(equation).function(*operands)  # JAX knows which results to convert, and which to refuse
+            return in_jax(equation)(*operands)  # JAX knows which results to convert, and which to refuse
         return results
 
     return Costed(run, 100 * SECONDS_PER_CALL)

@@ -21,18 +21,6 @@ def _in_float64(function: Function) -> Function:
     )
 
 
-def _below_in_total_order(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return ordered_integers(a) < ordered_integers(b)
-
-
-def ordered_integers(values: np.ndarray) -> np.ndarray:
-    """Integers in the total order of the values: −NaN, −∞, …, −0, 0, …, ∞, NaN."""
-    if values.dtype.kind != "f":
-        return values
-    bits = values.view(f"i{values.dtype.itemsize}")
-    return np.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
-
-
 def _shift_right_logical(values: np.ndarray, by: np.ndarray) -> np.ndarray:
     unsigned = f"u{values.dtype.itemsize}"
     return np.right_shift(values.view(unsigned), by.view(unsigned)).view(values.dtype)
@@ -98,8 +86,6 @@ _PLAIN: dict[float, dict[str, tuple[Function, str]]] = {
         "complex": (_complex, "f"),
     },
     6: {
-        "lt_to": (_below_in_total_order, "biuf"),
-        "le_to": (lambda a, b: ~_below_in_total_order(b, a), "biuf"),
         "erf_inv": (_in_float64(lambda x: scipy.special.erfinv(x)), "f"),
     },
     # The tail of a test takes these at a few points, where importing SciPy's would cost far more than Python's do.
@@ -154,7 +140,7 @@ def _integer_pow(equation: JaxprEqn, y: int) -> Function:
 
 
 @elementwise("polynomial", nanoseconds=8, calls=16)
-def _polynomial(equation: JaxprEqn, unroll: Any) -> Function:
+def _polynomial(equation: JaxprEqn, unroll: Any = None) -> Function:
     def horner(x: np.ndarray, *coefficients: np.ndarray) -> np.ndarray:
         return reduce(lambda total, coefficient: total * x + coefficient, coefficients[::-1])
 

@@ -1,7 +1,7 @@
 """Rules for products, factorisations and Fourier transforms.
 
-None uses `scipy.linalg`. It brings a second pool of BLAS threads, and taking turns with NumPy's made calls several times
-slower.
+None uses `scipy.linalg`. It brings a second pool of BLAS threads, and taking turns with NumPy's makes calls several
+times slower.
 """
 
 import math
@@ -63,7 +63,7 @@ def _each_matrix(function: Function, equation: JaxprEqn, operations: float) -> C
                 found = [np.nan] * len(results)
             for result, value in zip(results, found, strict=True):
                 result[at] = value
-        return results if equation.primitive.multiple_results else results[0]
+        return results
 
     work = operations * width * size_of(equation.invars[-1])
     return Costed(run, (20 + width) * math.prod(batch) * SECONDS_PER_CALL + work * _SECONDS_PER_OPERATION)
@@ -76,12 +76,12 @@ def _finite(matrix: np.ndarray) -> np.ndarray:
     return matrix
 
 
-@rule("cholesky")
+@rule("cholesky", returns_list=True)
 def _cholesky(equation: JaxprEqn) -> Costed:
     return _each_matrix(lambda matrix: [np.linalg.cholesky(matrix)], equation, 0.5)
 
 
-@rule("triangular_solve")
+@rule("triangular_solve", returns_list=True)
 def _triangular_solve(
     equation: JaxprEqn, left_side: bool, lower: bool, transpose_a: bool, conjugate_a: bool, unit_diagonal: bool
 ) -> Costed:
@@ -115,12 +115,12 @@ def _substitute(lower: np.ndarray, values: np.ndarray, at_once: int) -> None:
         values[:] = np.linalg.solve(lower, values)
 
 
-@rule("eigh")
+@rule("eigh", returns_list=True)
 def _eigh(equation: JaxprEqn, lower: bool, sort_eigenvalues: bool) -> Costed:
     return _each_matrix(lambda matrix: np.linalg.eigh(_finite(matrix), "L" if lower else "U")[::-1], equation, 3)
 
 
-@rule("svd")
+@rule("svd", returns_list=True)
 def _svd(equation: JaxprEqn, full_matrices: bool, compute_uv: bool) -> Costed:
     def decompose(matrix: np.ndarray) -> list[np.ndarray]:
         found: Any = np.linalg.svd(_finite(matrix), full_matrices, compute_uv)
@@ -129,7 +129,7 @@ def _svd(equation: JaxprEqn, full_matrices: bool, compute_uv: bool) -> Costed:
     return _each_matrix(decompose, equation, 6)
 
 
-@rule("qr")
+@rule("qr", returns_list=True)
 def _qr(equation: JaxprEqn, pivoting: bool, full_matrices: bool, use_magma: Any) -> Costed:
     require(not pivoting)
     return _each_matrix(lambda matrix: np.linalg.qr(matrix, "complete" if full_matrices else "reduced"), equation, 2)

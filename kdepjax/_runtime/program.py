@@ -14,8 +14,8 @@ from kdepjax._runtime.rules import (
     RULES,
     Costed,
     Function,
+    active_parameters,
     dtype_of,
-    known_parameters,
     require,
     shape_of,
     size_of,
@@ -119,19 +119,16 @@ def evaluating() -> np.errstate:
     return np.errstate(all="ignore", under="call", call=_Underflows())
 
 
-def in_jax(equation: JaxprEqn) -> Costed:
-    """The equation alone, compiled on first use. Its code is freed with the program that holds it."""
+def in_jax(equation: JaxprEqn) -> Function:
+    """The equation alone, as a function that returns a list. It compiles on first use, and is freed with a program."""
     primitive, avals = equation.primitive, [variable.aval for variable in equation.invars]
     compiled = jax.jit(partial(primitive.bind, **primitive.get_bind_params(equation.params)))
 
     def run(*operands: Any) -> Any:
         results = compiled(*to_jax(list(operands), avals))
-        if primitive.multiple_results:
-            return list(map(to_numpy, results, equation.outvars))
-        return to_numpy(results, equation.outvars[0])
+        return list(map(to_numpy, jax.tree.leaves(results), equation.outvars))
 
-    # Spread over a few calls, the cost of compiling it still tips a program with many such equations to XLA.
-    return Costed(run, 0.1 * SECONDS_PER_COMPILATION)
+    return run
 
 
 class _Flattened:
@@ -168,9 +165,15 @@ class _Flattened:
         name, params = equation.primitive.name, equation.params
         if name in _IDENTITIES and not params:
             return operands
-        if name in _CALLS and _knows(equation, _CALL_PARAMETERS[name]):
+        if (
+            name in _CALLS
+            and _CALLS[name][0] in params
+            and active_parameters(equation).keys() <= _CALL_PARAMETERS[name]
+        ):
             return self._inline(params[_CALLS[name][0]], operands)
-        is_known = name in RULES and _knows(equation, RULES[name].parameters)
+        is_known = (
+            name in RULES and RULES[name].required <= active_parameters(equation).keys() <= RULES[name].parameters
+        )
         dtypes = list(map(dtype_of, equation.outvars))
         if is_known and name == "convert_element_type" and dtype_of(equation.invars[0]) == dtypes[0]:
             return operands
@@ -190,8 +193,8 @@ class _Flattened:
             self.layouts[result] = own, dtype_of(equation.outvars[0])
             return [self._broadcast(result, shapes[0])]
         size = max(map(size_of, [*equation.invars, *equation.outvars]), default=0)
-        build = partial(_by_rule, equation, size) if is_known else partial(in_jax, equation)
-        if not equation.primitive.multiple_results:
+        build = partial(_by_rule, equation, size) if is_known else partial(_by_jax, equation)
+        if len(shapes) == 1:
             return [self._step(build, operands, shapes[0])]
         together = self._step(build, operands, (sum(map(math.prod, shapes)),))
         return [self._step(partial(_view, itemgetter(at)), [together], shape) for at, shape in enumerate(shapes)]
@@ -234,23 +237,28 @@ class _Flattened:
         return len(self.shapes) - 1
 
 
-def _knows(equation: JaxprEqn, parameters: frozenset[str]) -> bool:
-    try:
-        known_parameters(equation, parameters)
-    except NotImplementedError:
-        return False
-    return True
-
-
 def _by_rule(equation: JaxprEqn, size: int) -> Costed:
     rule = RULES[equation.primitive.name]
     try:
-        built = rule.build(equation, **known_parameters(equation, rule.parameters))
+        require(rule.returns_list or len(equation.outvars) == 1)
+        built = rule.build(equation, **active_parameters(equation))
     except NotImplementedError:
-        return in_jax(equation)
-    if isinstance(built, Costed):
-        return built
-    return Costed(built, rule.calls * SECONDS_PER_CALL + 1e-9 * rule.nanoseconds * size)
+        return _by_jax(equation)
+    if not isinstance(built, Costed):
+        built = Costed(built, rule.calls * SECONDS_PER_CALL + 1e-9 * rule.nanoseconds * size)
+    return _unpacked(built, equation) if rule.returns_list else built
+
+
+def _by_jax(equation: JaxprEqn) -> Costed:
+    # A tenth of its compilation is charged to each call, which still tips a program with many such equations to XLA.
+    return _unpacked(Costed(in_jax(equation), SECONDS_PER_COMPILATION / 10), equation)
+
+
+def _unpacked(listing: Costed, equation: JaxprEqn) -> Costed:
+    """A function that returns a list, made to return a single result as it is."""
+    if len(equation.outvars) != 1:
+        return listing
+    return listing._replace(function=lambda *operands: listing.function(*operands)[0])
 
 
 def _view(function: Function) -> Costed:

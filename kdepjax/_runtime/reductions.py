@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from kdepjax._runtime.elementwise import ordered_integers
 from kdepjax._runtime.program import Program
 from kdepjax._runtime.rules import RULES, Costed, Function, dtype_of, require, rule, shape_of, size_of
 
@@ -34,7 +33,11 @@ def _reduce_prod(equation: JaxprEqn, axes: tuple[int, ...]) -> Function:
 def _extreme(ufunc: np.ufunc, equation: JaxprEqn, axes: tuple[int, ...]) -> Function:
     dtype = dtype_of(equation.invars[0])
     require(dtype.kind in "biuf")
-    return lambda x: ufunc.reduce(x, axes)
+    if ufunc.identity is not None or size_of(equation.invars[0]):
+        return lambda x: ufunc.reduce(x, axes)
+    ends = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-np.inf, np.inf)
+    of_none = ufunc is np.minimum if dtype.kind == "b" else ends[ufunc is np.minimum]
+    return lambda x: ufunc.reduce(x, axes, initial=of_none)
 
 
 for _name, _ufunc in {"max": np.maximum, "min": np.minimum, "and": np.bitwise_and, "or": np.bitwise_or}.items():
@@ -61,7 +64,7 @@ for _name, _ufunc in {"sum": np.add, "prod": np.multiply, "max": np.maximum, "mi
     rule(f"cum{_name}", nanoseconds=3, calls=3)(partial(_running, _ufunc))
 
 
-@rule("reduce")
+@rule("reduce", returns_list=True)
 def _reduce(equation: JaxprEqn, computation: Any, jaxpr: Any, dimensions: tuple[int, ...]) -> Costed:
     """The body is written for scalars. If it is elementwise, it folds whole layers just as well."""
     body = getattr(jaxpr, "jaxpr", jaxpr)
@@ -78,7 +81,7 @@ def _reduce(equation: JaxprEqn, computation: Any, jaxpr: Any, dimensions: tuple[
     return Costed(fold, (3 + n_layers) * combine.seconds + _SECONDS_PER_FOLDED * size_of(equation.invars[0]))
 
 
-@rule("sort", calls=8)
+@rule("sort", calls=8, returns_list=True)
 def _sort(equation: JaxprEqn, dimension: int, is_stable: bool, num_keys: int) -> Function:
     """Both put NaN last and take −0 and 0 for equal. NumPy's is the faster, so this costs nothing per element."""
     kinds = [dtype_of(operand).kind for operand in equation.invars]
@@ -93,10 +96,18 @@ def _sort(equation: JaxprEqn, dimension: int, is_stable: bool, num_keys: int) ->
     return sort
 
 
-@rule("top_k", nanoseconds=40, calls=10)
+@rule("top_k", nanoseconds=40, calls=10, returns_list=True)
 def _top_k(equation: JaxprEqn, k: int, axis: int, is_stable: bool = True) -> Function:
     def top_k(x: np.ndarray) -> list[np.ndarray]:
-        places = np.argsort(~ordered_integers(x), axis, stable=True).take(np.arange(k), axis)
+        places = np.argsort(~_ordered_integers(x), axis, stable=True).take(np.arange(k), axis)
         return [np.take_along_axis(x, places, axis), places.astype(dtype_of(equation.outvars[1]))]
 
     return top_k
+
+
+def _ordered_integers(values: np.ndarray) -> np.ndarray:
+    """Integers in the total order of the values: −NaN, −∞, …, −0, 0, …, ∞, NaN."""
+    if values.dtype.kind != "f":
+        return values
+    bits = values.view(f"i{values.dtype.itemsize}")
+    return np.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)

@@ -35,9 +35,11 @@ Function = Callable[..., Any]
 class Rule(NamedTuple):
     build: Callable[..., Any]
     parameters: frozenset[str]
+    required: frozenset[str]
     nanoseconds: float  # per element, beyond what compiled code takes
     calls: int  # of NumPy, roughly
     is_elementwise: bool
+    returns_list: bool
 
 
 class Costed(NamedTuple):
@@ -51,22 +53,24 @@ class Costed(NamedTuple):
 RULES: dict[str, Rule] = {}
 
 
-def rule(*names: str, nanoseconds: float = 0.0, calls: int = 1, is_elementwise: bool = False) -> Function:
-    """Registers a rule for the named primitives. The default cost is that of a view."""
+def rule(
+    name: str, *, nanoseconds: float = 0.0, calls: int = 1, is_elementwise: bool = False, returns_list: bool = False
+) -> Function:
+    """Registers a rule for the named primitive. The default cost is that of a view."""
 
     def register(build: Function) -> Function:
-        parameters = frozenset(list(inspect.signature(build).parameters)[1:])
-        RULES.update(dict.fromkeys(names, Rule(build, parameters, nanoseconds, calls, is_elementwise)))
+        _, *parameters = inspect.signature(build).parameters.values()
+        required = frozenset(own.name for own in parameters if own.default is own.empty)
+        known = frozenset(own.name for own in parameters)
+        RULES[name] = Rule(build, known, required, nanoseconds, calls, is_elementwise, returns_list)
         return build
 
     return register
 
 
-def known_parameters(equation: JaxprEqn, known: frozenset[str]) -> dict[str, Any]:
-    """The parameters that ask for something. Raises `NotImplementedError` if one of those is not `known`."""
-    asking = {name: value for name, value in equation.params.items() if value not in _NEUTRAL.get(name, ())}
-    require(asking.keys() <= known)
-    return asking
+def active_parameters(equation: JaxprEqn) -> dict[str, Any]:
+    """The parameters that ask for something."""
+    return {name: value for name, value in equation.params.items() if value not in _NEUTRAL.get(name, ())}
 
 
 def require(is_known: Any) -> None:

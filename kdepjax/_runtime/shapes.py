@@ -54,13 +54,13 @@ def _slice(equation: JaxprEqn, start_indices: Any, limit_indices: Any, strides: 
     return lambda x: x[window]
 
 
-@rule("split", calls=6)
+@rule("split", calls=6, returns_list=True)
 def _split(equation: JaxprEqn, sizes: tuple[int, ...], axis: int) -> Function:
     cuts = np.cumsum(sizes[:-1], dtype=int).tolist()
     return lambda x: np.split(x, cuts, axis)
 
 
-@rule("unstack", calls=4)
+@rule("unstack", calls=4, returns_list=True)
 def _unstack(equation: JaxprEqn, axis: int) -> Function:
     return lambda x: list(np.moveaxis(x, axis, 0))
 

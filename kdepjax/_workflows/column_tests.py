@@ -24,6 +24,7 @@ from kdepjax._inputs.options import as_key, warn
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.table import Table
 from kdepjax._numerics.orders import scrambled
+from kdepjax._runtime import core
 
 _PADDED_ROWS = 4000  # up to here, compiling for a new width of z costs more than computing on padding
 _ROW_STEP = 1.1
@@ -142,11 +143,16 @@ class ColumnTests:
 
     def _key_of(self, columns: list[int]) -> Any:
         digest = hashlib.blake2b(b"".join(self.fingerprints[column] for column in columns), digest_size=4).digest()
-        return None if self.key is None else jax.random.fold_in(self.key, np.uint32(int.from_bytes(digest)))
+        return None if self.key is None else _folded_in(self.key, np.uint32(int.from_bytes(digest)))
 
     def _describe(self, query: Query) -> str:
         x, y, *given = (self.table.names[column] for column in (query.x, query.y, *query.given))
         return f"testing x = {x!r} against y = {y!r}" + f" given z = {given}" * bool(given)
+
+
+@core
+def _folded_in(key: jax.Array, number: np.uint32) -> jax.Array:
+    return jax.random.fold_in(key, number)
 
 
 def _pvalue_of(result: Any) -> float:

@@ -118,8 +118,8 @@ def pairwise_dependence(
 
     columns = columns_of(table.sample, table.present)
     results = _all_pairs(columns, pairs.astype(np.int32), table.present is not None, mesh, progress)
-    if table.present is not None and results[2].min() < FEWEST_ROWS:
-        x, y = (table.names[column] for column in pairs[np.argmin(results[2])])
+    if table.present is not None and np.asarray(results[2]).min() < FEWEST_ROWS:
+        x, y = (table.names[column] for column in pairs[np.asarray(results[2]).argmin()])
         warn(f"columns {x!r} and {y!r} share fewer than {FEWEST_ROWS} rows; such pairs are NaN")
     if own is None:
         return DependenceTable(table.names, None, adjust, _as_matrices(*results, adjust, p))
@@ -139,7 +139,7 @@ def _all_pairs(columns: Column, pairs: np.ndarray, has_gaps: bool, mesh: Any, pr
         for batches in rounds:
             results.append(jax.block_until_ready(one_round(batches)))
             bar.update(min(count * size, len(pairs) - bar.n))
-    return [jnp.asarray(np.ravel(values)[: len(pairs)]) for values in zip(*results, strict=True)]
+    return [jax.device_put(np.ravel(values)[: len(pairs)]) for values in zip(*results, strict=True)]
 
 
 @core(static="has_gaps")

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, random
 
 from kdepjax._inputs.options import Key, as_count, as_key, check_choice
+from kdepjax._runtime import core
 
 _COLUMNS = dict.fromkeys(["null1", "null2", "null3", "null4"], 7)
 _COLUMNS |= {"index": 5, "spread": 3, "product": 3, "warped": 5, "tight": 1, "alt1": 7, "alt2": 7, "alt3": 7, "flip": 3}
@@ -23,8 +24,13 @@ def conditional(key: Key, n: int, problem: str = "index") -> tuple[Array, Array,
         (100, 3)
     """
     check_choice("problem", problem, _COLUMNS)
-    normal_key, warp_key = random.split(as_key(key, "conditional"))
-    normals = random.normal(normal_key, (2 + _COLUMNS[problem], as_count("n", n)))
+    return _conditional(as_key(key, "conditional"), as_count("n", n), problem)
+
+
+@core(static="n problem")
+def _conditional(key: Array, n: int, problem: str) -> tuple[Array, Array, Array]:
+    normal_key, warp_key = random.split(key)
+    normals = random.normal(normal_key, (2 + _COLUMNS[problem], n))
     e, f, z = normals[0], normals[1], dict(enumerate(normals[2:], 1))
     index, wave = normals[2:].sum(axis=0) / math.sqrt(len(z)), jnp.sin(2 * math.pi * z[1])
     match problem:

@@ -7,6 +7,7 @@ from jax import Array, random
 from jax.typing import ArrayLike
 
 from kdepjax._inputs.options import Key, as_count, as_key, is_concrete
+from kdepjax._runtime import core
 
 
 def random_dag(
@@ -27,7 +28,12 @@ def random_dag(
     n, nodes = as_count("n", n), as_count("nodes", nodes, 3)
     if is_concrete(parents) and not 0 <= np.asarray(parents) <= (nodes - 1) / 2:
         raise ValueError(f"with {nodes} nodes, parents must lie in [0, {(nodes - 1) / 2:g}]; got {parents}")
-    edge_key, weight_key, shape_key, noise_key, order_key = random.split(as_key(key, "random_dag"), 5)
+    return _random_dag(as_key(key, "random_dag"), n, nodes, parents, bool(linear))
+
+
+@core(static="n nodes linear")
+def _random_dag(key: Array, n: int, nodes: int, parents: ArrayLike, linear: bool) -> tuple[Array, Array]:
+    edge_key, weight_key, shape_key, noise_key, order_key = random.split(key, 5)
     arrows = jnp.triu(random.bernoulli(edge_key, 2 * jnp.asarray(parents, float) / (nodes - 1), (nodes, nodes)), 1)
     draws = random.uniform(weight_key, (nodes, nodes), minval=-1)
     weights = jnp.where(arrows, draws + jnp.sign(draws) / 2, 0)

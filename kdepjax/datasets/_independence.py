@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from kdepjax._inputs.options import Key, as_count, as_key, check_size_below_one
 from kdepjax._numerics.arithmetic import einsum
+from kdepjax._runtime import core
 
 
 def sinusoid(key: Key, n: int, frequency: ArrayLike = 2, *, noise_columns: int = 0) -> tuple[Array, Array]:
@@ -22,7 +23,12 @@ def sinusoid(key: Key, n: int, frequency: ArrayLike = 2, *, noise_columns: int =
         (100, 5)
     """
     n, width = as_count("n", n), 1 + as_count("noise_columns", noise_columns, 0)
-    points_key, flip_key = random.split(as_key(key, "sinusoid"))
+    return _sinusoid(as_key(key, "sinusoid"), n, frequency, width)
+
+
+@core(static="n width")
+def _sinusoid(key: Array, n: int, frequency: ArrayLike, width: int) -> tuple[Array, Array]:
+    points_key, flip_key = random.split(key)
     x, y = random.uniform(points_key, (2, n, width), minval=-math.pi, maxval=math.pi)
     # The densities at y and −y add up to a constant, so choosing between the two is exact.
     keep = random.bernoulli(flip_key, (1 + jnp.sin(frequency * x[:, 0]) * jnp.sin(frequency * y[:, 0])) / 2)
@@ -41,8 +47,12 @@ def rotated_sources(key: Key, n: int, angle: ArrayLike = math.pi / 4, *, d: int 
         >>> kd.datasets.rotated_sources(0, 128, angle=0.5, d=2)[0].shape
         (128, 2)
     """
-    n, d = as_count("n", n), as_count("d", d)
-    source_key, padding_key, turn_key = random.split(as_key(key, "rotated_sources"), 3)
+    return _rotated_sources(as_key(key, "rotated_sources"), as_count("n", n), angle, as_count("d", d))
+
+
+@core(static="n d")
+def _rotated_sources(key: Array, n: int, angle: ArrayLike, d: int) -> tuple[Array, Array]:
+    source_key, padding_key, turn_key = random.split(key, 3)
     a, b = jax.vmap(lambda key: _source(key, n))(random.split(source_key))
     rotated = jnp.stack([jnp.cos(angle) * a - jnp.sin(angle) * b, jnp.sin(angle) * a + jnp.cos(angle) * b])
     padded = random.normal(padding_key, (2, n, d)).at[:, :, 0].set(rotated)
@@ -77,11 +87,15 @@ def ar_pair(key: Key, n: int, coefficient: ArrayLike = 0.9, *, coupling: ArrayLi
     """
     check_size_below_one("coefficient", coefficient)
     check_size_below_one("coupling", coupling)
-    noise = random.normal(as_key(key, "ar_pair"), (as_count("n", n), 2))
+    return _ar_pair(as_key(key, "ar_pair"), as_count("n", n), coefficient, coupling)
+
+
+@core(static="n")
+def _ar_pair(key: Array, n: int, coefficient: ArrayLike, coupling: ArrayLike) -> tuple[Array, Array]:
+    noise = random.normal(key, (n, 2))
     memory, link = jnp.asarray(coefficient, noise.dtype), jnp.asarray(coupling, noise.dtype)
-    x, own = jax.lax.scan(lambda last, new: (memory * last + jnp.sqrt(1 - memory**2) * new, last), noise[-1], noise)[
-        1
-    ].T
+    _, series = jax.lax.scan(lambda last, new: (memory * last + jnp.sqrt(1 - memory**2) * new, last), noise[-1], noise)
+    x, own = series.T
     return x, link * x + jnp.sqrt(1 - link**2) * own
 
 
@@ -93,6 +107,11 @@ def radial_regression(key: Key, n: int, d: int = 1, *, noise: ArrayLike = 0.1) -
         >>> kd.datasets.radial_regression(0, 100, d=5)[0].shape
         (100, 5)
     """
-    normals = random.normal(as_key(key, "radial_regression"), (as_count("n", n), as_count("d", d) + 1))
+    return _radial_regression(as_key(key, "radial_regression"), as_count("n", n), as_count("d", d), noise)
+
+
+@core(static="n d")
+def _radial_regression(key: Array, n: int, d: int, noise: ArrayLike) -> tuple[Array, Array]:
+    normals = random.normal(key, (n, d + 1))
     x, e = normals[:, 1:], normals[:, 0]
     return x, 1 / (1.5 + jnp.sum(x**2, axis=1)) + noise * e

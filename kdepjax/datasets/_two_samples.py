@@ -1,12 +1,14 @@
 """Two samples that differ only at a fine scale."""
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, random
 from jax.typing import ArrayLike
 
 from kdepjax._inputs.options import Key, as_count, as_key
+from kdepjax._runtime import core
 
 _OVERTONES = ((1.0, 0.0, 0.0, 0.0), (0.5, 0.5, 0.5, 0.5))  # each instrument's amplitudes, with equal power
 
@@ -21,8 +23,13 @@ def mixture(key: Key, n: int, sigma: ArrayLike = 1.6) -> tuple[Array, Array]:
         >>> kd.datasets.mixture(0, 500, sigma=0.7)[1].shape
         (500, 2)
     """
-    corner_key, noise_key = random.split(as_key(key, "mixture"))
-    corners = random.bernoulli(corner_key, shape=(2, as_count("n", n), 2))
+    return _mixture(as_key(key, "mixture"), as_count("n", n), sigma)
+
+
+@core(static="n")
+def _mixture(key: Array, n: int, sigma: ArrayLike) -> tuple[Array, Array]:
+    corner_key, noise_key = random.split(key)
+    corners = random.bernoulli(corner_key, shape=(2, n, 2))
     noise = random.normal(noise_key, corners.shape)
     noise = noise.at[1].multiply(jnp.where(corners[1].all(axis=1, keepdims=True), sigma, 1.0))
     x, y = jnp.where(corners, 20.0, -20.0) + noise
@@ -39,8 +46,13 @@ def blobs(key: Key, n: int, epsilon: ArrayLike = 6.0) -> tuple[Array, Array]:
         >>> kd.datasets.blobs(0, 500, epsilon=4)[1].shape
         (500, 2)
     """
-    cell_key, noise_key = random.split(as_key(key, "blobs"))
-    noise = random.normal(noise_key, (2, as_count("n", n), 2))
+    return _blobs(as_key(key, "blobs"), as_count("n", n), epsilon)
+
+
+@core(static="n")
+def _blobs(key: Array, n: int, epsilon: ArrayLike) -> tuple[Array, Array]:
+    cell_key, noise_key = random.split(key)
+    noise = random.normal(noise_key, (2, n, 2))
     correlation = 1 - 2 / (jnp.asarray(epsilon, noise.dtype) + 1)
     noise = noise.at[1, :, 1].set(correlation * noise[1, :, 0] + jnp.sqrt(1 - correlation**2) * noise[1, :, 1])
     x, y = 10 * random.randint(cell_key, noise.shape, 0, 5).astype(noise.dtype) + noise
@@ -60,8 +72,12 @@ def am_signals(
         >>> kd.datasets.am_signals(0, 100, noise=0.2)[1].shape
         (100, 32)
     """
-    n, time = as_count("n", n), jnp.arange(as_count("length", length), dtype=float)
-    phase_key, noise_key = random.split(as_key(key, "am_signals"))
+    return _am_signals(as_key(key, "am_signals"), as_count("n", n), noise, depth, offset, as_count("length", length))
+
+
+@core(static="n length")
+def _am_signals(key: Array, n: int, noise: Any, depth: Any, offset: Any, length: int) -> tuple[Array, Array]:
+    time, (phase_key, noise_key) = jnp.arange(length, dtype=float), random.split(key)
     sound_phase, carrier_phase = random.uniform(phase_key, (2, 2, n, 1), maxval=2 * math.pi)
     harmonics = jnp.sin((2 * math.pi / 32 * time + sound_phase)[..., None] * jnp.arange(1.0, 5.0))
     sound = jnp.sum(harmonics * jnp.asarray(_OVERTONES)[:, None, None], axis=-1)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kdepjax._inputs.sample import Sample
-from kdepjax._numerics.arithmetic import positive_or_one, safe_divide
+from kdepjax._numerics.arithmetic import from_logarithm, positive_or_one, safe_divide
 from kdepjax._numerics.pairs import Entries
 from kdepjax.kernels._base import BlockKernel
 from kdepjax.kernels._geometry import squared_distances
@@ -25,7 +25,7 @@ class BandPass(BlockKernel):
 
     @property
     def bandwidth(self) -> Array:
-        return jnp.exp(self.log_bandwidth)
+        return from_logarithm(self.log_bandwidth)
 
     def __getitem__(self, index: Array | int) -> "BandPass":
         """One of several stacked kernels."""

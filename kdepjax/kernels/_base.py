@@ -15,7 +15,7 @@ from kdepjax._inputs.options import is_concrete, log_of_positive
 from kdepjax._inputs.reading import Names, read_unpaired
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.variable import Data
-from kdepjax._numerics.arithmetic import cast_floats, epsilon_of, nan_unless
+from kdepjax._numerics.arithmetic import cast_floats, epsilon_of, from_logarithm, nan_unless
 from kdepjax._numerics.pairs import Entries, Tile
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
@@ -114,6 +114,7 @@ class Kernel(Pytree):
 class BlockKernel(Kernel):
     """A kernel that is defined on whole blocks of pairs, from which its value on one pair follows."""
 
+    @core
     def evaluate(self, a: Array, b: Array) -> Array:
         rows = jnp.stack([jnp.asarray(a), jnp.asarray(b)])
         sample = Sample.of(rows if jnp.issubdtype(rows.dtype, jnp.floating) else rows.astype(float))
@@ -168,7 +169,7 @@ class Scaled(BlockKernel):
 
     @property
     def weight(self) -> Array:
-        return jnp.exp(self.log_weight)
+        return from_logarithm(self.log_weight)
 
     def __repr__(self) -> str:
         return f"{describe(self.weight)} * {self.kernel!r}"

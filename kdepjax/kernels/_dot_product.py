@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 
 from kdepjax._inputs.options import as_count, is_concrete, log_of_positive
 from kdepjax._inputs.sample import Sample
+from kdepjax._numerics.arithmetic import from_logarithm
 from kdepjax._numerics.pairs import Entries, Pairs
 from kdepjax.kernels._base import BlockKernel
 from kdepjax.kernels._geometry import inner_products
@@ -43,7 +44,7 @@ class Polynomial(BlockKernel):
 
     @property
     def offset(self) -> Array | float:
-        return 0.0 if self.log_offset is None else jnp.exp(self.log_offset)
+        return 0.0 if self.log_offset is None else from_logarithm(self.log_offset)
 
     def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
         products = inner_products(sample, centred=for_centring)
@@ -80,7 +81,7 @@ class Exponential(BlockKernel):
 
     @property
     def scale(self) -> Array:
-        return jnp.exp(self.log_scale)
+        return from_logarithm(self.log_scale)
 
     def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
         products = inner_products(sample, centred=False)

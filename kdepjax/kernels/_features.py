@@ -137,9 +137,9 @@ def random_fourier(kernel: Kernel | None, x: Data, *, rank: int, key: Key) -> Ra
             "random_fourier needs numbers, and a Gaussian, Laplace, Matern or RationalQuadratic kernel; "
             f"use nystrom for {kernel!r}"
         )
-    few = sample[scrambled(len(sample))[:31]]
-    origin = few._replace(parts=tuple(jnp.quantile(part, 0.5, 0, method="lower")[None] for part in few.parts))
-    features = RandomFourier(_fit(kernel, sample), origin, as_count("rank", rank), as_key(key, "random_fourier"))
+    features = RandomFourier(
+        _fit(kernel, sample), _origin(sample), as_count("rank", rank), as_key(key, "random_fourier")
+    )
     return features._replace(_column_names=names[0])
 
 
@@ -191,6 +191,12 @@ def refuse_distorted(kernels: Any) -> None:
 
 
 _fit = core(fit_kernel)
+
+
+@core
+def _origin(sample: Sample) -> Sample:
+    few = sample[scrambled(len(sample))[:31]]
+    return few._replace(parts=tuple(jnp.quantile(part, 0.5, 0, method="lower")[None] for part in few.parts))
 
 
 @core

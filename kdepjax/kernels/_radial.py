@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from kdepjax._inputs.options import as_static_number, log_of_positive
 from kdepjax._inputs.sample import Sample
-from kdepjax._numerics.arithmetic import exp_minus, safe_sqrt
+from kdepjax._numerics.arithmetic import exp_minus, from_logarithm, safe_sqrt
 from kdepjax._numerics.pairs import Entries
 from kdepjax.kernels._bandwidth import median_distance, per_column_bandwidth
 from kdepjax.kernels._base import BlockKernel
@@ -35,7 +35,7 @@ class Radial(BlockKernel):
     @property
     def bandwidth(self) -> Any:
         """The bandwidth, or the name of its rule until the kernel is fitted."""
-        return self._rule if self.log_bandwidth is None else jnp.exp(self.log_bandwidth)
+        return self._rule if self.log_bandwidth is None else from_logarithm(self.log_bandwidth)
 
     @abstractmethod
     def _log_profile(self, squared: Array) -> Array:
@@ -116,7 +116,7 @@ class RationalQuadratic(Radial):
 
     @property
     def alpha(self) -> Array:
-        return jnp.exp(self.log_alpha)
+        return from_logarithm(self.log_alpha)
 
     def _log_profile(self, squared: Array) -> Array:
         return -self.alpha * jnp.log1p(squared / (2 * self.alpha))

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from kdepjax._inputs.options import is_concrete
+from kdepjax._inputs.options import is_concrete, to_host
 from kdepjax._inputs.reading import Names, read_points
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.variable import Data
@@ -47,21 +47,18 @@ class RKHSFunction(Pytree):
     def __add__(self, other: "RKHSFunction") -> "RKHSFunction":
         if not isinstance(other, RKHSFunction):
             return NotImplemented
-        weights = nan_unless(
-            check_same_kernel(self.kernel, other.kernel), jnp.concatenate([self.weights, other.weights])
-        )
-        return self._replace(_sample=stack_samples([self._sample, self._rows_of(other)]), weights=weights)
+        return self._extended(check_same_kernel(self.kernel, other.kernel), self._rows_of(other), other.weights)
 
     def __sub__(self, other: "RKHSFunction") -> "RKHSFunction":
         return self + -other
 
     def __neg__(self) -> "RKHSFunction":
-        return self._replace(weights=-self.weights)
+        return self * -1
 
     def __mul__(self, factor: ArrayLike) -> "RKHSFunction":
         if isinstance(factor, RKHSFunction) or np.ndim(factor):
             raise TypeError("an RKHS function can only be multiplied by one number")
-        return self._replace(weights=self.weights * jnp.asarray(factor, self.weights.dtype))
+        return self._replace(weights=scaled(self.weights, factor))
 
     __rmul__ = __mul__
 
@@ -70,16 +67,24 @@ class RKHSFunction(Pytree):
 
     def inner(self, other: "RKHSFunction") -> Array:
         """⟨f, g⟩ = Σ_ij f.weights_i · g.weights_j · k(x_i, y_j)."""
-        shares_space = check_same_kernel(self.kernel, other.kernel)
-        values = evaluate(self.kernel, self._sample, self.weights, self._rows_of(other))
-        return nan_unless(shares_space, einsum("i,i->", values, other.weights.astype(values.dtype)))
+        return self._inner(check_same_kernel(self.kernel, other.kernel), self._rows_of(other), other.weights)
 
     def norm(self) -> Array:
         """√⟨f, f⟩."""
-        return safe_sqrt(self.inner(self))
+        return _root(self.inner(self))
 
     def __repr__(self) -> str:
         return f"RKHSFunction(kernel={self.kernel!r}, {np.shape(self.weights)[-1]} terms)"
+
+    @core
+    def _extended(self, shares_space: Any, rows: Sample, weights: Array) -> "RKHSFunction":
+        weights = nan_unless(shares_space, jnp.concatenate([self.weights, weights]))
+        return self._replace(_sample=stack_samples([self._sample, rows]), weights=weights)
+
+    @core
+    def _inner(self, shares_space: Any, rows: Sample, weights: Array) -> Array:
+        values = evaluate(self.kernel, self._sample, self.weights, rows)
+        return nan_unless(shares_space, einsum("i,i->", values, weights.astype(values.dtype)))
 
     def _read(self, name: str, points: Data) -> Sample:
         if np.ndim(self.weights) > 1:
@@ -91,7 +96,9 @@ class RKHSFunction(Pytree):
     def _rows_of(self, other: "RKHSFunction") -> Sample:
         mine, theirs = self._column_names, other._column_names
         if mine and theirs and mine != theirs and set(mine) == set(theirs):
-            return self._read("the other function's data", other._sample.columns([theirs.index(n) for n in mine]))
+            return self._read(
+                "the other function's data", to_host(other._sample).columns([theirs.index(n) for n in mine])
+            )
         return self._read("the other function's data", other._sample)
 
 
@@ -107,6 +114,14 @@ def check_same_kernel(first: Kernel, second: Kernel) -> Any:
             "Fit one kernel first, as in kernel.fit(pooled_rows), and use it for both."
         )
     return same
+
+
+@core
+def scaled(values: Array, factor: ArrayLike) -> Array:
+    return values * jnp.asarray(factor, values.dtype)
+
+
+_root = core(safe_sqrt)
 
 
 def kernel_rows(kernel: Kernel, sample: Sample, points: Sample) -> Callable[[Array], Array]:

@@ -1,5 +1,6 @@
 """A linear map between two reproducing kernel Hilbert spaces."""
 
+from functools import reduce
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
 from kdepjax.kernels._base import Kernel
 from kdepjax.kernels._nystrom import Basis
-from kdepjax.operators._function import RKHSFunction, check_same_kernel
+from kdepjax.operators._function import RKHSFunction, check_same_kernel, scaled
 
 
 class Operator(Pytree):
@@ -57,30 +58,27 @@ class Operator(Pytree):
     def T(self) -> "Operator":
         """The adjoint."""
         names = {"_target_names": self._source_names, "_source_names": self._target_names}
-        return self._replace(_target=self._source, _matrix=self._matrix.T, _source=self._target, **names)
+        return self._replace(_target=self._source, _matrix=_transposed(self._matrix), _source=self._target, **names)
 
     def __call__(self, function: RKHSFunction) -> RKHSFunction:
         if not isinstance(function, RKHSFunction):
             raise TypeError(f"an operator acts on an RKHS function, such as mean_embedding gives; got {function!r}")
         same = check_same_kernel(self.kernel_x, function.kernel)
-        coordinates = einsum("ts,s->t", self._matrix, self._source.coordinates(function(self._source.landmarks)))
-        weights = nan_unless(same, self._target.weights(coordinates))
+        weights = _image(self._target, self._matrix, self._source, function(self._source.landmarks), same)
         image = RKHSFunction(self.kernel_y, self._target.landmarks, weights, self._target_names)
-        return image if self._identity is None else image + self._identity * function
+        return image if self._identity is None else image + function * self._identity
 
     def __matmul__(self, other: "Operator") -> "Operator":
         if not isinstance(other, Operator):
             return NotImplemented
         same = check_same_kernel(self.kernel_x, other.kernel_y)
-        matrix = einsum("ab,bc->ac", self._matrix, _transported(other._matrix, other._target, self._source))
-        product = Operator(
-            self._target, nan_unless(same, matrix), other._source, (self._target_names, other._source_names)
-        )
+        matrix = _product(self._matrix, _transported(other._matrix, other._target, self._source), same)
+        product = Operator(self._target, matrix, other._source, (self._target_names, other._source_names))
         # (A + aI)(B + bI) = AB + aB + bA + abI
         if self._identity is not None:
-            product += self._identity * other._replace(_identity=None)
+            product += other._replace(_identity=None) * self._identity
         if other._identity is not None:
-            product += other._identity * self
+            product += self * other._identity
         return product
 
     def __add__(self, other: "Operator") -> "Operator":
@@ -88,12 +86,11 @@ class Operator(Pytree):
             return NotImplemented
         same = check_same_kernel(self.kernel_x, other.kernel_x) & check_same_kernel(self.kernel_y, other.kernel_y)
         target, source = _spanning(self._target, other._target), _spanning(self._source, other._source)
-        first, second = (
-            _transported(_transported(op._matrix, op._target, target).T, op._source, source).T for op in (self, other)
-        )
+        in_target = [_transposed(_transported(op._matrix, op._target, target)) for op in (self, other)]
+        terms = [_transported(own, op._source, source) for own, op in zip(in_target, (self, other), strict=True)]
         identities = [op._identity for op in (self, other) if op._identity is not None]
-        total = Operator(target, nan_unless(same, first + second), source, (self._target_names, self._source_names))
-        return total._replace(_identity=sum(identities) if identities else None)
+        total = Operator(target, _transposed(_sum(terms, same)), source, (self._target_names, self._source_names))
+        return total._replace(_identity=_sum(identities, same) if identities else None)
 
     def __sub__(self, other: "Operator") -> "Operator":
         return self + -other
@@ -104,28 +101,27 @@ class Operator(Pytree):
     def __mul__(self, factor: ArrayLike) -> "Operator":
         if isinstance(factor, Operator | RKHSFunction) or np.ndim(factor):
             raise TypeError("* multiplies an operator by one number: compose with @, and apply with op(f)")
-        factor = jnp.asarray(factor, self._matrix.dtype)
-        identity = None if self._identity is None else factor * self._identity
-        return self._replace(_matrix=factor * self._matrix, _identity=identity, _is_covariance=False)
+        identity = None if self._identity is None else scaled(self._identity, factor)
+        return self._replace(_matrix=scaled(self._matrix, factor), _identity=identity, _is_covariance=False)
 
     __rmul__ = __mul__
 
     def hs_norm(self) -> Array:
         """The Hilbert-Schmidt norm: the root of the sum of the squared singular values."""
-        return safe_sqrt(jnp.sum(self._finite_matrix() ** 2))
+        return _frobenius_norm(self._finite_matrix())
 
     def singular_values(self) -> Array:
         """From the largest down."""
-        return jnp.linalg.svd(self._finite_matrix(), compute_uv=False)
+        return _singular_values(self._finite_matrix())
 
     def power(self, p: float, *, epsilon: ArrayLike) -> "Operator":
         """(Σ + εI)^p, for a covariance Σ = `covariance(x)`."""
         if not self._is_covariance:
             raise ValueError("power needs a covariance of one variable, as covariance(x) gives")
         epsilon = checked_epsilon(epsilon, self._matrix.dtype)
-        matrix, least = _power(self._matrix, epsilon, as_static_number("p", p))
+        matrix, least, identity = _power(self._matrix, epsilon, as_static_number("p", p))
         refuse_unresolved(epsilon, least)
-        return self._replace(_matrix=matrix, _identity=jnp.asarray(epsilon) ** p, _is_covariance=False)
+        return self._replace(_matrix=matrix, _identity=identity, _is_covariance=False)
 
     def __repr__(self) -> str:
         return f"Operator(kernel_x={self.kernel_x!r}, kernel_y={self.kernel_y!r})"
@@ -148,7 +144,39 @@ def shifted_power(covariance: Array, epsilon: Array, p: float) -> tuple[Array, A
     return einsum("ak,bk->ab", vectors * changes, vectors), least
 
 
-_power = core(shifted_power)
+@core
+def _power(covariance: Array, epsilon: Array, p: float) -> tuple[Array, Array, Array]:
+    return *shifted_power(covariance, epsilon, p), epsilon**p
+
+
+@core
+def _image(target: Basis, matrix: Array, source: Basis, at_landmarks: Array, shares_space: Any) -> Array:
+    return nan_unless(shares_space, target.weights(einsum("ts,s->t", matrix, source.coordinates(at_landmarks))))
+
+
+@core
+def _product(first: Array, second: Array, shares_space: Any) -> Array:
+    return nan_unless(shares_space, einsum("ab,bc->ac", first, second))
+
+
+@core
+def _sum(terms: list[Array], shares_space: Any) -> Array:
+    return nan_unless(shares_space, reduce(jnp.add, terms))
+
+
+@core
+def _transposed(matrix: Array) -> Array:
+    return matrix.T
+
+
+@core
+def _frobenius_norm(matrix: Array) -> Array:
+    return safe_sqrt(jnp.sum(matrix**2))
+
+
+@core
+def _singular_values(matrix: Array) -> Array:
+    return jnp.linalg.svd(matrix, compute_uv=False)
 
 
 def _spanning(first: Basis, second: Basis) -> Basis:

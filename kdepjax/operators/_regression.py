@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from kdepjax._gram.factors import checked_epsilon, leave_one_out, refuse_unresolved
 from kdepjax._inputs.labels import Labels
-from kdepjax._inputs.options import Key
+from kdepjax._inputs.options import Key, to_host
 from kdepjax._inputs.reading import Names, NanPolicy, read_points
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.user_function import is_flat
@@ -43,7 +43,11 @@ class RidgePredictor(Pytree):
 
     def __call__(self, points: Data) -> Array:
         f = self._function
-        sample = f._replace(weights=f.weights[..., 0])._read("points", points)
+        return self._predict(f._replace(weights=to_host(f.weights)[..., 0])._read("points", points))
+
+    @core
+    def _predict(self, sample: Sample) -> Array:
+        f = self._function
         return evaluate(f.kernel, f._sample, f.weights, sample).reshape(len(sample), *self.loo_residuals.shape[1:])
 
     def __repr__(self) -> str:
@@ -78,10 +82,10 @@ def kernel_ridge(
     if variables.samples[1].label_columns:
         raise TypeError("kernel_ridge predicts numbers, but y holds labels: use conditional_mean")
     epsilon = None if epsilon is None else checked_epsilon(epsilon, variables.dtype)
-    function, chosen, residuals, least = _kernel_ridge(variables, epsilon)
-    refuse_unresolved(chosen, least)
     shape = () if is_flat(y) else variables.samples[1].row_shape
-    return RidgePredictor(function._replace(_column_names=names[0]), chosen, residuals.reshape(len(variables), *shape))
+    function, chosen, residuals, least = _kernel_ridge(variables, epsilon, shape)
+    refuse_unresolved(chosen, least)
+    return RidgePredictor(function._replace(_column_names=names[0]), chosen, residuals)
 
 
 class ConditionalMean(Pytree):
@@ -174,8 +178,10 @@ class _Regression(Pytree):
         return einsum("nr,r->n", self.features, cholesky_solve(self.factor, self.basis.features(point)[0]))
 
 
-@core
-def _kernel_ridge(variables: Variables, epsilon: Array | None) -> tuple[RKHSFunction, Array, Array, Array]:
+@core(static="row_shape")
+def _kernel_ridge(
+    variables: Variables, epsilon: Array | None, row_shape: tuple[int, ...]
+) -> tuple[RKHSFunction, Array, Array, Array]:
     given, targets, variables = variables.kernels[0], variables.samples[1].parts[0], variables.fitted()
     if epsilon is None:
         median, in_range = variables.kernels[0], targets / positive_or_one(jnp.abs(targets).max())
@@ -194,7 +200,8 @@ def _kernel_ridge(variables: Variables, epsilon: Array | None) -> tuple[RKHSFunc
         variables.gram(0).ridge(epsilon),
     )
     function = RKHSFunction(regression.kernel, regression.anchors, regression.coefficients(targets))
-    return function, epsilon, ridge.residuals(targets) / ridge.kept()[:, None], regression.least
+    residuals = ridge.residuals(targets) / ridge.kept()[:, None]
+    return function, epsilon, residuals.reshape(len(variables), *row_shape), regression.least
 
 
 @core

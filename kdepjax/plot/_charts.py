@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from kdepjax._inputs.options import to_host
 from kdepjax._nulls.result import TestResult
 from kdepjax._workflows.pairwise import DependenceTable
 from kdepjax._workflows.simulation import Study
@@ -113,7 +114,8 @@ def power_curve(
         raise ValueError(f"along must be one of the grid's settings, {list(grid)}; got {along!r}")
     ax, axis, shape = axes_for(ax), list(grid).index(along), [len(values) for values in grid.values()]
     rates, _, lows, highs = (
-        np.moveaxis(np.reshape(v, shape), axis, -1).reshape(-1, shape[axis]) for v in study.rejection_rate(alpha)
+        np.moveaxis(np.reshape(v, shape), axis, -1).reshape(-1, shape[axis])
+        for v in to_host(study.rejection_rate(alpha))
     )
     steps = grid.pop(along)
     are_numbers = all(isinstance(step, numbers.Real) for step in steps)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kdepjax._inputs.columns import label_code
+from kdepjax._inputs.options import to_host
 from kdepjax._inputs.reading import read_points
 from kdepjax._inputs.sample import Sample, join_columns
 from kdepjax._inputs.variable import Data
@@ -44,7 +45,7 @@ def witness(function: RKHSFunction | HSICWitness, x: Data = None, y: Data = None
             for axis, at in zip(axes, np.meshgrid(*(range(len(a.grid)) for a in axes)), strict=True)
         )
         values = function(across, up) if isinstance(function, HSICWitness) else function(join_columns(across, up))
-        _draw_map(ax, axes, np.reshape(values, (len(axes[1].grid), -1)), signs, dots, meaning)
+        _draw_map(ax, axes, np.asarray(values).reshape(len(axes[1].grid), -1), signs, dots, meaning)
     for axis, own in zip(axes, (ax.xaxis, ax.yaxis), strict=False):
         own.set_label_text(plain(axis.name))
         if axis.classes:
@@ -61,7 +62,7 @@ class _Axis(NamedTuple):
 
 
 def _axes_of(function: RKHSFunction, default: str, originals: list[Data]) -> list[_Axis]:
-    sample, axes = function._sample, []
+    sample, axes = to_host(function._sample), []
     for column in range(sample.width):
         own, names = sample.columns([column]), function._column_names
         name = names[column] if names else default if sample.width == 1 else f"column {column}"

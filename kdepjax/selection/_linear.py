@@ -14,7 +14,7 @@ from kdepjax._gram.matrix import Gram
 from kdepjax._inputs.options import as_probability, is_concrete
 from kdepjax._inputs.reading import NanPolicy
 from kdepjax._inputs.sample import Sample, stack_samples
-from kdepjax._inputs.variable import Data
+from kdepjax._inputs.variable import Data, as_array
 from kdepjax._measures.arguments import read_two_samples
 from kdepjax._measures.mmd import check_linear_rows, linear_terms
 from kdepjax._numerics.arithmetic import einsum, nan_unless, positive_or_one
@@ -72,7 +72,7 @@ def linear_mmd_type2_error(
     if is_concrete(n) and not np.all(np.asarray(n) >= 2):
         raise ValueError(f"n must be at least 2, got {n!r}")
     ratio, alpha = _effect_size(x, y, kernel, nan_policy), as_probability("alpha", alpha)
-    return ndtr(-_quantile(alpha, ratio) - jnp.sqrt(jnp.asarray(n, ratio.dtype) / 2) * ratio)
+    return _type2_error(ratio, as_array("n", n), alpha)
 
 
 def linear_mmd_sample_size(
@@ -95,7 +95,16 @@ def linear_mmd_sample_size(
         True
     """
     power, alpha = as_probability("power", power), as_probability("alpha", alpha)
-    ratio = _effect_size(x, y, kernel, nan_policy)
+    return _sample_size(_effect_size(x, y, kernel, nan_policy), power, alpha)
+
+
+@core
+def _type2_error(ratio: Array, n: Array, alpha: Array) -> Array:
+    return ndtr(-_quantile(alpha, ratio) - jnp.sqrt(n.astype(ratio.dtype) / 2) * ratio)
+
+
+@core
+def _sample_size(ratio: Array, power: Array, alpha: Array) -> Array:
     gap = jnp.maximum(_quantile(power, ratio) - _quantile(alpha, ratio), 0)
     return jnp.where(ratio <= 0, jnp.inf, jnp.maximum(jnp.ceil(2 * (gap / ratio) ** 2), 4))
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kdepjax._inputs.options import is_concrete
@@ -30,7 +31,7 @@ class Selection(NamedTuple):
     @property
     def diverged(self) -> Array:
         """Whether any candidate or step was not finite. `kernels` is then the best of those that were."""
-        return ~jnp.all(jnp.isfinite(self.history), axis=-1)
+        return _any_not_finite(self.history)
 
 
 def search(
@@ -55,11 +56,12 @@ def search(
     if len({layout_of(kernels) for kernels in fitted}) == 1:
         selection = search_stacked(score, fitted, samples)
     else:
-        history = jnp.stack([_score(score, kernels, samples) for kernels in fitted])
-        if not is_concrete(history):
+        values = [_score(score, kernels, samples) for kernels in fitted]
+        if not all(map(is_concrete, values)):
             raise ValueError("under jit or vmap, candidates must be of one kind and differ only in their parameters")
-        selection = Selection(fitted[_best(history)], history[_best(history)], history)
-    if is_concrete(selection.value) and not jnp.isfinite(selection.value):
+        history = jax.device_put(np.array(values))
+        selection = Selection(fitted[_best(history)], values[_best(history)], history)
+    if is_concrete(selection.value) and not np.isfinite(selection.value):
         raise ValueError("the criterion is not finite for any candidate")
     return selection
 
@@ -80,6 +82,12 @@ def read_and_fit(candidates: Iterable[Any], x: Data, y: Data, nan_policy: NanPol
     return [_fit(checked(kernels), samples) for kernels in candidates], samples
 
 
+@core
+def _any_not_finite(history: Array) -> Array:
+    return ~jnp.all(jnp.isfinite(history), axis=-1)
+
+
+@core
 def _best(history: Array) -> Array:
     return jnp.argmax(jnp.where(jnp.isfinite(history), history, -jnp.inf))
 

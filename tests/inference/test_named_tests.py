@@ -130,7 +130,8 @@ def test_two_linear_terms_are_weak_evidence():
     assert kd.mmd_test([0] * 4, [1] * 4, estimator="linear").pvalue == 0.25
 
 
-def test_new_bandwidths_keys_and_data_do_not_recompile(rng, compilations):
+def test_new_bandwidths_keys_and_data_do_not_recompile(rng, compilations, compile_mode):
+    compile_mode("always")
     x, y, z = rng.normal(size=(3, 23))
     keys = [1, np.int64(2), jax.random.key(3), jax.random.PRNGKey(4)]
     kd.hsic_test(x, y, kernel_x=Gaussian(1.0), key=0)

@@ -26,7 +26,9 @@ def test_rates_follow_the_known_power_curve_with_wilson_intervals():
         np.testing.assert_allclose((row.low, row.high), outcome.proportion_ci(method="wilson"), rtol=1e-4)
 
 
-def test_results_depend_on_neither_batches_nor_jit_and_new_floats_do_not_recompile(compilations):
+def test_results_depend_on_neither_batches_nor_jit_and_new_floats_do_not_recompile(compilations, compile_mode):
+    compile_mode("always")
+
     def pvalues(key, batch_size, shift=0.1):
         grid = {"n": [5], "shift": [shift]}
         return kd.simulate(z_test, sampler, key=key, n_runs=10, grid=grid, batch_size=batch_size).pvalues
