@@ -8,9 +8,11 @@ from importlib.metadata import version
 from os import cpu_count
 from pathlib import Path
 
-from bench import conditional, core, front_doors, methods, scale, selection, tables
+from bench import conditional, core, first_calls, front_doors, methods, scale, selection, tables
 
 TABLES = {
+    "first-calls": first_calls.first_calls,
+    "repeated-calls": first_calls.repeated_calls,
     "speed": core.speed,
     "nulls": core.nulls,
     "front-speed": front_doors.speed,

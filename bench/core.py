@@ -18,7 +18,6 @@ from bench.measure import (
     Clock,
     Table,
     at_most_as_long,
-    in_fresh_process,
     memory,
     normal_pair,
     once,
@@ -42,14 +41,16 @@ def dcor_test(x: np.ndarray, y: np.ndarray) -> Clock:
     return partial(once, lambda: dcor.independence.distance_covariance_test(x, y, num_resamples=999))
 
 
+def dcor_energy_test(x: np.ndarray, y: np.ndarray) -> Clock:
+    return scaled(lambda count: dcor.homogeneity.energy_test(x, y, num_resamples=count), 30)
+
+
 def _independence() -> Table:
     x, y = normal_pair(2000)
     ours = [warm(partial(test, x, y, key=0)) for test in (kd.hsic_test, kd.dcov_test)]
-    cold = partial(in_fresh_process, "once(lambda: kd.hsic_test(x, y, key=0))", "x, y = normal_pair(2000)")
-    hsic, dcov, first, peer = side_by_side(*ours, cold, dcor_test(x, y))
+    hsic, dcov, peer = side_by_side(*ours, dcor_test(x, y))
     yield speedup("`hsic_test`, n = 2,000", hsic, "dcor", peer, 1000)
     yield speedup("`dcov_test`, n = 2,000", dcov, "dcor", peer, 1000)
-    yield speedup("`hsic_test`, first call, with compilation", first, "dcor", peer, 15)
     for name, time, test in (("hsic_test", hsic, Hsic()), ("dcov_test", dcov, Dcorr())):
         clock = scaled(lambda count, test=test: test.test(x, y, reps=count, auto=False), 10)
         yield speedup(f"`{name}`, n = 2,000", time, f"hyppo `{type(test).__name__}`", clock())
@@ -86,9 +87,8 @@ def _numpy_mmd_test(x: np.ndarray, y: np.ndarray) -> float:
 
 def _two_samples() -> Table:
     x, y = normal_pair(2000)
-    energy = scaled(lambda count: dcor.homogeneity.energy_test(x, y, num_resamples=count), 30)
     ours, baseline, peer = side_by_side(
-        warm(lambda: kd.mmd_test(x, y, key=0)), warm(lambda: _numpy_mmd_test(x, y)), energy
+        warm(lambda: kd.mmd_test(x, y, key=0)), warm(lambda: _numpy_mmd_test(x, y)), dcor_energy_test(x, y)
     )
     yield speedup("`mmd_test`, 2,000 + 2,000", ours, "dcor", peer, 1000)
     yield speedup("`mmd_test`, 2,000 + 2,000", ours, "one NumPy product", baseline, 4)

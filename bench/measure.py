@@ -1,5 +1,6 @@
 """Clocks, fresh processes and table cells."""
 
+import os
 import resource
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -19,7 +21,7 @@ Table = Iterator[list[str]]
 Clock = Callable[[], float]
 _PRELUDE = """
 import jax, numpy as np, kdepjax as kd
-from bench.measure import normal_pair, once, peak_bytes
+from bench.measure import normal_pair, once, peak_bytes, warm_up
 """
 
 
@@ -33,9 +35,15 @@ def once(call: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
+def warm_up(call: Callable[[], Any]) -> None:
+    """Leaves the call compiled, as it is once it has been repeated often enough."""
+    with mock.patch.dict(os.environ, KDEPJAX_COMPILE="always"):
+        jax.block_until_ready(call())
+
+
 def warm(call: Callable[[], Any], budget: float = 0.5) -> Clock:
-    """A clock for the median time of a call that has run before."""
-    call()
+    """A clock for the median time of a compiled call."""
+    warm_up(call)
 
     def clock() -> float:
         times = [once(call)]
@@ -62,19 +70,23 @@ def side_by_side(*clocks: Clock, rounds: int = 3) -> list[float]:
     return np.median([[clock() for clock in clocks] for _ in range(rounds)], axis=0).tolist()
 
 
-def in_fresh_process(expression: str, setup: str = "", core: int | None = None) -> Any:
+def in_fresh_process(expression: str, setup: str = "", core: int | None = None, mode: str = "auto") -> Any:
     """The numbers that an expression gives in a new interpreter, where nothing is compiled or allocated yet."""
     pin = "" if core is None else f"import os; os.sched_setaffinity(0, [{core}])"
     code = f"{pin}{_PRELUDE}\n{setup}\nprint(*np.ravel({expression}))"
     done = subprocess.run(
-        [sys.executable, "-c", code], cwd=Path(__file__).parent.parent, stdout=subprocess.PIPE, check=True
+        [sys.executable, "-c", code],
+        cwd=Path(__file__).parent.parent,
+        env=os.environ | {"KDEPJAX_COMPILE": mode},
+        stdout=subprocess.PIPE,
+        check=True,
     )
     return np.array(done.stdout.splitlines()[-1].split(), float).squeeze()[()]
 
 
 def time_and_peak(call: str, setup: str) -> np.ndarray:
-    """The time of a second call, and the peak resident memory of a process that makes both."""
-    return in_fresh_process(f"[once(lambda: {call}) for _ in range(2)][1:] + [peak_bytes()]", setup)
+    """The time of a compiled call, and the peak resident memory of a process that makes it twice."""
+    return in_fresh_process(f"[once(lambda: {call}), peak_bytes()]", f"{setup}\nwarm_up(lambda: {call})")
 
 
 def peak_bytes() -> int:

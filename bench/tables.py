@@ -98,4 +98,4 @@ def sachs(file: str) -> Table:
         warm(lambda: kd.pc(data, key=0)), cold, partial(once, lambda: _their_skeleton(data.to_numpy(), "kci"))
     )
     yield speedup(f"`pc`: {described('kdepjax')}", ours, f"PC with KCI: {described('causal-learn, KCI')}", theirs, 10)
-    yield speedup("`pc`, first call", first, "PC with KCI", theirs, 1)
+    yield speedup("`pc`, first call", first, "PC with KCI", theirs, 3)

@@ -50,12 +50,14 @@ def mmd2(pooled, m, estimator="biased"):
     return within(pooled[:m, :m]) + within(pooled[m:, m:]) - 2 * pooled[:m, m:].mean()
 
 
-def assert_level(pvalues, alpha=0.05, exact=False):
-    """Fails a test of the right level once in 1,000 seeds. Unless `exact`, it may be conservative."""
-    pvalues = np.asarray(pvalues, np.float32)
+def assert_level(pvalues, alpha=0.05, least=None, most=None):
+    """Fails a test whose level is alpha once in 1,000 seeds. An approximate one names the range that it may lie in."""
+    pvalues = np.asarray(pvalues, np.float32).ravel()
     assert np.isfinite(pvalues).all()
-    low, high = stats.binom.interval(0.999, len(pvalues), alpha)
-    assert (low if exact else 0) <= np.sum(pvalues <= np.float32(alpha)) <= high
+    low, high = stats.binom.ppf([0.0005, 0.9995], len(pvalues), [least or alpha, most or alpha])
+    assert low > 0, "too few runs to notice a test that never rejects"
+    assert high <= 1.6 * (most or alpha) * len(pvalues), "too few runs to notice a level that is far too high"
+    assert low <= np.sum(pvalues <= np.float32(alpha)) <= high
 
 
 def assert_power(pvalues, power, alpha=0.05):

@@ -10,6 +10,7 @@ import kdepjax as kd
 from kdepjax.kernels import Deep, Distance, Gaussian, Laplace, Matern
 from tests.dense import near
 
+SLOW = pytest.mark.slow
 SGD = optax.sgd(0.01)  # Adam would magnify the rounding of gradients near 0
 
 
@@ -105,7 +106,7 @@ def assert_gradient(function, x, direction):
     assert np.sum(gradient * direction) == near(slope, rel=1e-5)
 
 
-@pytest.mark.parametrize("name", MEASURES)
+@pytest.mark.parametrize("name", [name if name == "hsic" else pytest.param(name, marks=SLOW) for name in MEASURES])
 def test_gradients_match_finite_differences(name, data, rng, float64):
     x, y = data
     direction = rng.normal(size=x.shape)

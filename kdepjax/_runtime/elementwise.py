@@ -2,6 +2,7 @@
 
 import math
 from functools import partial, reduce
+from statistics import NormalDist
 from typing import Any
 
 import jax
@@ -19,6 +20,13 @@ def _in_float64(function: Function) -> Function:
     return lambda *operands: without_denormals(
         np.asarray(function(*(operand.astype(float) for operand in operands)), operands[0].dtype)
     )
+
+
+@_in_float64
+def inverse_erf(x: np.ndarray) -> np.ndarray:
+    tails = (1 - np.abs(x)) / 2  # by the lower tail, which has the precision
+    sizes = np.asarray(np.frompyfunc(NormalDist().inv_cdf, 1, 1)(np.where(tails > 0, tails, 0.5)), float)
+    return np.copysign(np.where(tails > 0, sizes / math.sqrt(2), np.where(tails == 0, np.inf, np.nan)), x)
 
 
 def _shift_right_logical(values: np.ndarray, by: np.ndarray) -> np.ndarray:
@@ -85,11 +93,9 @@ _PLAIN: dict[float, dict[str, tuple[Function, str]]] = {
         "clamp": (lambda low, x, high: np.minimum(np.maximum(x, low), high), "iuf"),
         "complex": (_complex, "f"),
     },
-    6: {
-        "erf_inv": (_in_float64(lambda x: scipy.special.erfinv(x)), "f"),
-    },
-    # The tail of a test takes these at a few points, where importing SciPy's would cost far more than Python's do.
-    100: {
+    # Tests take these at few points, where Python's own cost far less than importing SciPy's would.
+    150: {
+        "erf_inv": (inverse_erf, "f"),
         "erf": (_in_float64(np.frompyfunc(math.erf, 1, 1)), "f"),
         "erfc": (_in_float64(np.frompyfunc(math.erfc, 1, 1)), "f"),
         "igammac": (_in_float64(lambda shape, x: scipy.special.gammaincc(shape, x)), "f"),

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 import numpy as np
-import scipy
 from jax.extend.core import JaxprEqn
 
+from kdepjax._runtime.elementwise import inverse_erf
 from kdepjax._runtime.rules import KEY_DTYPE, Function, dtype_of, is_key, require, rule, shape_of
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
@@ -134,7 +134,7 @@ def _normal_above(keys: np.ndarray, c: np.ndarray) -> np.ndarray:
     """For each key, the first normal draw above −1/c."""
     keys, own = _split(keys, 2)
     least = np.nextafter(c.dtype.type(-1), c.dtype.type(0))
-    x = math.sqrt(2) * scipy.special.erfinv(np.maximum(_uniform(own, c.dtype) * (1 - least) + least, least))
+    x = math.sqrt(2) * inverse_erf(np.maximum(_uniform(own, c.dtype) * (1 - least) + least, least))
     if (refused := 1 + c * x <= 0).any():
         x[refused] = _normal_above(keys[refused], c[refused])
     return x

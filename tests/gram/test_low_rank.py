@@ -81,9 +81,7 @@ def test_the_level_is_exact_at_a_poor_rank_on_sorted_rows(test):
         x, y = jax.random.normal(key, (2, N))
         return jnp.sort(x), y if test is kd.hsic_test else jnp.sort(y[:100])
 
-    dense.assert_level(
-        kd.simulate(partial(test, rank=3, n_resamples=99), sampler, key=0, n_runs=600).pvalues, exact=True
-    )
+    dense.assert_level(kd.simulate(partial(test, rank=3, n_resamples=99), sampler, key=0, n_runs=800).pvalues)
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import kdepjax as kd
 from kdepjax._gram.centred import centre, to_statistic
 from kdepjax._gram.matrix import Gram
 from kdepjax._gram.rotations import varying_parts_of_rotations
 from kdepjax._inputs.sample import Sample
-from kdepjax._nulls.ranking import rank_observed
+from kdepjax._nulls import resampling
 from kdepjax.kernels import Distance, Gaussian
 from tests import dense
 from tests.dense import near
@@ -35,15 +36,22 @@ def test_each_rotation_matches_the_dense_formula(n, width, estimator, rng, float
 
 @pytest.mark.parametrize(("n", "n_sets"), [(6, 1), (5, 2), (4, 3)])
 @pytest.mark.parametrize("tied", [False, True])
-def test_the_level_is_exact_by_enumeration(n, n_sets, tied, rng):
+def test_hsic_test_is_exact_by_enumeration(n, n_sets, tied, rng, monkeypatch):
     """Under the null every arrangement of y is equally likely, as is each further shuffle: count them all."""
     x, y = np.arange(n) % 2.0 if tied else rng.normal(size=n), np.arange(n) // 2.0 if tied else rng.normal(size=n)
-    orders = np.array(list(itertools.permutations(range(n))))
-    sets = jax.jit(jax.vmap(lambda y: rotations(jnp.asarray(x), y, "biased")))(y[orders])
-    outcomes = np.array(list(itertools.product(range(len(orders)), repeat=n_sets)))
-    pvalues = jax.jit(jax.vmap(lambda values: rank_observed(values).pvalue))(sets[outcomes].reshape(-1, n * n_sets))
-    ranks = np.rint(np.asarray(pvalues) * n * n_sets)
+    orders = jnp.array(list(itertools.permutations(range(n))))
+    arrangements, *shuffles = np.array(list(itertools.product(range(len(orders)), repeat=n_sets))).T
+    # The key spells out the shuffles, one digit each. The first, which moves x and y alike, is held fixed.
+    seeds = sum((own * len(orders) ** place for place, own in enumerate(shuffles, 1)), np.full_like(arrangements, 7))
+    monkeypatch.setattr(resampling, "nth_key", lambda key, at: jax.random.key_data(key)[1] // len(orders) ** at)
+    monkeypatch.setattr(resampling, "random_order", lambda number, n: orders[number % len(orders)])
+    kernel = type("Fresh", (Gaussian,), {})(3.0)  # a class of its own, so that no other test shares the trace
+
+    def pvalue(y, seed):
+        return kd.hsic_test(x, y, kernel_x=kernel, kernel_y=Distance(), key=seed, n_resamples=n * n_sets - 1).pvalue
+
+    ranks = np.rint(np.asarray(jax.jit(jax.vmap(pvalue))(y[orders[arrangements]], seeds)) * n * n_sets)
     excess = [np.mean(ranks <= rank) - rank / (n * n_sets) for rank in range(1, n * n_sets + 1)]
     assert max(excess) < 1e-12
-    if n_sets == 1 and not tied:
-        assert min(excess) > -1e-12
+    if not tied:  # only a shuffle that repeats a rotation of another makes a tie
+        assert min(excess) > -1e-12 - (n_sets - 1) / (n * n_sets)

@@ -74,31 +74,34 @@ def test_fisher_z_keeps_a_duration_between_two_timestamps(rng):
 def test_hsconic_test_is_exact_for_a_discrete_z_and_close_for_a_smooth_one(null, rng):
     test = partial(kd.hsconic_test, null=null, n_resamples=39, kernel_z=Gaussian(1.0))
     pvalues = jax.jit(partial(jax.lax.map, lambda run: test(*run[1:], key=run[0]).pvalue))
-    e, f, z = rng.normal(size=(3, 400, 40))
-    dense.assert_level(pvalues((np.arange(400), 3 * z.round() + e, 3 * z.round() + f, z.round())), exact=True)
-    dense.assert_level(pvalues((np.arange(400), z + e, z + f, z)), alpha=0.1)
-    dense.assert_power(pvalues((np.arange(400), z + e, z + e + 0.3 * f, z)), 0.95)
+    e, f, z = rng.normal(size=(3, 800, 40))
+    dense.assert_level(pvalues((np.arange(800), 3 * z.round() + e, 3 * z.round() + f, z.round())))
+    dense.assert_level(pvalues((np.arange(800), z + e, z + f, z)), alpha=0.1, least=0.07)
+    dense.assert_power(pvalues((np.arange(800), z + e, z + e + 0.3 * f, z)), 0.95)
 
 
 def front_door(x, y, z):
     return kd.conditional_independence_test(x, y, z, key=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [np.sin, np.sign, np.abs])
 def test_the_front_door_holds_its_level(shared, rng):
-    z, noise = rng.normal(size=(150, N, 2)), rng.normal(size=(2, 150, N))
-    dense.assert_level([front_door(*run).pvalue for run in zip(*(noise + shared(3 * z[..., 0])), z, strict=True)])
+    z, noise = rng.normal(size=(800, N, 2)), rng.normal(size=(2, 800, N))
+    pvalues = [front_door(*run).pvalue for run in zip(*(noise + shared(3 * z[..., 0])), z, strict=True)]
+    dense.assert_level(pvalues, least=0.02)
 
 
+@pytest.mark.slow
 def test_the_front_door_holds_its_level_on_coded_sites_and_close_columns(rng):
     sites, close = [], []
-    for _ in range(100):
+    for _ in range(800):
         site, (dose, e, f), (level, slope) = rng.integers(0, 20, N), rng.normal(size=(3, N)), rng.normal(size=(2, 20))
         shared, start = level[site] + slope[site] * dose, 1000 * rng.uniform(size=N)
         sites.append(front_door(shared + e, shared + f, np.c_[site, dose]).pvalue)
         close.append(front_door(dose + e, dose + f, np.c_[start, start + dose]).pvalue)
-    dense.assert_level(sites)
-    dense.assert_level(close)
+    dense.assert_level(sites, least=0.015)
+    dense.assert_level(close, least=0.02)
 
 
 def test_rare_events_that_never_coincide_are_no_evidence(rng):

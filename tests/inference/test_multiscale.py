@@ -18,16 +18,22 @@ def pvalues(test, *samples):
     return jax.lax.map(lambda run: test(*run[1:], key=run[0]).pvalue, (keys, *samples))
 
 
-def awkward(rng, n):
-    """100 runs each of normal, Cauchy, binary and mostly zero data."""
-    a, b = rng.normal(size=(2, 2, 100, n))
-    return np.concatenate([a, a / b, a > 0, a * (b > 1.6)], axis=1)
+# With each kind of data, the least level that its ties may leave to an exact test.
+AWKWARD = {
+    "normal": (lambda a, b: a, 0.05),
+    "Cauchy": (lambda a, b: a / b, 0.05),
+    "binary": (lambda a, b: 1.0 * (a > 0), 0.015),
+    "mostly zero": (lambda a, b: a * (b > 1), 0.025),
+}
 
 
 @pytest.mark.parametrize("test", [kd.independence_test, kd.two_sample_test])
 @pytest.mark.slow
-def test_the_level_holds_on_awkward_data(test, rng):
-    dense.assert_level(pvalues(partial(test, n_resamples=59), *awkward(rng, 20)))
+def test_the_level_holds_on_each_kind_of_awkward_data(test, rng):
+    data = np.concatenate([make(*rng.normal(size=(2, 2, 1000, 20))) for make, _ in AWKWARD.values()], axis=1)
+    by_kind = pvalues(partial(test, n_resamples=59), *data).reshape(len(AWKWARD), -1)
+    for own, (_, least) in zip(by_kind, AWKWARD.values(), strict=True):
+        dense.assert_level(own, least=least)
 
 
 independence_test = partial(kd.independence_test, key=0, n_resamples=N - 1)
@@ -79,7 +85,7 @@ def test_lists_are_joined_as_the_formula_says(aggregate, rng):
 )
 @pytest.mark.slow
 def test_lists_keep_the_level(test, rng):
-    dense.assert_level(pvalues(partial(test, n_resamples=39), *rng.normal(size=(2, 600, 20))), exact=True)
+    dense.assert_level(pvalues(partial(test, n_resamples=39), *rng.normal(size=(2, 800, 20))))
 
 
 def test_lists_need_permutations():

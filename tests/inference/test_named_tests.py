@@ -10,7 +10,7 @@ from tests import dense
 from tests.dense import near
 
 NULLS = ["permutation", "bootstrap", "gamma", "spectral", "saddlepoint"]
-RUNS = 400
+RUNS = 800
 
 
 def study(test, x, y, **options):
@@ -27,7 +27,7 @@ def test_every_null_has_its_level_and_power(test, estimator, null, rng):
     result = study(test, x, y, null=null, estimator=estimator)
     assert 0 < result.pvalue[0] <= 0.01
     assert (result.statistic[1], result.pvalue[1]) == (0, 1)
-    dense.assert_level(result.pvalue[2:], exact=True)
+    dense.assert_level(result.pvalue[2:])
     np.testing.assert_array_equal(result.statistic > result.critical_value(0.05), result.pvalue <= np.float32(0.05))
 
 
@@ -48,10 +48,10 @@ def test_the_statistic_is_the_measure_and_the_pvalue_its_rank(test, measure, rng
 def test_the_level_holds_on_awkward_data(estimator, rng):
     size = (2, RUNS, 40)
     kinds = [rng.integers(0, 2, size), rng.standard_cauchy(size), rng.normal(size=size) * (rng.random(size) < 0.05)]
-    for x, y in kinds:
+    for (x, y), least in zip(kinds, (0.02, 0.05, 0.02), strict=True):  # ties make an exact test conservative
         order = np.argsort(x, axis=1)
         result = study(kd.hsic_test, *np.take_along_axis(np.array([x, y], float), order[None], 2), estimator=estimator)
-        dense.assert_level(result.pvalue)
+        dense.assert_level(result.pvalue, least=least)
         assert (result.statistic.min() < 0) == (estimator == "unbiased")
 
 
@@ -86,13 +86,14 @@ def test_under_linear_kernels_the_saddlepoint_gives_the_correlation_test(rng):
     assert result.pvalue == near(stats.chi2.sf(100 * np.corrcoef(x, x + 2 * y)[0, 1] ** 2, 1), rel=0.1)
 
 
+@pytest.mark.slow
 def test_groups_remove_dependence_that_the_groups_explain(rng):
     groups = rng.integers(0, 3, 40)
     x, y = rng.normal(size=(2, RUNS + 1, 40)) + 2 * groups
     y[0] = x[0]
     pvalues = study(kd.hsic_test, x, y, groups=groups).pvalue
     assert pvalues[0] <= 0.01
-    dense.assert_level(pvalues[1:], exact=True)
+    dense.assert_level(pvalues[1:])
 
 
 @pytest.mark.slow
@@ -100,7 +101,7 @@ def test_groups_of_two_samples_come_stacked_or_as_a_pair(rng):
     groups = np.repeat([0, 1, 0, 1], [20, 5, 5, 15])
     x, y = np.split(rng.normal(size=(RUNS, 45)) + 3 * groups, [25], axis=1)
     stacked = study(kd.mmd_test, x, y, groups=groups).pvalue
-    dense.assert_level(stacked, exact=True)
+    dense.assert_level(stacked)
     np.testing.assert_array_equal(stacked, study(kd.mmd_test, x, y, groups=(groups[:25], groups[25:])).pvalue)
 
 
@@ -114,14 +115,14 @@ def test_five_ones_differ_from_five_twos(test):
 def test_the_linear_time_test_ignores_sorting(null, n, rng):
     x, y = np.sort(rng.normal(size=(2, RUNS, n)))
     options = {"estimator": "linear", "null": null, "n_resamples": 39, "kernel": Gaussian(2.0)}
-    dense.assert_level(study(kd.mmd_test, x, y, **options).pvalue, exact=True)
+    dense.assert_level(study(kd.mmd_test, x, y, **options).pvalue)
     dense.assert_power(study(kd.mmd_test, x, y + 3, **options).pvalue, 0.99)
 
 
 @pytest.mark.slow
 def test_the_linear_time_test_needs_no_key_and_shares_mmd2s_shuffle(rng):
     x, y = np.sort(rng.normal(size=(2, RUNS, 100)))
-    dense.assert_level(jax.vmap(lambda x, y: kd.mmd_test(x, y, estimator="linear").pvalue)(x, y), exact=True)
+    dense.assert_level(jax.vmap(lambda x, y: kd.mmd_test(x, y, estimator="linear").pvalue)(x, y))
     options = {"estimator": "linear", "key": 3}
     assert kd.mmd_test(x[0], y[0], **options).statistic == near(kd.mmd2(x[0], y[0], **options), rel=1e-5)
 

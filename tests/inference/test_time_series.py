@@ -21,12 +21,13 @@ def test_the_shift_null_holds_the_rotations_beyond_the_memory(rng):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("null", "coefficient"), [("shift", 0.9), ("wild", 0.5)])
-def test_level_and_power_on_autocorrelated_series(null, coefficient):
+@pytest.mark.parametrize(("null", "coefficient", "most"), [("shift", 0.9, 0.06), ("wild", 0.5, 0.08)])
+def test_level_and_power_on_autocorrelated_series(null, coefficient, most):
+    """Both are approximate, and the wild null is known to be liberal."""
     test = partial(kd.dcov_test, null=null, n_resamples=99, estimator="unbiased")
     grid = {"n": [200], "coefficient": [coefficient], "coupling": [0.0, 0.8]}
-    independent, coupled = kd.simulate(test, kd.datasets.ar_pair, key=0, n_runs=300, grid=grid).pvalues[0, 0]
-    dense.assert_level(independent, exact=True)
+    independent, coupled = kd.simulate(test, kd.datasets.ar_pair, key=0, n_runs=800, grid=grid).pvalues[0, 0]
+    dense.assert_level(independent, most=most)
     dense.assert_power(coupled, 0.95)
 
 
@@ -44,5 +45,6 @@ def test_two_samples_have_no_time_series_null():
 @pytest.mark.slow
 def test_the_wild_null_holds_its_level_on_rare_events():
     test = partial(kd.hsic_test, null="wild", n_resamples=99)
-    study = kd.simulate(test, lambda key: tuple(jax.random.bernoulli(key, 0.05, (2, 200))), key=0, n_runs=200)
-    dense.assert_level(study.pvalues)
+    study = kd.simulate(test, lambda key: tuple(jax.random.bernoulli(key, 0.05, (2, 200))), key=0, n_runs=800)
+    dense.assert_level(study.pvalues, alpha=0.3, least=0.04)  # it is very conservative here
+    assert np.mean(study.pvalues <= 0.05) <= 0.05

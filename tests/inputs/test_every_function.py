@@ -17,8 +17,9 @@ from tests.dense import near
 from tests.test_api import PUBLIC
 
 N = 40
-X, Y, Z = np.random.default_rng(0).normal(size=(3, N))
-X, Y = np.round(20 * X), np.round(20 * (X**2 + Y))  # whole numbers, which every dtype holds exactly
+X, Y, Z = np.random.default_rng(4).normal(size=(3, N))
+# Every dtype holds whole numbers exactly. The effects are weak, since p-values at their floor would always agree.
+X, Y = np.round(20 * X), np.round(20 * (0.15 * X + Y) + 5)
 PAIR = None, None
 
 
@@ -81,7 +82,7 @@ CASES = [
     hypothesis_test(kd.power_divergence_test, null="permutation", n_resamples=39),
     hypothesis_test(kd.classifier_test, steps=1, n_resamples=39),
     hypothesis_test(kd.fisher_z_test)._replace(takes_labels=False),
-    Case(kd.permutation_test, lambda f, x, y, **o: f(kd.hsic, x, y, key=0, n_resamples=9, **o).pvalue, if_constant=1),
+    Case(kd.permutation_test, lambda f, x, y, **o: f(kd.hsic, x, y, key=0, n_resamples=39, **o).pvalue, if_constant=1),
     Case(kd.bootstrap, lambda f, x, y, **o: f(kd.hsic, x, y, key=0, n_resamples=9, **o).high, if_constant=0),
     *(criterion(f, PAIR, "paired") for f in (selection.hsic_value, selection.hsic_power)),
     *(criterion(f, None, "samples") for f in (selection.mmd_value, selection.mmd_power, selection.linear_mmd_power)),
@@ -112,6 +113,11 @@ def test_no_function_is_left_out():
     others = ("kd.datasets.", "kd.plot.", "kd.interop.", "kd.labels", "kd.simulate")  # these take no samples
     functions = {f for name, f in PUBLIC.items() if inspect.isfunction(f) and not name.startswith(others)}
     assert functions == {case.function for case in CASES}
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.if_constant == 1 and case.kind != "single"])
+def test_the_pvalues_that_are_compared_lie_off_their_floor_and_ceiling(case):
+    assert 1 / 39 < value(case, X) < 0.95
 
 
 @every_case

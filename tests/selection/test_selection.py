@@ -135,4 +135,4 @@ def test_a_searched_kernel_keeps_the_level_on_sorted_rows(rng):
     def run(seed, x, y):
         return selection.split_test(select, test, x, y, key=seed, paired=False).pvalue
 
-    dense.assert_level(jax.vmap(run)(np.arange(400), *np.sort(rng.normal(size=(2, 400, 40)))), exact=True)
+    dense.assert_level(jax.vmap(run)(np.arange(800), *np.sort(rng.normal(size=(2, 800, 40)))))

@@ -81,8 +81,10 @@ def test_gaps_are_named_or_dropped_per_pair(make, columns):
 @pytest.mark.parametrize("shape", [np.exp, lambda v: v > 2, lambda v: v * (abs(v) > 2)])
 def test_the_far_tail_holds_on_skewed_and_rare_values(shape, rng):
     pvalues = kd.pairwise_dependence(shape(rng.normal(size=(300, 150))).astype(float), key=0).pvalue
-    for alpha in (0.05, 1e-3, 1e-5):
-        dense.assert_level(np.asarray(pvalues)[np.triu_indices(150, 1)], alpha)
+    pvalues = np.asarray(pvalues)[np.triu_indices(150, 1)]
+    dense.assert_level(pvalues, least=0.003)  # the discount for rare values is conservative
+    for alpha in (1e-3, 1e-5):
+        assert np.sum(pvalues <= alpha) <= stats.binom.ppf(0.999, len(pvalues), alpha)
 
 
 def test_under_vmap_a_gap_spoils_only_its_column(rng):
@@ -97,6 +99,6 @@ def test_under_vmap_a_gap_spoils_only_its_column(rng):
 def test_many_classes_neither_invent_nor_hide_dependence(rng):
     nearly_distinct = rng.integers(10_000, size=(960, 12))
     pvalues = kd.pairwise_dependence(nearly_distinct, key=0, categorical=range(12)).pvalue
-    dense.assert_level(np.asarray(pvalues)[np.triu_indices(12, 1)], 0.01)
+    assert np.asarray(pvalues)[np.triu_indices(12, 1)].min() > 0.01  # a class of one row shows nothing
     sorted_classes = np.repeat(np.arange(48), 20)
     assert kd.pairwise_dependence(np.c_[sorted_classes, sorted_classes < 24], key=0, categorical=0).pvalue[0, 1] < 1e-9

@@ -18,7 +18,7 @@ def z_test(x, key):
 
 def test_rates_follow_the_known_power_curve_with_wilson_intervals():
     study = kd.simulate(z_test, sampler, key=0, n_runs=1000, grid={"n": [4, 25], "shift": np.array([0, 0.5])})
-    dense.assert_level(study.pvalues[1, 0], exact=True)
+    dense.assert_level(study.pvalues[1, 0])
     for row in study.to_frame().itertuples():
         power = stats.norm.sf(stats.norm.isf(0.05) - row.shift * np.sqrt(row.n))
         outcome = stats.binomtest(round(1000 * row.rejection_rate), 1000, power)

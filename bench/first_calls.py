@@ -1,0 +1,89 @@
+"""What a call costs in a fresh process: the first of its shape, and then many."""
+
+import subprocess
+import sys
+from functools import partial
+
+import numpy as np
+
+from bench.core import dcor_energy_test, dcor_test
+from bench.measure import (
+    SPEED_HEADER,
+    Clock,
+    Table,
+    against,
+    at_most_as_long,
+    in_fresh_process,
+    normal_pair,
+    seconds,
+    side_by_side,
+    speedup,
+)
+
+TESTS = {
+    "hsic_test": "kd.hsic_test(x, y, key=0)",
+    "independence_test": "kd.independence_test(x, y, key=0)",
+    "two_sample_test": "kd.two_sample_test(x, y, key=0)",
+    "conditional_independence_test": "kd.conditional_independence_test(x[:, 0], y[:, 0], z, key=0)",
+}
+_COUNTING = """
+compilations = []
+jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: compilations.append("backend" in name))
+"""
+_MANY_SIZES = """
+from pathlib import Path
+def run(sizes):
+    total = sum(once(lambda: kd.two_sample_test(x[:m], y[:n], key=0)) for m, n in sizes)
+    return total, peak_bytes(), len(Path("/proc/self/maps").read_text().splitlines())
+sizes = [(m, n) for m in range(190, 210) for n in range(193, 208)]
+"""
+
+
+def _data(n: int, d: int) -> str:
+    return f"x, y = normal_pair({n}, {d}); z = np.random.default_rng(1).normal(size=({n}, 3)).astype('float32')\n"
+
+
+def _calls(call: str, n: int, d: int = 5, count: int = 1, mode: str = "auto") -> Clock:
+    return partial(in_fresh_process, f"sum(once(lambda: {call}) for _ in range({count}))", _data(n, d), mode=mode)
+
+
+def _import_seconds() -> float:
+    code = "import time, jax; start = time.perf_counter(); import kdepjax; print(time.perf_counter() - start)"
+    return float(subprocess.check_output([sys.executable, "-c", code]))
+
+
+def first_calls() -> Table:
+    yield SPEED_HEADER
+    (duration,) = side_by_side(_import_seconds, rounds=5)
+    yield ["`import kdepjax`, after JAX", seconds(duration), "", "", against("0.3 s at most", duration <= 0.3)]
+    for name, call in TESTS.items():
+        if in_fresh_process("sum(compilations)", f"{_COUNTING}{_data(300, 5)}{call}"):
+            raise AssertionError(f"the first call of {name} compiled something")
+        ours, compiled = side_by_side(_calls(call, 300), _calls(call, 300, mode="always"))
+        yield speedup(f"`{name}`, n = 300", ours, "compiled at once", compiled, 6)
+    peers = dcor_test(*normal_pair(2000)), dcor_energy_test(*normal_pair(2000))
+    independence, energy, *ours = side_by_side(*peers, *(_calls(call, 2000) for call in TESTS.values()))
+    for name, own in zip(TESTS, ours, strict=True):
+        yield speedup(f"`{name}`, n = 2,000", own, "dcor", energy if name == "two_sample_test" else independence, 10)
+
+
+def repeated_calls() -> Table:
+    yield SPEED_HEADER
+    halves = in_fresh_process("[run(sizes[:150]), run(sizes[150:])]", _data(210, 5) + _MANY_SIZES).reshape(2, 3)
+    each, (peaks, mappings) = halves[:, 0].sum() / 300, halves[:, 1:].T
+    case = "`two_sample_test` on 300 pairs of sizes near 200"
+    yield [case, f"{seconds(each)} each", "", "", against("under 0.6 s", each < 0.6)]
+    for what, values in (("peak MB", peaks / 1e6), ("memory mappings", mappings)):
+        grown = " and ".join(f"{value:,.0f}" for value in values)
+        yield [
+            f"{what}, after 150 of them and after all",
+            "",
+            "",
+            grown,
+            against("level", values[1] < 1.15 * values[0]),
+        ]
+    cases = [(name, 300, 1000) for name in TESTS] + [("independence_test", 10**6, 1)]
+    for name, n, count in cases:
+        auto, *fixed = (_calls(TESTS[name], n, 5, count, mode)() for mode in ("auto", "always", "never"))
+        better = ("always compiling", "never compiling")[np.argmin(fixed)]
+        yield at_most_as_long(f"`{name}`, n = {n:,}, {count:,} call{'s' * (count > 1)}", auto, better, min(fixed), 2.2)
