@@ -1,17 +1,16 @@
 """Kernel measures and tests of dependence, on JAX."""
 
-from kdepjax import datasets, interop, kernels, operators, plot, selection
+from kdepjax import _stored, datasets, interop, kernels, operators, plot, selection
+from kdepjax._inference.any_statistic import bootstrap, permutation_test
 from kdepjax._inference.classifier import classifier_test
-from kdepjax._inference.conditional import conditional_independence_test
+from kdepjax._inference.conditional.test import conditional_independence_test
 from kdepjax._inference.dhsic import dhsic_test
 from kdepjax._inference.fisher_z import fisher_z_test
-from kdepjax._inference.general import bootstrap, permutation_test
 from kdepjax._inference.hsconic import hsconic_test
-from kdepjax._inference.independence import dcov_test, hsic_test
+from kdepjax._inference.independence import dcov_test, hsic_test, independence_test
 from kdepjax._inference.kci import kci_test
-from kdepjax._inference.multiscale import independence_test, two_sample_test
 from kdepjax._inference.power_divergence import power_divergence_test
-from kdepjax._inference.two_sample import energy_test, mmd_test
+from kdepjax._inference.two_sample import energy_test, mmd_test, two_sample_test
 from kdepjax._inputs.labels import labels
 from kdepjax._measures.distance import dcor2, dcov2, energy_distance, partial_dcor
 from kdepjax._measures.embeddings import hsic_witness, mean_embedding, mmd_witness
@@ -81,3 +80,6 @@ __all__ = [
     "simulate",
     "two_sample_test",
 ]
+
+
+_stored.name_classes(kernels.__name__, operators.__name__, selection.__name__, __name__)

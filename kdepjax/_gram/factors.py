@@ -12,16 +12,16 @@ from jax import Array
 from kdepjax._inputs.options import as_count, as_key, is_concrete, log_of_positive
 from kdepjax._numerics.arithmetic import einsum, epsilon_of, nan_unless
 from kdepjax._numerics.linalg import cholesky, cholesky_solve, eigh, solve_lower
+from kdepjax.kernels._nystrom import DENSE_ROWS
 
-DENSE_ROWS = 8000  # the most for which an n × n matrix is factorised
-_TOLERATED_ERROR = 5e-3
+_TOLERATED_ERROR = 5e-3  # relative, in the result of a solve
 
 
 class Ridge(NamedTuple):
     """Regression with the matrix K, by M = nε(K + nεI)⁻¹."""
 
     residuals: Callable[[Array], Array]  # V -> MV
-    kept: Callable[[], Array]  # M's diagonal: 1 less each row's leverage
+    diagonal: Callable[[], Array]  # M's: 1 less each row's leverage
 
 
 @dataclass(frozen=True)
@@ -111,16 +111,16 @@ class Whole(Factored):
         return jnp.sum(self.array * other.array)
 
 
-class LowRank(Factored):
+class Thin(Factored):
     def trace(self) -> Array:
         return jnp.sum(self.array**2)
 
-    def over(self, size: Array) -> "LowRank":
-        return LowRank(self.array / jnp.sqrt(size))
+    def over(self, size: Array) -> "Thin":
+        return Thin(self.array / jnp.sqrt(size))
 
-    def centred(self) -> "LowRank":
+    def centred(self) -> "Thin":
         shifted = self.array - self.array[0]
-        return LowRank(shifted - shifted.mean(axis=0))
+        return Thin(shifted - shifted.mean(axis=0))
 
     def ridge(self, epsilon: Array) -> Ridge:
         q = self.regularised(epsilon).array
@@ -131,13 +131,13 @@ class LowRank(Factored):
         values, vectors = eigh(einsum("nr,ns->rs", features, features))
         return jnp.maximum(values, 0), einsum("nr,rs->ns", features, vectors)
 
-    def sandwiched(self, ridge: Ridge) -> "LowRank":
-        return LowRank(ridge.residuals(self.array))
+    def sandwiched(self, ridge: Ridge) -> "Thin":
+        return Thin(ridge.residuals(self.array))
 
-    def regularised(self, epsilon: Array) -> "LowRank":
-        return LowRank(solve_lower(self.factor(epsilon), self.array.T).T)
+    def regularised(self, epsilon: Array) -> "Thin":
+        return Thin(solve_lower(self.factor(epsilon), self.array.T).T)
 
-    def inner(self, other: "LowRank") -> Array:
+    def inner(self, other: "Thin") -> Array:
         return jnp.sum(einsum("nr,ns->rs", self.array, other.array) ** 2)
 
 
@@ -152,9 +152,9 @@ def leave_one_out(gram: Factored, targets: Array, *, intercept: bool) -> tuple[A
 
     def error(epsilon: Array) -> Array:
         shrunk = scaled / (values + n * epsilon)
-        kept = 1 - intercept / n - jnp.sum(shrunk * scaled, axis=1, keepdims=True)
-        mean_square = jnp.mean(((targets - einsum("nr,rk->nk", shrunk, projections)) / kept) ** 2)
-        return jnp.where(kept.min() > 1e3 * epsilon_of(kept), mean_square, jnp.inf)  # else it is rounding over rounding
+        left_out = 1 - intercept / n - jnp.sum(shrunk * scaled, axis=1, keepdims=True)
+        mean_square = jnp.mean(((targets - einsum("nr,rk->nk", shrunk, projections)) / left_out) ** 2)
+        return jnp.where(left_out.min() > 1e3 * epsilon_of(left_out), mean_square, jnp.inf)  # else rounding decides it
 
     errors = jax.lax.map(error, epsilons)
     return epsilons[jnp.argmin(errors)], errors.min()

@@ -1,156 +1,321 @@
-"""A Gram matrix as a recipe for its entries."""
+"""Gram matrices, held exactly or by a few features, behind one interface. Neither kind stores n × n values."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial, reduce
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
-from kdepjax._gram.features import Features
-from kdepjax._inputs.sample import Sample
-from kdepjax._numerics.arithmetic import nan_unless, sum_by_layers
-from kdepjax._numerics.diagonals import kept_by_diagonals, sum_over_diagonals
+from kdepjax._inputs.sample import Sample, stack_samples
+from kdepjax._numerics.arithmetic import einsum, nan_unless, rows_at, sum_by_layers
+from kdepjax._numerics.batching import map_over, sum_over
+from kdepjax._numerics.diagonals import Diagonals, cached_by_diagonals, sum_over_diagonals
 from kdepjax._numerics.pairs import NARROW_WIDTH, Entries, Matched, Pairs, Tile
+from kdepjax._numerics.pytree import Pytree
 from kdepjax.kernels._base import Kernel
 from kdepjax.kernels._features import FeatureKernel
 
 STORED_ROWS = 1000  # up to here one dense tile is faster than streaming
-_KEPT_ROWS = 4096
+BLOCK_ELEMENTS = 2**18  # features in one block of rows: about a core's cache
+_CACHED_ROWS = 4096  # up to here, the diagonals of a costly matrix are worth their memory
 
 
-@dataclass(frozen=True)
-class Rows:
-    """The rows that a matrix is summed over: the first `count` of n, or all. `dense` sums them as one tile."""
+class Gram(Pytree):
+    """The n × n matrix `scale · entries`, or a stack of them with one for each kernel.
 
-    n: int
-    count: Array | None = None
-    dense: bool = False
-
-    def size(self, dtype: Any) -> Array:
-        return jnp.asarray(self.n if self.count is None else self.count, dtype)
-
-    def used(self, values: Array) -> Array:
-        return values if self.count is None else jnp.where(jnp.arange(self.n) < self.count, values, 0)
-
-    def mean(self, values: Array) -> Array:
-        return jnp.sum(self.used(values)) / self.size(values.dtype)
-
-    def off_diagonal_sum(self, entries: Entries) -> Array:
-        """Σ_{i≠j} M_ij."""
-        return self._sweep([entries], jnp.sum, lambda _, block: 2 * sum_by_layers(block))[0]
-
-    def off_diagonal_row_sums(self, *matrices: Entries) -> list[Array]:
-        """Σ_{j≠i} M_ij for each i. One pass serves all matrices, which may share their distances."""
-        return self._sweep(matrices, lambda block: block.sum(axis=1), lambda pairs, block: pairs.row_sums(block))
-
-    def _sweep(
-        self, matrices: Sequence[Entries], of_tile: Callable[..., Array], of_diagonals: Callable[..., Array]
-    ) -> list[Array]:
-        def blocks(pairs: Pairs) -> list[Array]:
-            if self.count is None:
-                return [entries(pairs) for entries in matrices]
-            used = jnp.maximum(*pairs.ends(jnp.arange(self.n))) < self.count
-            return [jnp.where(used, entries(pairs), 0) for entries in matrices]
-
-        if self.dense:
-            return [of_tile(jnp.where(jnp.eye(self.n, dtype=bool), 0, block)) for block in blocks(Tile())]
-        return sum_over_diagonals(
-            lambda pairs: [of_diagonals(pairs, pairs.counted_once(b)) for b in blocks(pairs)], self.n, len(matrices)
-        )
-
-
-@dataclass(frozen=True)
-class Gram:
-    """The matrix `scale · entries`, up to terms f(i) + f(j), which centring removes.
-
-    `scale` is 0 for constant data, so that rounding cannot pass for dependence, and NaN for data that is not finite.
+    In a stack, `scale` is a vector, values per row have shape (n, matrices), and blocks of entries have the stack's
+    axis first. `scale` is 0 for constant data, so that rounding cannot pass for dependence, and NaN for data that is
+    not finite. If there is a `count`, rows from there on are padding.
     """
 
-    entries: Entries
-    rows: Rows
+    n: int
+    count: Array | None
     scale: Array
-    is_wide: bool = False  # its entries cost far more to compute than to read
-    row_sums: Array | None = None  # off the diagonal, where they are known without a pass
-    known_diagonal: Array | None = None
-    features: Features | None = None  # centred, where the matrix has few
+    is_dense = False
+
+    @staticmethod
+    def of(kernel: Kernel, sample: Sample, count: Array | None = None, *, for_centring: bool = True) -> "Gram":
+        """Of a fitted kernel. If `for_centring`, it may be off by terms f(i) + f(j), which centring removes."""
+        scale = scale_for([sample])
+        # On few rows, the matrix of a kernel with features is as cheap as they are, and allows more.
+        if isinstance(kernel, FeatureKernel) and len(sample) > STORED_ROWS:
+            return LowRank.of_kernel(kernel, sample, count).times(scale)
+        entries = kernel._entries(sample, for_centring=for_centring)
+        return Exact(entries, len(sample), scale, count, is_costly=sample.width > NARROW_WIDTH)
+
+    @staticmethod
+    def stack(grams: Sequence["Gram"]) -> "Gram":
+        """Matrices on the same rows. The stack has a low rank only if all of them have."""
+        first, scale = grams[0], jnp.stack([gram.scale for gram in grams])
+        if len(low := [gram for gram in grams if isinstance(gram, LowRank)]) == len(grams):
+            values = Partial(_chained, [gram.values for gram in low])
+            return low[0]._replace(values=values, ranks=tuple(gram.ranks[0] for gram in low), scale=scale)
+        entries = Entries.pointwise(_stacked, *(gram.entries() for gram in grams))
+        return first._replace(_entries=entries, scale=scale) if len(grams) == 1 else Exact(entries, first.n, scale)
 
     @classmethod
-    def of(cls, kernel: Kernel, sample: Sample, count: Array | None = None) -> "Gram":
-        """The Gram matrix of a fitted kernel."""
-        scale = nan_unless(sample.is_finite(), (~sample.is_constant()).astype(sample.dtype))
-        if streams(kernel, sample):
-            return cls.streamed(features_of(kernel, sample, count), scale)
-        entries = kernel._entries(sample, for_centring=True)
-        return cls(entries, Rows(len(sample), count), scale, sample.width > NARROW_WIDTH)
+    @abstractmethod
+    def of_factor(cls, factor: Array, count: Array | None = None) -> "Gram":
+        """FFᵀ, for F of shape (n, k) with a small k."""
 
-    @classmethod
-    def streamed(cls, features: Features, scale: Array) -> "Gram":
-        mean = features.mean()
-        centred = features.map(lambda block: block - mean)
-        norms = centred.per_row(lambda rows: jnp.sum(centred.at(rows) ** 2, axis=0))
-        stored = centred.stored()  # XLA drops it unless the other matrix is exact
-        rows = Rows(features.n, features.count)
-        return cls(lambda pairs: pairs.inner_products(stored), rows, scale, False, -norms, norms, centred)
+    @abstractmethod
+    def entries(self) -> Entries:
+        """Call it once, outside the loop that reads the blocks."""
 
-    @classmethod
-    def of_features(cls, features: Array, count: Array | None = None) -> "Gram":
-        """FFᵀ, for a few features of shape (n, k). Its entries are not centred first, so that ties stay exact."""
-        rows = Rows(len(features), count)
-        totals = jax.vmap(rows.used, 1, 1)(features).sum(axis=0)
-        return cls(
-            lambda pairs: pairs.inner_products(features),
-            rows,
-            jnp.ones((), features.dtype),
-            row_sums=jnp.sum(features * (totals - features), axis=1),
-            features=Features.of(features - totals / rows.size(features.dtype), count),
-        )
+    @abstractmethod
+    def margins(self) -> tuple[Array, Array]:
+        """The diagonal, and the row sums without it."""
 
-    def diagonal(self) -> Array:
-        return self.entries(Matched()) if self.known_diagonal is None else self.known_diagonal
-
-    def times(self, factor: Array | float) -> "Gram":
-        return replace(self, scale=self.scale * factor)
-
+    @abstractmethod
     def take(self, order: Array) -> "Gram":
         """The Gram matrix of `sample[order]`."""
-        if self.known_diagonal is not None and self.features is not None:
-            return Gram.streamed(self.features.take(order), self.scale)
-        return replace(self.permuted(order), row_sums=None, features=None)
 
-    def permuted(self, order: Array) -> "Gram":
-        """`take`, for an order that holds each row once."""
-        row_sums, diagonal = jax.tree.map(lambda values: values[order], (self.row_sums, self.known_diagonal))
-        features = self.features and self.features.take(order)
-        moved = replace(self, row_sums=row_sums, known_diagonal=diagonal, features=features)
-        return replace(moved, entries=lambda pairs: self.entries(pairs.through(order)))
+    @abstractmethod
+    def select(self, chosen: int | tuple[int, ...]) -> "Gram":
+        """One matrix of a stack, or a stack of some."""
 
-    def kept(self) -> "Gram":
-        """The same matrix, for passes that read it by diagonals in its present order. Kept if small and costly."""
-        n = self.rows.n
-        return replace(self, entries=kept_by_diagonals(self.entries, n)) if self.is_wide and n <= _KEPT_ROWS else self
+    def shifted(self) -> "Gram":
+        """The same matrix but for terms f(i) + f(j), in the form that loses the fewest digits to centring."""
+        return self
 
     def stored(self) -> "Gram":
-        """The same matrix, evaluated once and kept if it is small."""
-        n = self.rows.n
-        if n > STORED_ROWS or self.rows.dense:
+        """The same matrix, evaluated once if it is small."""
+        return self
+
+    def cached(self) -> "Gram":
+        """The same matrix, for several passes that read it by diagonals in its present order."""
+        return self
+
+    def times(self, factor: Array | float) -> Self:
+        return self._replace(scale=self.scale * factor)
+
+    @property
+    def size(self) -> Array:
+        """The number of rows that count, as a float."""
+        return jnp.asarray(self.n if self.count is None else self.count, self.scale.dtype)
+
+    def unpadded(self, values: Array) -> Array:
+        if self.count is None:
+            return values
+        return jnp.where(jax.lax.broadcasted_iota(jnp.int32, values.shape, 0) < self.count, values, 0)
+
+    def mean(self, values: Array) -> Array:
+        return jnp.sum(self.unpadded(values), axis=0) / self.size
+
+    def off_diagonal_sum(self, entries: Callable[[Pairs], Array]) -> Array:
+        """Σ_{i≠j} M_ij, for any matrix on these rows."""
+        return self._sweep(
+            entries, lambda block: block.sum(axis=(-2, -1)), lambda _, block: 2 * sum_by_layers(block, 3)
+        )
+
+    def off_diagonal_row_sums(self, entries: Callable[[Pairs], Array]) -> Array:
+        """Σ_{j≠i} M_ij for each i."""
+        return self._sweep(entries, lambda block: block.sum(axis=-1).T, Diagonals.row_sums)
+
+    def _sweep(self, entries: Callable[[Pairs], Array], of_tile: Callable[..., Array], of_diagonals: Any) -> Array:
+        def block(pairs: Pairs) -> Array:
+            if self.count is None:
+                return entries(pairs)
+            return jnp.where(jnp.maximum(*pairs.ends(jnp.arange(self.n))) < self.count, entries(pairs), 0)
+
+        if self.is_dense:
+            return of_tile(jnp.where(jnp.eye(self.n, dtype=bool), 0, block(Tile())))
+        return sum_over_diagonals(
+            lambda pairs: of_diagonals(pairs, pairs.counted_once(block(pairs))), self.n, self.scale.size
+        )
+
+
+class Exact(Gram):
+    """By a recipe for its entries. It `is_costly` if they take far longer to compute than to read."""
+
+    def __init__(self, entries: Entries, n: int, scale: Array, count: Any = None, is_costly: bool = False) -> None:
+        self._entries, self.n, self.scale, self.count, self.is_costly = entries, n, scale, count, is_costly
+        self._factor: Array | None = None
+
+    @classmethod
+    def of_factor(cls, factor: Array, count: Array | None = None) -> "Exact":
+        """Its row sums need no pass, and its ties stay exact."""
+        entries = Entries(Pairs.inner_products, factor)
+        return cls(entries, len(factor), jnp.ones((), factor.dtype), count)._replace(_factor=factor)
+
+    def entries(self) -> Entries:
+        return self._entries
+
+    def margins(self) -> tuple[Array, Array]:
+        diagonal = self._entries(Matched()).T
+        if (factor := self._factor) is None:
+            return diagonal, self.off_diagonal_row_sums(self._entries)
+        totals = self.unpadded(factor).sum(axis=0, keepdims=True)
+        return diagonal, jnp.sum(factor * (totals - factor), axis=1).reshape(diagonal.shape)
+
+    def take(self, order: Array) -> "Exact":
+        factor = None if self._factor is None else rows_at(self._factor, order)
+        return self._replace(_entries=self._entries.through(order), _factor=factor)
+
+    def select(self, chosen: int | tuple[int, ...]) -> "Exact":
+        return self._replace(
+            _entries=Entries.pointwise(pick, self._entries, chosen=chosen), scale=pick(self.scale, chosen)
+        )
+
+    def stored(self) -> "Exact":
+        if self.n > STORED_ROWS or self.is_dense:
             return self
-        matrix = self.entries(Tile())
+        return self._replace(_entries=Entries.of_matrix(self._entries(Tile())), is_dense=True, is_costly=False)
 
-        def entries(pairs: Pairs) -> Array:
-            if isinstance(pairs, Tile) and pairs.order is None and pairs.left is ... and pairs.right is ...:
-                return matrix
-            return matrix[pairs.ends(jnp.arange(n, dtype=jnp.int32))]
-
-        return replace(self, entries=entries, rows=replace(self.rows, dense=True), is_wide=False)
+    def cached(self) -> "Exact":
+        if not self.is_costly or self.n > _CACHED_ROWS:
+            return self
+        return self._replace(_entries=cached_by_diagonals(self._entries, self.n))
 
 
-def streams(kernel: Kernel, sample: Sample) -> bool:
-    """Whether to work with the kernel's features. On few rows, its Gram matrix is as cheap and allows more."""
-    return isinstance(kernel, FeatureKernel) and len(sample) > STORED_ROWS
+class LowRank(Gram):
+    """FᵀF, by features that are computed a block of rows at a time and never stored.
+
+    `values` maps m row numbers to a list with each matrix's features, of shape (rank, m). If there are `whiteners`,
+    the features are whitener·values, and the product waits until the rows are summed, when it costs far less.
+    """
+
+    def __init__(self, values: Partial, ranks: tuple[int, ...], n: int, scale: Array, count: Any = None) -> None:
+        self.values, self.ranks, self.n, self.scale, self.count = values, ranks, n, scale, count
+        self.whiteners: list[Array] | None = None
+        self._is_centred = False
+
+    @classmethod
+    def of_kernel(cls, kernel: FeatureKernel, sample: Sample, count: Array | None = None) -> "LowRank":
+        values = Partial(_on_rows, kernel._feature_map(), sample)
+        return cls(values, (kernel.rank,), len(sample), jnp.ones((), sample.dtype), count)
+
+    @classmethod
+    def of_factor(cls, factor: Array, count: Array | None = None) -> "LowRank":
+        values = Partial(_on_rows, Partial(jnp.transpose), factor)
+        return cls(values, factor.shape[1:], len(factor), jnp.ones((), factor.dtype), count)
+
+    def at(self, rows: Array) -> Array:
+        """The features of a single matrix."""
+        (features,) = self.values(rows)
+        return features
+
+    def features(self) -> list[Array]:
+        """Of all rows: shape (n, rank) for each matrix."""
+        return self.per_row(lambda rows: [block.T for block in self.values(rows)])
+
+    def means(self) -> list[Array]:
+        """Shape (rank, 1) for each matrix. They are taken about one row, which is exact for constant features."""
+        firsts = self.values(jnp.zeros(1, jnp.int32))
+        about = self._combined(jnp.subtract, firsts).values
+        sums = self.sum(lambda rows, used: [jnp.sum(used * own, axis=1, keepdims=True) for own in about(rows)])
+        return [first + total / self.size for first, total in zip(firsts, sums, strict=True)]
+
+    def cross(self, other: "LowRank") -> list[Array]:
+        """F·Gᵀ for each matrix and the other's, of shape (rank, other's rank)."""
+
+        def of_block(rows: Array, used: Array) -> list[Array]:
+            return [
+                einsum("an,bn->ab", f, used * g) for f, g in zip(self.values(rows), other.values(rows), strict=True)
+            ]
+
+        return self.sum(of_block)
+
+    def scaled(self, factors: Array) -> "LowRank":
+        return self._combined(jnp.multiply, list(factors.reshape(-1)))
+
+    def entries(self) -> Entries:
+        each = [Entries(Pairs.inner_products, features) for features in self.features()]
+        return Entries.pointwise(_stacked, *each) if self.scale.ndim else each[0]
+
+    def margins(self) -> tuple[Array, Array]:
+        norms = self._row_products(self.values)
+        if self._is_centred:
+            return norms, -norms
+        means = self.means()
+        return norms, self.size * self._row_products(lambda _: means) - norms
+
+    def shifted(self) -> "LowRank":
+        return self._combined(jnp.subtract, self.means())._replace(_is_centred=True)
+
+    def take(self, order: Array) -> "LowRank":
+        return self._replace(values=Partial(_in_order, self.values, order), _is_centred=False)
+
+    def select(self, chosen: int | tuple[int, ...]) -> "LowRank":
+        places = np.atleast_1d(chosen).tolist()
+        values = Partial(partial(_some, places=places), self.values)
+        return self._replace(
+            values=values, ranks=tuple(self.ranks[at] for at in places), scale=pick(self.scale, chosen)
+        )
+
+    def sum(self, function: Callable[[Array, Array], Any], item_size: int = 1) -> Any:
+        """Of `function(rows, used)` over blocks of rows, where `used` is 0 for padding and otherwise 1."""
+        size, n_steps = self._blocks(item_size)
+
+        def of_block(step: Array) -> Any:
+            rows = step * size + jnp.arange(size, dtype=jnp.int32)
+            used = rows < (self.n if self.count is None else self.count)
+            return function(jnp.minimum(rows, self.n - 1), used.astype(self.scale.dtype)[None])
+
+        return sum_over(of_block, n_steps)
+
+    def per_row(self, function: Callable[[Array], Any]) -> Any:
+        """`function(rows)` for all rows, a block at a time."""
+        size, n_steps = self._blocks()
+        places = jnp.arange(size, dtype=jnp.int32)
+        blocks = map_over(lambda step: function(jnp.minimum(step * size + places, self.n - 1)), n_steps)
+        return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[: self.n], blocks)
+
+    def _row_products(self, others: Callable[[Array], list[Array]]) -> Array:
+        def of_block(rows: Array) -> Array:
+            return jnp.stack([jnp.sum(f * g, axis=0) for f, g in zip(self.values(rows), others(rows), strict=True)], 1)
+
+        return self.per_row(of_block).reshape(self.n, *self.scale.shape)
+
+    def _combined(self, operation: Any, others: list[Array]) -> "LowRank":
+        return self._replace(values=Partial(_each_with, Partial(operation), self.values, others))
+
+    def _blocks(self, item_size: int = 1) -> tuple[int, int]:
+        n_steps = -(-self.n // max(BLOCK_ELEMENTS // max(sum(self.ranks), item_size, 32), 64))
+        return -(-self.n // n_steps), n_steps
 
 
-def features_of(kernel: Any, sample: Sample, count: Array | None = None) -> Features:
-    feature_map = kernel._feature_map()
-    return Features(lambda rows: feature_map(sample[rows]), kernel.rank, len(sample), count)
+def scale_for(samples: Sequence[Sample]) -> Array:
+    """A Gram matrix's `scale` for the pooled rows of the samples."""
+    firsts = [stack_samples([sample[:1] for sample in samples])] if len(samples) > 1 else []
+    rows = [sample.identities() for sample in (*samples, *firsts)]
+    return jnp.sign(
+        reduce(jnp.add, [nan_unless(jnp.isfinite(own), (own != own[0]).astype(own.dtype)).sum() for own in rows])
+    )
+
+
+def pick(stack: Array, chosen: int | tuple[int, ...], axis: int = 0) -> Array:
+    """One or some of a stack's matrices, or of their values."""
+    if chosen == tuple(range(stack.shape[axis])):
+        return stack
+    return jnp.take(stack, np.array(chosen), axis, mode="clip")
+
+
+def _stacked(*blocks: Array) -> Array:
+    return jnp.stack(blocks)
+
+
+def _on_rows(feature_map: Partial, sample: Sample | Array, rows: Array) -> list[Array]:
+    return [feature_map(sample[rows])]
+
+
+def _in_order(values: Partial, order: Array, rows: Array) -> list[Array]:
+    return values(order[rows])
+
+
+def _chained(maps: list[Partial], rows: Array) -> list[Array]:
+    return [block for values in maps for block in values(rows)]
+
+
+def _some(values: Partial, rows: Array, places: list[int]) -> list[Array]:
+    blocks = values(rows)
+    return [blocks[at] for at in places]
+
+
+def _each_with(operation: Partial, values: Partial, others: list[Array], rows: Array) -> list[Array]:
+    return [operation(block, other) for block, other in zip(values(rows), others, strict=True)]

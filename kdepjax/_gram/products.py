@@ -6,7 +6,6 @@ Each matrix is held as its mean a plus deviations δ. In Π(a + δ), the constan
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -14,63 +13,50 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kdepjax._gram.features import Features
-from kdepjax._gram.matrix import Rows, features_of, streams
+from kdepjax._gram.matrix import Gram, LowRank
 from kdepjax._inputs.sample import Sample
 from kdepjax._numerics.arithmetic import einsum, nan_unless, sum_by_layers
 from kdepjax._numerics.diagonals import Diagonals, sum_over_diagonals
-from kdepjax._numerics.pairs import Entries, Matched
+from kdepjax._numerics.pairs import Entries
+from kdepjax._numerics.pytree import Pytree
 from kdepjax.kernels._base import Kernel
 
-_MOST_TERMS = 2**24
+_MOST_TERMS = 2**24  # of the product of the features' ranks, which is stored
 
 
-@dataclass(frozen=True)
-class Factor:
-    """One variable's Gram matrix, over a size that keeps products in range."""
+class Factor(Pytree):
+    """One variable's Gram matrix over a `size` that keeps products in range: its `mean`, and the deviations δ."""
 
-    mean: Array
-    entries: Entries  # δ
-    diagonal: Array  # δ's
-    row_means: Array  # δ's
-    size: Array
-    features: Features | None
+    def __init__(self, kernel: Kernel, sample: Sample) -> None:
+        self.gram = Gram.of(kernel, sample, for_centring=False)
+        diagonal, sums = self.gram.margins()
+        row_means = (sums + diagonal) / len(sample)
+        self.size = nan_unless(sample.is_finite(), jnp.where(jnp.any(diagonal != 0), jnp.abs(diagonal).mean(), 1))
+        self._mean, self._scale = row_means.mean(), self.gram.scale / self.size
+        self.mean = self._mean / self.size
+        self.diagonal, self.row_means = self._deviations(diagonal), self._deviations(row_means)
 
-    @classmethod
-    def of(cls, kernel: Kernel, sample: Sample) -> "Factor":
-        entries, n = kernel._entries(sample, for_centring=False), len(sample)
-        varies, features = (~sample.is_constant()).astype(sample.dtype), None
-        if streams(kernel, sample):
-            features = own = features_of(kernel, sample)
-            centre = own.mean()
-            diagonal = own.per_row(lambda rows: jnp.sum(own.at(rows) ** 2, axis=0))
-            row_means = own.per_row(lambda rows: jnp.sum(own.at(rows) * centre, axis=0))
-        else:
-            diagonal = entries(Matched())
-            row_means = (Rows(n).off_diagonal_row_sums(entries)[0] + diagonal) / n
-        size = nan_unless(sample.is_finite(), jnp.where(jnp.any(diagonal != 0), jnp.abs(diagonal).mean(), 1))
-        mean, scale = row_means.mean(), varies / size
-        deviations = (diagonal - mean) * scale, (row_means - mean) * scale
-        features = features and features.map(lambda block: block / jnp.sqrt(size))
-        return cls(mean / size, lambda pairs: (entries(pairs) - mean) * scale, *deviations, size, features)
+    @property
+    def features(self) -> LowRank | None:
+        return self.gram.scaled(self.size**-0.5) if isinstance(self.gram, LowRank) else None
+
+    def entries(self) -> Entries:
+        return Entries.pointwise(Factor._deviations, self, self.gram.entries())
 
     def variance(self) -> Array:
         """The mean of δ²."""
-        n = float(len(self.diagonal))
-        if self.features:
-            squares = jnp.sum((self.features.times(self.features) / n) ** 2) - self.mean**2
+        n = float(self.gram.n)
+        if features := self.features:
+            squares = jnp.sum((features.cross(features)[0] / n) ** 2) - self.mean**2
             return jnp.where(jnp.any(self.diagonal != 0), jnp.maximum(squares, 0), 0)
-        off_diagonal = Rows(len(self.diagonal)).off_diagonal_sum(lambda pairs: self.entries(pairs) ** 2)
+        off_diagonal = self.gram.off_diagonal_sum(Entries.pointwise(jnp.square, self.entries()))
         return (off_diagonal + jnp.sum(self.diagonal**2)) / n**2
 
     def take(self, order: Array) -> "Factor":
-        return replace(
-            self,
-            entries=lambda pairs: self.entries(pairs.through(order)),
-            diagonal=self.diagonal[order],
-            row_means=self.row_means[order],
-            features=self.features and self.features.take(order),
-        )
+        return self._replace(gram=self.gram.take(order), diagonal=self.diagonal[order], row_means=self.row_means[order])
+
+    def _deviations(self, values: Array) -> Array:
+        return (values - self._mean) * self._scale
 
 
 def expand(means: Any, deviations: Any) -> tuple[Array, Array]:
@@ -107,17 +93,18 @@ def varying_parts(factors: Sequence[Factor], shifts: Array | None = None) -> Arr
         return jax.lax.map(total, shifts)
 
     def of_diagonals(pairs: Diagonals) -> Array:
-        return totals([factor.entries(pairs) for factor in factors], pairs.counted_once)
+        return totals([entries(pairs) for entries in matrices], pairs.counted_once)
 
+    matrices = [factor.entries() for factor in factors]
     off_diagonal = 2 * sum_over_diagonals(of_diagonals, n, 4 * len(factors))
     diagonal = totals([factor.diagonal for factor in factors], lambda terms: terms - n * constant_part(factors))
     return ((off_diagonal + diagonal) / n - 2 * totals([factor.row_means for factor in factors])) / n
 
 
-def _of_features(features: list[Features], shifts: Array | None) -> Array:
+def _of_features(features: list[LowRank], shifts: Array | None) -> Array:
     """‖mean ⊗φ − ⊗mean φ‖², which has rank^d terms."""
     (first, *rest), n = features, features[0].n
-    if (size := math.prod(own.rank for own in features)) > _MOST_TERMS:
+    if (size := math.prod(own.ranks[0] for own in features)) > _MOST_TERMS:
         raise ValueError(
             f"dHSIC holds the product of the ranks, up to a limit of {_MOST_TERMS:,}; got {size:,}: lower rank="
         )
@@ -125,14 +112,14 @@ def _of_features(features: list[Features], shifts: Array | None) -> Array:
     def outer(blocks: list[Array]) -> Array:
         return reduce(lambda a, b: (a[:, None] * b).reshape(-1, b.shape[1]), blocks)
 
-    means = [own.mean() for own in features]
+    means = [own.means()[0] for own in features]
 
     def distance(by: Array) -> Array:
         def of_block(rows: Array, used: Array) -> Array:
             others = outer([own.at((rows + by[at]) % n) for at, own in enumerate(rest)])
             return einsum("an,bn->ab", used * first.at(rows), others)
 
-        return jnp.sum((first.sum(of_block, size // first.rank).ravel() / n - outer(means)[:, 0]) ** 2)
+        return jnp.sum((first.sum(of_block, size // first.ranks[0]).ravel() / n - outer(means)[:, 0]) ** 2)
 
     return distance(jnp.zeros(len(rest), int)) if shifts is None else jax.lax.map(distance, shifts)
 

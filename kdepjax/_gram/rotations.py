@@ -1,45 +1,69 @@
 """The statistics of all n rotations of y's rows, for the price of one FFT per diagonal."""
 
-from collections.abc import Sequence
+import math
 
 import jax.numpy as jnp
 from jax import Array
 
 from kdepjax._gram.centred import Centred, varying_part_of_whole
+from kdepjax._gram.matrix import pick
 from kdepjax._numerics.batching import sum_over
-from kdepjax._numerics.diagonals import Diagonals, sum_over_diagonals
+from kdepjax._numerics.diagonals import sum_over_diagonals
 
-KernelPairs = Sequence[tuple[int, int]]
+KernelPairs = tuple[tuple[int, ...], tuple[int, ...]]
+"""For each pair of kernels that is tried, its place in x's stack; and for each, its place in y's."""
+
+# A transform takes time in proportion to its length times the sum of the length's prime factors. Beyond this sum, one
+# of twice the length with small factors is faster.
+_MOST_FACTOR_SUM = 70
 
 
-def varying_parts_of_rotations(xs: Sequence[Centred], ys: Sequence[Centred], chosen: KernelPairs) -> Array:
-    """`varying_part(xs[p], ys[q])` with y's rows rotated by s, for each chosen (p, q) and each s: shape (pairs, n).
+def varying_parts_of_rotations(a: Centred, b: Centred, pairs: KernelPairs) -> Array:
+    """`varying_part` with y's rows rotated by s, for each s and each pair of kernels: shape (n, pairs).
 
     Rotating the rows rotates every wrapped diagonal, so the n statistics are a sum of circular cross-correlations.
     """
-    n = xs[0].rows.n
-    if all(side.features for side in (*xs, *ys)):
-        return jnp.stack([_of_features(xs[p], ys[q]) for p, q in chosen])
+    n, (of_x, of_y), length = a.gram.n, pairs, _transform_length(a.gram.n)
 
-    def cross_spectra(x_series: list[Array], y_series: list[Array]) -> Array:
-        x_spectra = [jnp.conj(jnp.fft.rfft(series.reshape(-1, n))) for series in x_series]
-        y_spectra = [jnp.fft.rfft(series.reshape(-1, n)) for series in y_series]
-        return jnp.stack([jnp.sum(x_spectra[p] * y_spectra[q], axis=0) for p, q in chosen])
+    def cross_spectra(x_series: Array, y_series: Array) -> Array:
+        x, y = (jnp.fft.rfft(series.reshape(len(series), -1, n), length) for series in (x_series, y_series))
+        return jnp.sum(jnp.conj(pick(x, of_x)) * pick(y, of_y), axis=1)
 
-    def of_diagonals(pairs: Diagonals) -> Array:
-        return cross_spectra([pairs.counted_once(x.entries(pairs)) for x in xs], [y.entries(pairs) for y in ys])
+    if (f := a.features) and (g := b.features):
+        whole = jnp.stack(list(map(_of_features, f.select(of_x).features(), g.select(of_y).features())), axis=1)
+        of_excess = _correlations(cross_spectra(a.excess.T, b.excess.T), n).T
+        return varying_part_of_whole(a.select(of_x), b.select(of_y), whole, of_excess)
+    x_entries, y_entries = a.entries(), b.entries()
+    spectra = 2 * sum_over_diagonals(
+        lambda block: cross_spectra(block.counted_once(x_entries(block)), y_entries(block)),
+        n,
+        max(len(a.unit), len(b.unit)),
+    )
+    if a.estimator == "biased":
+        spectra += cross_spectra(a.excess_weight * a.excess.T, b.excess.T)
+    return _correlations(spectra, n).T
 
-    spectra = 2 * sum_over_diagonals(of_diagonals, n, max(len(xs), len(ys)))
-    if xs[0].estimator == "biased":
-        spectra += cross_spectra([x.spike_weight * x.spikes for x in xs], [y.spikes for y in ys])
-    return jnp.fft.irfft(spectra, n)
+
+def _of_features(f: Array, g: Array) -> Array:
+    """‖FᵀG‖² for each rotation of G's rows, by one cross-correlation for each pair of features."""
+    of_x, of_y = (jnp.fft.rfft(features.T, _transform_length(len(f))) for features in (f, g))
+    return sum_over(lambda at: jnp.sum(_correlations(jnp.conj(of_x[at]) * of_y, len(f)) ** 2, axis=0), len(of_x))
 
 
-def _of_features(a: Centred, b: Centred) -> Array:
-    """By one cross-correlation for each pair of features."""
-    assert a.features and b.features
-    n = a.rows.n
-    of_x, of_y = jnp.conj(jnp.fft.rfft(a.features.stored().T)), jnp.fft.rfft(b.features.stored().T)
-    whole = sum_over(lambda at: jnp.sum(jnp.fft.irfft(of_x[at] * of_y, n) ** 2, axis=0), len(of_x))
-    of_spikes = jnp.fft.irfft(jnp.conj(jnp.fft.rfft(a.spikes)) * jnp.fft.rfft(b.spikes), n)
-    return varying_part_of_whole(a, b, whole, of_spikes)
+def _correlations(spectra: Array, n: int) -> Array:
+    """The circular ones, of length n. After padding, lag s is split between the places s and s − n."""
+    length = _transform_length(n)
+    values = jnp.fft.irfft(spectra, length)
+    return values if length == n else values[..., :n] + values[..., length - n :]
+
+
+def _transform_length(n: int) -> int:
+    """n, or if that has large prime factors, the first length from 2n on that is nearly a power of two."""
+    if _factor_sum(n) <= _MOST_FACTOR_SUM:
+        return n
+    return min(odd << ((2 * n - 1) // odd).bit_length() for odd in (1, 3, 5, 9, 15, 25))
+
+
+def _factor_sum(n: int) -> int:
+    least = next((factor for factor in range(2, math.isqrt(n) + 1) if n % factor == 0), None)
+    return n if least is None else least + _factor_sum(n // least)

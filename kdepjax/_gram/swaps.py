@@ -7,21 +7,63 @@ tuples turns each swap into a change of signs: F·Gᵀ becomes Σ ±D, over one 
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kdepjax._gram.features import BLOCK_ELEMENTS
+from kdepjax._gram.centred import Centred, varying_part_of_whole
+from kdepjax._gram.matrix import BLOCK_ELEMENTS, LowRank, pick
 from kdepjax._gram.rotations import KernelPairs
-from kdepjax._numerics.arithmetic import einsum
+from kdepjax._numerics.arithmetic import einsum, epsilon_of
 from kdepjax._numerics.batching import map_over, sum_over
-from kdepjax._numerics.orders import mixed, nth_key
+from kdepjax._numerics.orders import nth_key, pseudo_random_rows
 
-Side = Callable[[Array], list[Array]]
+_SHUFFLE_STREAM, _SIGN_STREAM = 0, 1
+_TIED = 256  # in units of rounding, which whitening magnifies
+_MANY_ROWS = 2**17  # from here on the default tests take smaller tuples, since rows are plenty and time is not
+
+Values = Callable[[Array], list[Array]]
 """From m row numbers to each kernel's features, of shape (rank, m)."""
+
+
+def varying_parts_of_swaps(a: Centred, b: Centred, pairs: KernelPairs, key: Array, n_resamples: int) -> Array:
+    """`varying_part` for the observed rows and then for random swaps: shape (1 + n_resamples, pairs)."""
+    swaps = Swaps(key, a.gram.n, tuple_size=32, n_groups=16, has_means=False)
+
+    def with_excess(centred: Centred) -> Values:
+        """The diagonal's excess rides along as one more feature."""
+        features: Any = centred.features
+        return lambda rows: list(map(jnp.vstack, zip(features.values(rows), centred.excess[rows].T, strict=True)))
+
+    xs, ys = with_excess(a), with_excess(b)
+    moving = swaps.terms(xs, ys, pairs, sum(a.gram.ranks))  # type: ignore[attr-defined]
+    still_x, still_y = xs(swaps.left_over()), ys(swaps.left_over())
+    signs = jnp.pad(swaps.signs(n_resamples, a.unit.dtype), ((0, 0), (0, 1)), constant_values=1)
+    wholes, of_excess = [], []
+    for p, q, terms in zip(*pairs, moving, strict=True):
+        terms = jnp.vstack([terms, einsum("an,bn->ab", still_x[p], still_y[q])[None]])
+        wholes.append(squared_norms(terms[:, :-1, :-1], signs))
+        of_excess.append(einsum("bt,t->b", signs, terms[:, -1, -1]))
+    return varying_part_of_whole(a.select(pairs[0]), b.select(pairs[1]), jnp.stack(wholes, 1), jnp.stack(of_excess, 1))
+
+
+def norms_of_swaps(x: LowRank, y: LowRank, pairs: KernelPairs, key: Array, n_resamples: int) -> tuple[Array, Array]:
+    """For features with whiteners: a statistic close to HSIC in one pass over the rows, and its rounding noise.
+
+    The rows that fill no tuple, and the frequency that holds the means, are left out. So nothing needs centring.
+    """
+    assert x.whiteners and y.whiteners
+    swaps = Swaps(key, x.n, *((32, 8) if x.n < _MANY_ROWS else (16, 16)), has_means=True)
+    terms, signs = swaps.terms(x.values, y.values, pairs, sum(x.ranks)), swaps.signs(n_resamples, x.scale.dtype)
+    whitened = [
+        einsum("ia,tab,jb->tij", x.whiteners[p], own, y.whiteners[q]) for p, q, own in zip(*pairs, terms, strict=True)
+    ]
+    scale = pick(x.scale, pairs[0]) * pick(y.scale, pairs[1])
+    noise = _TIED * epsilon_of(scale) * jnp.stack([jnp.sum(own**2) for own in whitened])
+    return scale * jnp.stack([squared_norms(own, signs) for own in whitened], axis=1), scale * noise
 
 
 class Swaps(NamedTuple):
@@ -31,12 +73,10 @@ class Swaps(NamedTuple):
     n: int
     tuple_size: int
     n_groups: int
+    has_means: bool  # frequency 0 holds the features' means, and is then left out
 
-    def terms(self, xs: Side, ys: Side, chosen: KernelPairs, rank: int, *, centred: bool) -> list[Array]:
-        """The matrices D for each chosen pair of kernels: shape (terms, x's rank, y's rank).
-
-        Frequency 0 holds the features' means, so it is left out unless they are `centred`.
-        """
+    def terms(self, xs: Values, ys: Values, pairs: KernelPairs, rank: int) -> list[Array]:
+        """The matrices D for each pair of kernels: shape (terms, x's rank, y's rank)."""
         size, n_tuples = self.tuple_size, self.n // self.tuple_size
         per_group = -(-n_tuples // self.n_groups)
         n_steps = -(-per_group // max(BLOCK_ELEMENTS // (rank * size), 64))
@@ -48,12 +88,12 @@ class Swaps(NamedTuple):
             rows = self._rows_at(places.ravel())
 
             def transformed(block: Array) -> Array:
-                waves = self._waves(centred, block.dtype).T / math.sqrt(size)
+                waves = self._waves(block.dtype).T / math.sqrt(size)
                 return einsum("wb,rbt->wrt", waves, block.reshape(-1, size, per_step))
 
             of_x = list(map(transformed, xs(rows)))
             of_y = [transformed(block) * (tuples < n_tuples) for block in ys(rows)]
-            return [einsum("wat,wbt->wab", of_x[p], of_y[q]) for p, q in chosen]
+            return [einsum("wat,wbt->wab", of_x[p], of_y[q]) for p, q in zip(*pairs, strict=True)]
 
         groups = map_over(lambda group: sum_over(lambda step: of_block(group, step), n_steps), self.n_groups)
         return [terms.reshape(-1, *terms.shape[2:]) for terms in groups]
@@ -62,20 +102,20 @@ class Swaps(NamedTuple):
         """The rows that fill no tuple, and never move."""
         return self._rows_at(jnp.arange(self.n - self.n % self.tuple_size, self.n))
 
-    def signs(self, n_resamples: int, dtype: jnp.dtype, *, centred: bool) -> Array:
+    def signs(self, n_resamples: int, dtype: jnp.dtype) -> Array:
         """Shape (1 + n_resamples, terms), with the observed arrangement first."""
         choices = jax.random.randint(
-            nth_key(self.key, 1), (n_resamples + 1, self.n_groups), 0, self.tuple_size, jnp.int32
+            nth_key(self.key, _SIGN_STREAM), (n_resamples + 1, self.n_groups), 0, self.tuple_size, jnp.int32
         )
-        return self._waves(centred, dtype)[choices.at[0].set(0)].reshape(n_resamples + 1, -1)
+        return self._waves(dtype)[choices.at[0].set(0)].reshape(n_resamples + 1, -1)
 
-    def _waves(self, centred: bool, dtype: jnp.dtype) -> Array:
+    def _waves(self, dtype: jnp.dtype) -> Array:
         places = np.arange(self.tuple_size)
         hadamard = (-1.0) ** np.bitwise_count(places[:, None] & places)
-        return jnp.asarray(hadamard[:, 0 if centred else 1 :], dtype)
+        return jnp.asarray(hadamard[:, int(self.has_means) :], dtype)
 
     def _rows_at(self, places: Array) -> Array:
-        return mixed(nth_key(self.key, 0), places, self.n)
+        return pseudo_random_rows(nth_key(self.key, _SHUFFLE_STREAM), places, self.n)
 
 
 def squared_norms(terms: Array, signs: Array) -> Array:

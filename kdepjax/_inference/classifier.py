@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kdepjax._inference.scorer import Scorer, Training, apply_towers, init_towers
-from kdepjax._inputs.encoding import Encoding
+from kdepjax._display import advance_in_view, progress_bar
+from kdepjax._inference.scorer import Encoding, Scorer, Training, apply_towers, init_towers
 from kdepjax._inputs.labels import Labels, labels
 from kdepjax._inputs.options import (
     Key,
@@ -24,13 +24,13 @@ from kdepjax._inputs.reading import Names, NanPolicy, complete_rows, read_paired
 from kdepjax._inputs.sample import Sample, all_finite
 from kdepjax._inputs.user_function import as_callable, take_rows
 from kdepjax._inputs.variable import Data, as_array, read_variable
+from kdepjax._nulls.designs import Exchangeable, resample
 from kdepjax._nulls.laws import Verdict
-from kdepjax._nulls.ranking import rank_observed
+from kdepjax._nulls.pvalues import rank_observed
 from kdepjax._nulls.result import INDEPENDENT, TestResult
 from kdepjax._numerics.arithmetic import epsilon_of, nan_unless
 from kdepjax._numerics.batching import batched_map, sum_over
 from kdepjax._numerics.orders import nth_key, random_order, take
-from kdepjax._numerics.progress import advance_in_view, progress_bar
 from kdepjax._runtime import core
 
 if TYPE_CHECKING:
@@ -198,11 +198,9 @@ def _test(
     # Every block of rows gets the same permutation. That is a group too, and needs only the blocks' summed scores.
     scores = sum_over(lambda block: scorer.matrix(x[block], y[block]), n_blocks) / n_blocks
     scores, places = nan_unless(all_finite(samples), scores), jnp.arange(len(scores))
-
-    def mean_score(index: Array) -> Array:
-        return scores[places, jnp.where(index == 0, places, random_order(nth_key(key, index), len(places)))].mean()
-
-    means = batched_map(mean_score, jnp.arange(n_resamples + 1), item_size=8 * len(places))
+    means = resample(
+        lambda order: scores[places, order].mean(), Exchangeable(len(places)), key, n_resamples, 8 * len(places)
+    )
     verdict = rank_observed(means, noise=8 * epsilon_of(scores) * jnp.abs(scores).mean())
     return ClassifierResult(verdict, scorer, encodings, rows, _score(scorer, encodings, held_out))
 

@@ -7,22 +7,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import ndtri
 
 from kdepjax._inputs.sample import Sample
-from kdepjax._inputs.scores import label_keys, precise_numbers
-from kdepjax._inputs.smooth_scores import class_indicators
 from kdepjax._nulls.laws import ChiSquareMixture
 from kdepjax._numerics.arithmetic import einsum, nan_unless, positive_or_one, safe_divide, safe_sqrt
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.linalg import eigh
-from kdepjax._numerics.ranks import search, sort_floats
+from kdepjax._numerics.sorting import count_below, sort_floats
 from kdepjax._runtime import core
+from kdepjax._scores.classes import class_indicators, label_keys
+from kdepjax._scores.numbers import normal_scores, precise_numbers
 
 FEWEST_ROWS = 4
 NUMBER_RANK, LABEL_RANK = 8, 24
 _BANDWIDTH = 0.954  # the median distance between two standard normal values
-_LANDMARKS = np.linspace(-3.5, 3.5, 15)
+_LANDMARKS = np.linspace(-3.5, 3.5, 15)  # half a bandwidth apart
+_FARTHEST = 1 - 2e-4  # of a rank in (−1, 1), so that no score lies far beyond the landmarks
 
 
 class Column(NamedTuple):
@@ -40,8 +40,8 @@ class Column(NamedTuple):
         centred = jnp.where(present, shifted - shifted.sum(axis=1, keepdims=True) / count, 0)
         variances, directions = eigh(einsum("an,bn->ab", centred, centred) / count)
         leading = einsum("ab,an->bn", directions[:, ::-1][:, :rank], centred)
-        kept, missing = jnp.maximum(variances[::-1][:rank], 0), rank - len(leading)
-        return cls(jnp.pad(leading, ((0, missing), (0, 0))), jnp.pad(kept, (0, missing)), present, below)
+        largest, missing = jnp.maximum(variances[::-1][:rank], 0), rank - len(leading)
+        return cls(jnp.pad(leading, ((0, missing), (0, 0))), jnp.pad(largest, (0, missing)), present, below)
 
 
 @core
@@ -52,7 +52,7 @@ def columns_of(sample: Sample, present: Array | None) -> Column:
         present = jax.lax.optimization_barrier(jnp.ones((sample.width, len(sample)), bool))
 
     def of_numbers(values: Array, present: Array) -> Column:
-        below = search(sort_floats(values), values).clip(0, len(values) - 1)
+        below = count_below(sort_floats(values), values).clip(0, len(values) - 1)
         return Column.of(_number_features(below, present, values.dtype), present, below, rank)
 
     def of_labels(keys: Array, present: Array) -> Column:
@@ -71,7 +71,9 @@ def columns_of(sample: Sample, present: Array | None) -> Column:
 def _number_features(below: Array, present: Array, dtype: Any) -> Array:
     """Nyström features of the normal scores of the ranks among the present rows."""
     equal, count = jnp.zeros_like(below).at[below].add(present.astype(below.dtype)), present.sum(dtype=dtype)
-    scores = ndtri(((2 * jnp.cumsum(equal) - equal)[below].astype(dtype) / (2 * count)).clip(1e-4, 1 - 1e-4))
+    scores = normal_scores(
+        ((2 * jnp.cumsum(equal) - equal)[below].astype(dtype) / count - 1).clip(-_FARTHEST, _FARTHEST)
+    )
     gram = _gaussian(np, _LANDMARKS[:, None] - _LANDMARKS) + 1e-4 * np.eye(len(_LANDMARKS))
     values = _gaussian(jnp, jnp.asarray(_LANDMARKS, dtype)[:, None] - scores)
     features = einsum("ab,bn->an", jnp.asarray(np.linalg.inv(np.linalg.cholesky(gram)), dtype), values)
@@ -108,11 +110,11 @@ def strength_and_pvalue(x: Column, y: Column) -> tuple[Array, Array]:
 
 def _unbiased_cka(x: Column, y: Column, cross: Array, n: Array) -> Array:
     """From the identity in `_gram/centred.py`."""
-    spikes = [jnp.where(x.present, jnp.sum(side.features**2, axis=0) - side.variances.sum(), 0) for side in (x, y)]
+    excess = [jnp.where(x.present, jnp.sum(side.features**2, axis=0) - side.variances.sum(), 0) for side in (x, y)]
     traces = x.variances.sum(), y.variances.sum()
 
     def unbiased(whole: Array, a: int, b: int) -> Array:
-        return whole - n**2 / (n - 1) * traces[a] * traces[b] - jnp.sum(spikes[a] * spikes[b]) * n / (n - 2)
+        return whole - n**2 / (n - 1) * traces[a] * traces[b] - jnp.sum(excess[a] * excess[b]) * n / (n - 2)
 
     wholes = [n**2 * jnp.sum(side.variances**2) for side in (x, y)]
     norms = [jnp.where(unbiased(w, at, at) > 1e-4 * w, unbiased(w, at, at), 0) for at, w in enumerate(wholes)]

@@ -1,26 +1,26 @@
 """HSCONIC against rearrangements of y that keep its dependence on z."""
 
+from collections.abc import Callable
 from typing import Literal
 
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from kdepjax._gram.factors import checked_epsilon, refuse_unresolved
+from kdepjax._gram.variables import Variables, read_variables
 from kdepjax._inputs.options import Key, as_count, as_key, check_choice
 from kdepjax._inputs.reading import NanPolicy
+from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data
 from kdepjax._measures.hsconic import hsconic_of_reordered_y
-from kdepjax._nulls.ranking import rank_observed
+from kdepjax._nulls.designs import Design, resample
+from kdepjax._nulls.pvalues import rank_observed
 from kdepjax._nulls.result import CONDITIONALLY_INDEPENDENT, TestResult
-from kdepjax._nulls.within_z import cluster_shuffle, local_shuffle
-from kdepjax._numerics.batching import batched_map
-from kdepjax._numerics.orders import nth_key
+from kdepjax._nulls.within_z import AmongNeighbours, within_bins
 from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
-from kdepjax.operators._variables import Variables, read_variables
 
-_SHUFFLES = {"local": local_shuffle, "cluster": cluster_shuffle}
+_DESIGNS: dict[str, Callable[[Sample, int], Design]] = {"local": AmongNeighbours, "cluster": within_bins}
 
 
 def hsconic_test(
@@ -58,7 +58,7 @@ def hsconic_test(
         >>> print(f"{kd.hsconic_test(x, y + 9 * x, z > 0, key=0).pvalue:.3f}")
         0.005
     """
-    check_choice("null", null, _SHUFFLES)
+    check_choice("null", null, _DESIGNS)
     data = {"x": (x, kernel_x), "y": (y, kernel_y), "z": (z, kernel_z)}
     variables, _ = read_variables(data, rank, as_key(key, "hsconic_test"), nan_policy)
     epsilon, counts = (
@@ -76,12 +76,8 @@ def _compiled_test(
 ) -> tuple[TestResult, Array]:
     variables, n = variables.fitted(), len(variables)
     statistic, least = hsconic_of_reordered_y(variables, epsilon, normalize)
-    shuffle = _SHUFFLES[null](variables.samples[2], neighbors)
-
-    def resampled(index: Array) -> Array:
-        return statistic(jnp.where(index == 0, jnp.arange(n), shuffle(nth_key(variables.key, index))))
-
-    values = batched_map(resampled, jnp.arange(n_resamples + 1), item_size=n * (variables.rank or n))
+    design = _DESIGNS[null](variables.samples[2], neighbors)
+    values = resample(statistic, design, variables.key, n_resamples, n * (variables.rank or n))
     method, kernels = f"{'Normalised ' * normalize}HSCONIC test, {null} permutation null", tuple(variables.kernels)
     result = TestResult(
         rank_observed(values), method=method, null_hypothesis=CONDITIONALLY_INDEPENDENT, n_used=n, kernels=kernels

@@ -1,26 +1,57 @@
 """Tests of whether x and y are independent."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from jax.sharding import Mesh
 
-from kdepjax._gram.centred import FEWEST_ROWS, Estimator
-from kdepjax._gram.matrix import Gram
+from kdepjax._gram.centred import Estimator
+from kdepjax._inference.kernel_test import Given
+from kdepjax._inference.scales import AllScales
 from kdepjax._inputs.options import Key
 from kdepjax._inputs.reading import NanPolicy, read_paired
-from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data
-from kdepjax._measures.cost import is_low_rank, warn_if_slow, with_rank
 from kdepjax._measures.distance import DCOV_PER_HSIC, distance_kernels
-from kdepjax._nulls.problem import Problem
-from kdepjax._nulls.result import INDEPENDENT, TestResult
-from kdepjax._nulls.table import Calibration, NullName, SeriesNullName
-from kdepjax._numerics.devices import spread
-from kdepjax._runtime import core
+from kdepjax._nulls.result import TestResult
 from kdepjax.kernels import Kernel
-from kdepjax.kernels._defaults import fit_kernels, is_list, resolve_kernels
 from kdepjax.kernels._distance import Metric
+
+
+def independence_test(
+    x: Data,
+    y: Data,
+    *,
+    key: Key,
+    n_resamples: int = 999,
+    mesh: Mesh | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> TestResult:
+    """Tests whether x and y are independent, at every scale and with no tuning. The level is exact.
+
+    Columns are replaced by scores such as ranks, so units and outliers do not matter. HSIC is computed under kernels
+    from nearly linear to very local, and the statistic is −log of a weighted harmonic mean of their p-values. The
+    promise is level and power: `statistic` and `method` may change between releases. `kernels` holds the pair that
+    saw the strongest effect, with bandwidths in standard deviations of the scores. Beyond 8,192 rows the
+    kernels get a low rank and the time grows as n; `method` says which path ran.
+
+    The rows must be independent of each other: on autocorrelated series, true nulls are rejected far too often.
+    For those, use `hsic_test(null="shift")`.
+
+    Args:
+        x, y: paired observations of numbers, labels or both, of shape (n,) or (n, ...).
+        key: a JAX key or a seed.
+        n_resamples: the fewest permutations to draw.
+        mesh: spreads the work over its devices.
+        nan_policy: "raise", or "omit" to leave out rows with a missing or infinite value.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> x, y = kd.datasets.sinusoid(0, 500, frequency=4)
+        >>> print(kd.hsic_test(x, y, key=0).pvalue < 0.05, kd.independence_test(x, y, key=0).pvalue < 0.01)
+        False True
+    """
+    samples = read_paired({"x": x, "y": y}, minimum=2, nan_policy=nan_policy).samples
+    return AllScales(is_paired=True).test(samples, key, n_resamples, mesh)
 
 
 def hsic_test(
@@ -31,7 +62,7 @@ def hsic_test(
     kernel_x: Kernel | Sequence[Kernel] | None = None,
     kernel_y: Kernel | Sequence[Kernel] | None = None,
     estimator: Estimator = "biased",
-    null: NullName | SeriesNullName = "permutation",
+    null: str = "permutation",
     n_resamples: int = 999,
     groups: Data = None,
     aggregate: Literal["min_p", "max"] = "min_p",
@@ -63,9 +94,8 @@ def hsic_test(
           statistic:       0.03164
           pvalue:          0.001
     """
-    calibration = Calibration.checked(null, estimator, n_resamples, groups is not None, paired=True)
-    calibration = calibration.joining(aggregate, is_list(kernel_x) or is_list(kernel_y))
-    return _test(x, y, (kernel_x, kernel_y), groups, key, rank, mesh, nan_policy, calibration, "HSIC", 1.0)
+    choice = Given("HSIC", [kernel_x, kernel_y], estimator, aggregate)
+    return choice.test(x, y, groups, key, null, n_resamples, rank, mesh, nan_policy)
 
 
 def dcov_test(
@@ -77,7 +107,7 @@ def dcov_test(
     metric_x: Metric | None = None,
     metric_y: Metric | None = None,
     estimator: Estimator = "biased",
-    null: NullName | SeriesNullName = "permutation",
+    null: str = "permutation",
     n_resamples: int = 999,
     groups: Data = None,
     aggregate: Literal["min_p", "max"] = "min_p",
@@ -97,67 +127,6 @@ def dcov_test(
         >>> print(f"{kd.dcov_test(x, x**2, key=0).pvalue:.3f}")
         0.001
     """
-    calibration = Calibration.checked(null, estimator, n_resamples, groups is not None, paired=True)
-    calibration = calibration.joining(aggregate, is_list(exponent))
     kernels = [distance_kernels(exponent, metric) for metric in (metric_x, metric_y)]
-    return _test(
-        x,
-        y,
-        kernels,
-        groups,
-        key,
-        rank,
-        mesh,
-        nan_policy,
-        calibration,
-        "Distance covariance",
-        DCOV_PER_HSIC,
-        zipped=True,
-    )
-
-
-def _test(
-    x: Data,
-    y: Data,
-    kernels: Sequence[Any],
-    groups: Data,
-    key: Key | None,
-    rank: int | None,
-    mesh: Mesh | None,
-    nan_policy: NanPolicy,
-    calibration: Calibration,
-    name: str,
-    factor: float,
-    zipped: bool = False,
-) -> TestResult:
-    data = {"x": x, "y": y} | ({} if groups is None else {"groups": groups})
-    samples, names, _ = read_paired(data, minimum=FEWEST_ROWS[calibration.estimator], nan_policy=nan_policy)
-    kernels = [resolve_kernels(f"kernel_{v}", kernels[i], [samples[i]], names[i]) for i, v in enumerate("xy")]
-    kernels = with_rank(kernels, rank, key, for_test=True)
-    calibration.check_rows(len(samples[0]), is_low_rank(kernels))
-    warn_if_slow(kernels, samples, sweeps=calibration.sweeps(groups is not None))
-    static = {"calibration": calibration, "name": name, "factor": factor, "zipped": zipped}
-    return spread(_compiled_test, mesh, kernels, samples, calibration.key(key), **static)
-
-
-@core(static="calibration name factor zipped")
-def _compiled_test(
-    kernels: list[Any],
-    samples: list[Sample],
-    key: Any,
-    calibration: Calibration,
-    name: str,
-    factor: float,
-    zipped: bool,
-) -> TestResult:
-    x, y, *groups = samples
-    (kernel_x, for_x), (kernel_y, for_y) = fit_kernels(kernels[0], x), fit_kernels(kernels[1], y)
-    pairs = [(p, q) for p in range(len(for_x)) for q in range(len(for_y)) if p == q or not zipped]
-    xs, ys = [Gram.of(kernel, x).times(factor) for kernel in for_x], [Gram.of(kernel, y) for kernel in for_y]
-    return TestResult(
-        calibration.run(Problem(xs, ys, calibration.estimator, pairs).within(groups), key),
-        method=calibration.describe(name),
-        null_hypothesis=INDEPENDENT + " within each group" * bool(groups),
-        n_used=len(x),
-        kernels=(kernel_x, kernel_y),
-    )
+    choice = Given("Distance covariance", kernels, estimator, aggregate, DCOV_PER_HSIC, zipped=True)
+    return choice.test(x, y, groups, key, null, n_resamples, rank, mesh, nan_policy)

@@ -7,19 +7,19 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from kdepjax._gram.factors import Factored, LowRank, Whole, checked_epsilon, leave_one_out, refuse_unresolved
+from kdepjax._gram.factors import Factored, Thin, Whole, checked_epsilon, leave_one_out, refuse_unresolved
+from kdepjax._gram.variables import Variables, read_variables
 from kdepjax._inputs.options import Key, as_count, as_key, check_choice
 from kdepjax._inputs.reading import NanPolicy
 from kdepjax._inputs.variable import Data
 from kdepjax._nulls.asymptotic import compress_mixture, simulate_mixture
 from kdepjax._nulls.laws import ChiSquareMixture, Gamma
-from kdepjax._nulls.ranking import rank_observed
+from kdepjax._nulls.pvalues import rank_observed
 from kdepjax._nulls.result import CONDITIONALLY_INDEPENDENT, TestResult
 from kdepjax._numerics.arithmetic import einsum, positive_or_one, safe_divide
 from kdepjax._numerics.linalg import eigvalsh
 from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
-from kdepjax.operators._variables import Variables, read_variables
 
 _LEADING_FEATURES = 24  # per side, whose products get exact weights at low rank
 
@@ -83,7 +83,7 @@ def _compiled_test(
         """Scaled to a mean diagonal of 1, so that squares stay in range; and that scale."""
         own = epsilon
         if own is None:
-            own, _ = leave_one_out(z, LowRank(paired.as_targets(side)).centred().array, intercept=True)
+            own, _ = leave_one_out(z, Thin(paired.as_targets(side)).centred().array, intercept=True)
         gram = paired.gram(side).centred().sandwiched(z.ridge(own))
         size = jax.lax.stop_gradient(gram.trace() / n)
         return gram.over(positive_or_one(size)), size

@@ -1,6 +1,7 @@
 """Pearson's χ², the G-test and the rest of Cressie and Read's family, on binned variables."""
 
 import math
+import operator
 from functools import reduce
 from typing import Any, Literal
 
@@ -10,19 +11,18 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from kdepjax._inputs.bins import LEAST_EXPECTED, Bins, read_bins, to_cells
 from kdepjax._inputs.options import Key, as_count, as_key, as_static_number, check_choice, is_concrete, to_host, warn
 from kdepjax._inputs.reading import NanPolicy, numbered, read_paired
 from kdepjax._inputs.sample import Sample, all_finite
 from kdepjax._inputs.variable import Data
+from kdepjax._nulls.designs import Exchangeable, Separate, resample
 from kdepjax._nulls.laws import Gamma
-from kdepjax._nulls.ranking import rank_observed
+from kdepjax._nulls.pvalues import rank_observed
 from kdepjax._nulls.result import MUTUALLY_INDEPENDENT, TestResult
 from kdepjax._numerics.arithmetic import nan_unless, positive_or_one
-from kdepjax._numerics.batching import batched_map
-from kdepjax._numerics.orders import nth_key, random_order
-from kdepjax._numerics.ranks import cell_sizes, first_equal
+from kdepjax._numerics.sorting import cell_sizes, first_equal
 from kdepjax._runtime import core
+from kdepjax._scores.bins import LEAST_EXPECTED, Bins, read_bins, to_cells
 
 _TOLERATED_BIAS = 0.15  # in standard deviations of the χ² law: it would raise a level of 0.05 to 0.067
 
@@ -85,17 +85,16 @@ def _compiled_test(
         value = _divergence(cells, jnp.take_along_axis(sizes, cells, axis=1), levels.prod(), power)
         return nan_unless(all_finite(samples), jnp.where(degrees > 0, value, 0))
 
-    def permuted(index: Array) -> Array:
-        keys = jax.random.split(nth_key(key, index), len(cells) - 1)
-        moved = jax.vmap(lambda key, own: own[random_order(key, n)])(keys, cells[1:])
-        return statistic(cells.at[1:].set(jnp.where(index > 0, moved, cells[1:])))
+    def permuted(orders: list[Array]) -> Array:
+        return statistic(jnp.stack([cells[0], *map(operator.getitem, cells[1:], orders)]))
 
     if key is None:
         value = statistic(cells)
         law = Gamma(positive_or_one(degrees / 2), jnp.zeros_like(value), 2 * jnp.sign(degrees))
         verdict = law.verdict(value, value / 2)
     else:
-        verdict = rank_observed(batched_map(permuted, jnp.arange(n_resamples + 1), item_size=8 * cells.size))
+        design = Separate([Exchangeable(n)] * (len(cells) - 1))
+        verdict = rank_observed(resample(permuted, design, key, n_resamples, 8 * cells.size))
     verdict = verdict._replace(pvalue=nan_unless(jnp.isfinite(verdict.statistic), verdict.pvalue))
     method = f"Power divergence test, {'chi2' if key is None else 'permutation'} null"
     return TestResult(verdict, method=method, null_hypothesis=MUTUALLY_INDEPENDENT, n_used=n), sizes

@@ -3,27 +3,65 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
+from kdepjax._gram.arguments import is_list, read_two_samples
 from kdepjax._gram.centred import Estimator
 from kdepjax._gram.matrix import Gram
-from kdepjax._inference.linear_mmd import linear_mmd_test
-from kdepjax._inputs.options import Key, check_choice
-from kdepjax._inputs.reading import NanPolicy, read_samples_in_groups
-from kdepjax._inputs.sample import Sample
+from kdepjax._inference.kernel_test import Given
+from kdepjax._inference.scales import AllScales
+from kdepjax._inputs.options import Key, as_count, as_key, check_choice
+from kdepjax._inputs.reading import NanPolicy, read_unpaired
+from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.variable import Data
-from kdepjax._measures.cost import is_low_rank, warn_if_slow, with_rank
 from kdepjax._measures.distance import ENERGY_PER_MMD, distance_kernels
-from kdepjax._measures.mmd import MMDEstimator, membership_gram, pool, refuse_options_of_linear
-from kdepjax._nulls.problem import Problem
+from kdepjax._measures.mmd import (
+    MMDEstimator,
+    check_linear_rows,
+    linear_terms,
+    refuse_options_of_linear,
+    shuffled_rows,
+)
+from kdepjax._nulls.designs import Exchangeable, resample
+from kdepjax._nulls.laws import Normal, Verdict
+from kdepjax._nulls.pvalues import rank_observed
 from kdepjax._nulls.result import SAME_DISTRIBUTION, TestResult
-from kdepjax._nulls.table import Calibration, NullName
-from kdepjax._numerics.devices import spread
+from kdepjax._numerics.arithmetic import epsilon_of, positive_or_one, safe_sqrt
 from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
-from kdepjax.kernels._defaults import fit_kernels, is_list, resolve_kernels
+from kdepjax.kernels._base import fit_kernel
 from kdepjax.kernels._distance import Metric
+
+
+def two_sample_test(
+    x: Data,
+    y: Data,
+    *more_samples: Data,
+    key: Key,
+    n_resamples: int = 999,
+    mesh: Mesh | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> TestResult:
+    """Tests whether two or more samples have the same distribution, at every scale and with no tuning.
+
+    It is `independence_test`'s method on the pooled rows against the sample that each came from, with the same
+    arguments and promises: the level is exact, and `statistic` and `method` may change between releases.
+
+    Args:
+        x, y, more_samples: numbers, labels or both, of shapes (m, ...), (n, ...) and so on.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> x, y = kd.datasets.mixture(0, 500, sigma=0.3)
+        >>> print(kd.mmd_test(x, y, key=0).pvalue < 0.05, kd.two_sample_test(x, y, key=0).pvalue < 0.01)
+        False True
+    """
+    data = {"x": x, "y": y} | {f"sample {place}": sample for place, sample in enumerate(more_samples, 3)}
+    samples = read_unpaired(data, minimum=2, nan_policy=nan_policy).samples
+    return AllScales(is_paired=False).test(samples, key, n_resamples, mesh)
 
 
 def mmd_test(
@@ -33,7 +71,7 @@ def mmd_test(
     key: Key | None = None,
     kernel: Kernel | Sequence[Kernel] | None = None,
     estimator: MMDEstimator = "biased",
-    null: NullName | Literal["normal"] | None = None,
+    null: str | None = None,
     n_resamples: int = 999,
     groups: Data = None,
     aggregate: Literal["min_p", "max"] = "min_p",
@@ -68,12 +106,9 @@ def mmd_test(
         if is_list(kernel):
             raise ValueError("lists of kernels need the 'biased' or 'unbiased' estimator, not 'linear'")
         refuse_options_of_linear(groups=groups, rank=rank, mesh=mesh)
-        return linear_mmd_test(x, y, kernel, key, "normal" if null is None else null, n_resamples, nan_policy)
-    calibration = Calibration.checked(
-        "permutation" if null is None else null, estimator, n_resamples, groups is not None
-    )
-    calibration = calibration.joining(aggregate, is_list(kernel))
-    return _test(x, y, kernel, groups, key, rank, mesh, nan_policy, calibration, "MMD", 1.0)
+        return _linear_test(x, y, kernel, key, "normal" if null is None else null, n_resamples, nan_policy)
+    choice = Given("MMD", [kernel], estimator, aggregate)
+    return choice.test(x, y, groups, key, "permutation" if null is None else null, n_resamples, rank, mesh, nan_policy)
 
 
 def energy_test(
@@ -84,7 +119,7 @@ def energy_test(
     exponent: float | Sequence[float] = 1.0,
     metric: Metric | None = None,
     estimator: Estimator = "biased",
-    null: NullName | None = None,
+    null: str | None = None,
     n_resamples: int = 999,
     groups: Data = None,
     aggregate: Literal["min_p", "max"] = "min_p",
@@ -103,47 +138,57 @@ def energy_test(
         >>> print(f"{kd.energy_test(x, 3 * x, key=0).pvalue:.3f}")
         0.001
     """
-    calibration = Calibration.checked(
-        "permutation" if null is None else null, estimator, n_resamples, groups is not None
-    )
-    calibration, kernel = calibration.joining(aggregate, is_list(exponent)), distance_kernels(exponent, metric)
-    return _test(x, y, kernel, groups, key, rank, mesh, nan_policy, calibration, "Energy", ENERGY_PER_MMD)
+    choice = Given("Energy", [distance_kernels(exponent, metric)], estimator, aggregate, ENERGY_PER_MMD)
+    return choice.test(x, y, groups, key, "permutation" if null is None else null, n_resamples, rank, mesh, nan_policy)
 
 
-def _test(
-    x: Data,
-    y: Data,
-    kernel: Any,
-    groups: Data,
-    key: Key | None,
-    rank: int | None,
-    mesh: Mesh | None,
-    nan_policy: NanPolicy,
-    calibration: Calibration,
-    name: str,
-    factor: float,
+def _linear_test(
+    x: Data, y: Data, kernel: Any, key: Key | None, null: str, n_resamples: int, nan_policy: NanPolicy
 ) -> TestResult:
-    samples, names, _ = read_samples_in_groups(x, y, groups, nan_policy)
-    (kernel,) = with_rank([resolve_kernels("kernel", kernel, samples[:2], names[0])], rank, key, for_test=True)
-    calibration.check_rows(len(samples[0]) + len(samples[1]), is_low_rank(kernel))
-    warn_if_slow(kernel, samples[:2], pooled=True, sweeps=2 * calibration.sweeps(groups is not None))
-    static = {"calibration": calibration, "name": name, "factor": factor}
-    return spread(_compiled_test, mesh, kernel, samples, calibration.key(key), **static)
+    check_choice("with estimator='linear', null", null, ("normal", "permutation"))
+    n_resamples, key = as_count("n_resamples", n_resamples), as_key(key, None if null == "normal" else f"null={null!r}")
+    kernel, data = read_two_samples(x, y, kernel, nan_policy)
+    check_linear_rows(data.samples)
+    return _linear_result(kernel, data.samples, key, null, n_resamples)
 
 
-@core(static="calibration name factor")
-def _compiled_test(
-    kernel: Kernel, samples: list[Sample], key: Array | None, calibration: Calibration, name: str, factor: float
-) -> TestResult:
-    (pooled, from_x, _), groups = pool(samples[:2], [None, None]), samples[2:]
-    _, each = fit_kernels(kernel, pooled)
-    membership = membership_gram(from_x, None, calibration.estimator).times(factor)
-    grams, pairs = [Gram.of(k, pooled) for k in each], [(p, 0) for p in range(len(each))]
-    problem = Problem(grams, [membership], calibration.estimator, pairs, y_is_design=True)
+def _key_from(sample: Sample) -> Array:
+    """A checksum as the key. One fixed shuffle would not do: it pairs the same ranks in every sorted sample."""
+    bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(sample.parts[0]).astype(jnp.float32), jnp.uint32)
+    return jax.random.key(jnp.sum(bits, dtype=jnp.uint32))
+
+
+@core(static="null n_resamples")
+def _linear_result(kernel: Kernel, samples: list[Sample], key: Any, null: str, n_resamples: int) -> TestResult:
+    pooled, m = stack_samples(samples), len(samples[0])
+    kernel = fit_kernel(kernel, pooled)
+    gram = Gram.of(kernel, pooled)
+    x_rows, y_rows = shuffled_rows(samples, _key_from(pooled) if key is None else key)
+    shuffled = jnp.concatenate([x_rows, m + y_rows])
+
+    def terms(rows: Array) -> Array:
+        return linear_terms(gram, rows[:m], rows[m:])
+
+    if null == "normal":
+        verdict = _normal_null(terms(shuffled))
+    else:
+        design, size = Exchangeable(len(pooled)), len(pooled) * pooled.width
+        verdict = rank_observed(resample(lambda order: terms(shuffled[order]).mean(), design, key, n_resamples, size))
+    method = f"MMD test, linear estimator, {null} null"
     return TestResult(
-        calibration.run(problem.within(groups), key),
-        method=calibration.describe(name),
-        null_hypothesis=SAME_DISTRIBUTION + " within each group" * bool(groups),
-        n_used=len(pooled),
-        kernels=tuple(each),
+        verdict,
+        method=method,
+        null_hypothesis=SAME_DISTRIBUTION,
+        n_used=min(m, len(y_rows)) // 2 * 4,
+        kernels=(kernel,),
     )
+
+
+def _normal_null(terms: Array) -> Verdict:
+    size = jax.lax.stop_gradient(jnp.max(jnp.abs(terms)))
+    scaled = terms / positive_or_one(size)
+    # Equal, non-zero terms have no spread: they are the strongest evidence there is, not constant data.
+    error = jnp.maximum(safe_sqrt(jnp.var(scaled, ddof=1) / len(terms)), epsilon_of(terms))
+    verdict = Normal(jnp.zeros_like(size), size * error).verdict(terms.mean(), scaled.mean() / error)
+    # Under the null each term is as likely negative as positive, which limits what a few of them can show.
+    return verdict._replace(pvalue=jnp.maximum(verdict.pvalue, 0.5 ** jnp.sum(terms != 0, dtype=terms.dtype)))

@@ -4,13 +4,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
-from kdepjax._inputs.matching import check_same_row_order, comparable, describe_shapes
 from kdepjax._inputs.options import check_choice, is_concrete, warn
-from kdepjax._inputs.rounding import to_sample, working_dtype
-from kdepjax._inputs.sample import Sample
-from kdepjax._inputs.variable import Data, Variable, read_variable
+from kdepjax._inputs.sample import Sample, stack_samples
+from kdepjax._inputs.variable import Data, Variable, read_variable, to_sample, working_dtype
 from kdepjax._numerics.devices import replicated
 
 NanPolicy = Literal["raise", "omit"]
@@ -32,13 +31,14 @@ def read_paired(
     nan_policy: NanPolicy = "raise",
     mask: Any = None,
     may_be_empty: Collection[str] = (),
+    companions: Mapping[str, Data] | None = None,
 ) -> Reading:
-    """Variables observed on the same rows. Those named in `may_be_empty` need no column."""
-    variables = [read_variable(name, value) for name, value in data.items()]
+    """Variables observed on the same rows, then their companions. Those named in `may_be_empty` need no column."""
+    variables = [read_variable(name, value) for name, value in {**data, **(companions or {})}.items()]
     shapes = describe_shapes(variables)
     variables, mask = _usable_rows(variables, "mask", mask, nan_policy, may_be_empty)
     _check_enough_rows(variables[0], mask, minimum, shapes)
-    return _finish(variables, [mask] * len(variables))
+    return _finish(variables, len(companions or ()), [mask] * len(variables))
 
 
 def numbered(variables: Sequence[Data]) -> dict[str, Data]:
@@ -76,29 +76,44 @@ def read_unpaired(
     shapes = describe_shapes(samples)
     if same_columns:
         samples = comparable(samples)
-    kept, others, kept_masks = [], [], []
+    usable, others, usable_masks = [], [], []
     for sample, mask, extra in zip(samples, masks or [None] * len(data), companions or [{}] * len(data), strict=True):
         variables = [sample, *(read_variable(name, value) for name, value in extra.items())]
         variables, mask = _usable_rows(variables, f"mask_{sample.name}", mask, nan_policy)
         _check_enough_rows(variables[0], mask, minimum, shapes)
-        kept.append(variables[0])
+        usable.append(variables[0])
         others.extend(variables[1:])
-        kept_masks.append(mask)
-    return _finish(kept + others, kept_masks)
+        usable_masks.append(mask)
+    return _finish(usable + others, len(others), usable_masks)
 
 
-def read_samples_in_groups(x: Data, y: Data, groups: Data, nan_policy: NanPolicy) -> Reading:
-    """x, y and, if there are groups, those of x's rows and those of y's. They come as a pair, or one after another."""
-    x, y, companions = read_variable("x", x), read_variable("y", y), None
-    if groups is not None:
-        if not (isinstance(groups, tuple | list) and len(groups) == 2):
-            groups = read_variable("groups", groups)
-            if len(groups) != len(x) + len(y):
-                raise ValueError(f"groups must label the rows of x and then y, but {describe_shapes([x, y, groups])}")
-            from_x = np.arange(len(groups)) < len(x)
-            groups = groups.rows(from_x), groups.rows(~from_x)
-        companions = [{"groups": part} for part in comparable([read_variable("groups", part) for part in groups])]
-    return read_unpaired({"x": x, "y": y}, minimum=2, nan_policy=nan_policy, companions=companions)
+def read_with_groups(
+    x: Data, y: Data, groups: Data, *, paired: bool, minimum: int, nan_policy: NanPolicy
+) -> tuple[Reading, Sample | None]:
+    """Paired variables or two samples, and the groups of their rows. Two samples' come as a pair, or stacked."""
+    if paired:
+        extra = {} if groups is None else {"groups": groups}
+        reading = read_paired({"x": x, "y": y}, minimum=minimum, nan_policy=nan_policy, companions=extra)
+    else:
+        x, y = read_variable("x", x), read_variable("y", y)
+        extras = None if groups is None else [{"groups": part} for part in _groups_of_each(x, y, groups)]
+        reading = read_unpaired({"x": x, "y": y}, minimum=minimum, nan_policy=nan_policy, companions=extras)
+    if groups is None:
+        return reading, None
+    labels = stack_samples(reading.samples[2:])
+    if isinstance(labels.parts[0], np.ndarray) and len(np.unique(np.hstack(labels.parts), axis=0)) == len(labels):
+        warn("every row is a group of its own, so nothing can be permuted and p = 1. Is groups continuous?")
+    return reading._replace(samples=reading.samples[:2]), labels
+
+
+def _groups_of_each(x: Variable, y: Variable, groups: Data) -> list[Variable]:
+    if isinstance(groups, tuple | list) and len(groups) == 2:
+        return comparable([read_variable("groups", part) for part in groups])
+    groups = read_variable("groups", groups)
+    if len(groups) != len(x) + len(y):
+        raise ValueError(f"groups must label the rows of x and then y, but {describe_shapes([x, y, groups])}")
+    from_x = np.arange(len(groups)) < len(x)
+    return [groups.rows(from_x), groups.rows(~from_x)]
 
 
 def read_points(name: str, data: Data, like: Sample, column_names: Names) -> Sample:
@@ -110,18 +125,10 @@ def read_points(name: str, data: Data, like: Sample, column_names: Names) -> Sam
     return to_sample(variable, working_dtype([variable, known]))
 
 
-def _finish(variables: list[Variable], masks: list[Any]) -> Reading:
-    dtype = working_dtype([variable for variable in variables if variable.name != "groups"])
-    samples = [to_sample(variable, dtype) for variable in variables]
-    _warn_if_no_group_has_two_rows([variable for variable in variables if variable.name == "groups"])
-    return Reading(samples, [variable.column_names for variable in variables], masks)
-
-
-def _warn_if_no_group_has_two_rows(groups: list[Variable]) -> None:
-    if groups and all(part.is_concrete for part in groups):
-        rows = np.vstack([np.hstack([block.values for block in part.blocks]) for part in groups])
-        if len(np.unique(rows, axis=0)) == len(rows):
-            warn("every row is a group of its own, so nothing can be permuted and p = 1. Is groups continuous?")
+def _finish(variables: list[Variable], n_companions: int, masks: list[Any]) -> Reading:
+    """The last variables are companions, which have no say in the dtype."""
+    dtype = working_dtype(variables[: len(variables) - n_companions])
+    return Reading([to_sample(own, dtype) for own in variables], [own.column_names for own in variables], masks)
 
 
 def _usable_rows(
@@ -178,3 +185,62 @@ def _check_enough_rows(variable: Variable, mask: Any, minimum: int, shapes: str)
     if count < minimum:
         hint = " Observations go in rows: is it transposed?" if count == 1 and variable.width > 1 else ""
         raise ValueError(f"at least {minimum} rows are needed, but {variable.name} has {count} usable; {shapes}.{hint}")
+
+
+def describe_shapes(variables: Sequence[Variable]) -> str:
+    return " and ".join(f"{variable.name} has shape {variable.shape}" for variable in variables)
+
+
+def comparable(samples: Sequence[Variable]) -> list[Variable]:
+    """Samples of one variable, with the same columns in the same order and at the same precision."""
+    matched = [_match_columns(sample, samples[0]) for sample in samples]
+    # 0.1 in float32 is not 0.1 in float64, and on tied data that alone would tell two samples apart.
+    coarse = np.any([_float32_columns(sample) for sample in matched], axis=0)
+    return [_rounded(sample, coarse) for sample in matched] if coarse.any() else matched
+
+
+def _float32_columns(variable: Variable) -> np.ndarray:
+    if variable.checked is not None:
+        return np.full(variable.width, variable.checked.dtype == np.float32 and len(variable.checked.parts) == 1)
+    return np.array([b.values.dtype == np.float32 for b in variable.blocks for _ in range(b.values.shape[1])], bool)
+
+
+def _rounded(variable: Variable, coarse: np.ndarray) -> Variable:
+    blocks, start = [], 0
+    for block in variable.blocks:
+        values, chosen = block.values, coarse[start : start + block.values.shape[1]]
+        if values.dtype == np.float64 and chosen.any():
+            library = np if isinstance(values, np.ndarray) else jnp
+            values = library.where(chosen, values.astype(np.float32).astype(np.float64), values)
+        blocks.append(block._replace(values=values))
+        start += len(chosen)
+    return replace(variable, blocks=blocks)
+
+
+def check_same_row_order(variables: Sequence[Variable]) -> None:
+    indexed = [variable for variable in variables if variable.index is not None]
+    for other in indexed[1:]:
+        first = indexed[0]
+        if not first.index.equals(other.index) and set(first.index) == set(other.index):
+            raise ValueError(
+                f"the indexes of {first.name} and {other.name} hold the same labels in another order, and rows are "
+                f"paired by position. Align them with {other.name}.loc[{first.name}.index], or reset both indexes."
+            )
+
+
+def _match_columns(variable: Variable, first: Variable) -> Variable:
+    """Checks that both have the same columns. Tables with the same names in another order are matched by name."""
+    if (variable.shape[1:] or (1,)) != (first.shape[1:] or (1,)):
+        raise ValueError(f"the samples need the same columns, but {describe_shapes([first, variable])}")
+    names, wanted = variable.column_names, first.column_names
+    if names and wanted and names != wanted and variable.width > 1:
+        if set(names) == set(wanted) and len(set(names)) == len(names):
+            variable = replace(variable, blocks=[variable.blocks[names.index(n)] for n in wanted], column_names=wanted)
+        elif set(names) & set(wanted):
+            raise ValueError(
+                f"the samples need the same columns, but {first.name} has {wanted}, {variable.name} {names}"
+            )
+    if unlike := set(variable.label_columns) ^ set(first.label_columns):
+        column = variable.describe_column(min(unlike))
+        raise TypeError(f"{column} holds labels in only one of {first.name} and {variable.name}, numbers in the other")
+    return variable

@@ -10,10 +10,12 @@ import numpy as np
 from jax import Array
 
 from kdepjax._inputs.options import warn
+from kdepjax._numerics.arithmetic import rows_at
 from kdepjax._numerics.orders import scrambled
 from kdepjax._numerics.pytree import Pytree
+from kdepjax._runtime import core
 
-_ROWS_FOR_CENTRE = 31
+_ROWS_FOR_CENTRE = 31  # a centre need only lie amid the data
 
 
 class Sample(Pytree):
@@ -146,8 +148,14 @@ def _concatenated(samples: Sequence[Sample], axis: int) -> tuple[Array, ...]:
     )
 
 
+@core
+def typical_sample(sample: Sample) -> Sample:
+    """One row that lies amid the others."""
+    return sample._replace(parts=tuple(_typical_row(part)[None] for part in sample.parts))
+
+
 def _typical_row(rows: Array) -> Array:
     """Column medians of a few rows: outliers would ruin a mean, and a full median is slow."""
-    few = jax.lax.stop_gradient(rows)[scrambled(len(rows))[:_ROWS_FOR_CENTRE]]
+    few = rows_at(jax.lax.stop_gradient(rows), scrambled(len(rows))[:_ROWS_FOR_CENTRE])
     at_most = jnp.sum(few[:, None] <= few[None], axis=0)
     return jnp.min(jnp.where(2 * at_most >= len(few), few, jnp.inf), axis=0)

@@ -7,12 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kdepjax._inputs.columns import Columns
-from kdepjax._inputs.matching import check_same_row_order, describe_shapes
 from kdepjax._inputs.options import check_choice
-from kdepjax._inputs.reading import NanPolicy, refuse_gaps
-from kdepjax._inputs.rounding import to_sample, working_dtype
+from kdepjax._inputs.reading import NanPolicy, check_same_row_order, describe_shapes, refuse_gaps
 from kdepjax._inputs.sample import Sample, join_columns
-from kdepjax._inputs.variable import Data, Variable, read_variable
+from kdepjax._inputs.variable import Data, Variable, read_variable, to_sample, working_dtype
 
 
 class Table(NamedTuple):

@@ -6,14 +6,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from kdepjax._gram.centred import FEWEST_ROWS, Estimator, centre, correlation
+from kdepjax._gram.arguments import fitted_grams, is_list, read_two_samples, read_with_kernels, warn_if_slow
+from kdepjax._gram.centred import FEWEST_ROWS, Centred, Estimator, correlation
 from kdepjax._gram.matrix import STORED_ROWS
 from kdepjax._inputs.options import check_choice
 from kdepjax._inputs.reading import NanPolicy
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data
-from kdepjax._measures.arguments import fitted_grams, read_two_samples, read_with_kernels
-from kdepjax._measures.cost import warn_if_slow
 from kdepjax._measures.hsic import compiled_cka, compiled_hsic
 from kdepjax._measures.mmd import compiled_mmd2
 from kdepjax._measures.scalar_distance import scalar_dcov2
@@ -21,7 +20,6 @@ from kdepjax._numerics.arithmetic import epsilon_of, safe_divide, safe_sqrt
 from kdepjax._numerics.devices import check_mesh, spread
 from kdepjax._runtime import core
 from kdepjax.kernels import Distance, Kernel
-from kdepjax.kernels._defaults import is_list
 from kdepjax.kernels._distance import Metric
 
 DCOV_PER_HSIC = 4.0
@@ -161,7 +159,7 @@ def distance_kernels(exponent: Any, metric: Metric | None) -> Any:
 
 @core
 def _partial_dcor(kernels: list[Kernel], samples: list[Sample]) -> Array:
-    x, y, z = (centre(gram, "unbiased") for gram in fitted_grams(kernels, samples))
+    x, y, z = (Centred(gram, "unbiased") for gram in fitted_grams(kernels, samples))
     xy, xz, yz = correlation(x, y), correlation(x, z), correlation(y, z)
     unexplained = 1 - jnp.stack([xz, yz]) ** 2
     unexplained = jnp.where(unexplained <= 64 * epsilon_of(xy), 0, unexplained)  # z determines x or y

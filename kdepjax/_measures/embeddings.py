@@ -3,13 +3,12 @@
 import jax.numpy as jnp
 from jax import Array
 
-from kdepjax._gram.matrix import features_of
+from kdepjax._gram.arguments import read_two_samples, read_with_kernels, with_rank
+from kdepjax._gram.matrix import LowRank
 from kdepjax._inputs.options import Key
 from kdepjax._inputs.reading import NanPolicy, read_paired
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.variable import Data
-from kdepjax._measures.arguments import read_two_samples, read_with_kernels
-from kdepjax._measures.cost import with_rank
 from kdepjax._numerics.arithmetic import einsum, nan_unless
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.pytree import Pytree
@@ -133,8 +132,8 @@ def _embed(kernel: Kernel, sample: Sample, weights: Array | None) -> RKHSFunctio
     f = _sum_of_terms(kernel, sample, weights)
     if not isinstance(f.kernel, Nystrom) or not isinstance(kernel, Approximated):
         return f
-    features, basis = features_of(f.kernel, sample), f.kernel._basis()
-    coordinates = features.sum(lambda rows, used: einsum("rn,n->r", features.at(rows), used * f.weights[rows]))
+    features, basis = LowRank.of_kernel(f.kernel, sample), f.kernel._basis()
+    coordinates = features.sum(lambda rows, used: einsum("rn,n->r", features.at(rows), used[0] * f.weights[rows]))
     return RKHSFunction(basis.kernel, basis.landmarks, basis.weights(coordinates))
 
 

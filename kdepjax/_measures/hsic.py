@@ -5,13 +5,12 @@ from typing import Any
 from jax import Array
 from jax.sharding import Mesh
 
-from kdepjax._gram.centred import Estimator, centre, correlation, inner
+from kdepjax._gram.arguments import fitted_grams, read_with_kernels, warn_if_slow, with_rank
+from kdepjax._gram.centred import Centred, Estimator, correlation, inner
 from kdepjax._inputs.options import Key
 from kdepjax._inputs.reading import NanPolicy
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data
-from kdepjax._measures.arguments import fitted_grams, read_with_kernels
-from kdepjax._measures.cost import warn_if_slow, with_rank
 from kdepjax._numerics.devices import spread
 from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
@@ -87,9 +86,9 @@ def cka(
 def compiled_hsic(
     kernels: list[Kernel], samples: list[Sample], mask: Array | None, estimator: Estimator, factor: float = 1.0
 ) -> Array:
-    return factor * inner(*(centre(gram, estimator) for gram in fitted_grams(kernels, samples, mask)))
+    return factor * inner(*(Centred(gram, estimator) for gram in fitted_grams(kernels, samples, mask)))
 
 
 @core(static="estimator")
 def compiled_cka(kernels: list[Kernel], samples: list[Sample], mask: Array | None, estimator: Estimator) -> Array:
-    return correlation(*(centre(gram, estimator) for gram in fitted_grams(kernels, samples, mask)))
+    return correlation(*(Centred(gram, estimator) for gram in fitted_grams(kernels, samples, mask)))

@@ -9,16 +9,16 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from kdepjax._inputs.bins import LEAST_EXPECTED, Bins, read_bins, to_cells
 from kdepjax._inputs.options import as_count, check_choice, is_concrete, log_of_positive
 from kdepjax._inputs.reading import NanPolicy, read_paired, read_unpaired
 from kdepjax._inputs.sample import Sample, all_finite, join_columns, stack_samples
 from kdepjax._inputs.variable import Data
 from kdepjax._measures import knn
-from kdepjax._numerics.arithmetic import nan_unless, share
+from kdepjax._numerics.arithmetic import exact_ratio, nan_unless
 from kdepjax._numerics.host import on_host
-from kdepjax._numerics.ranks import cell_sizes, first_equal
+from kdepjax._numerics.sorting import cell_sizes, first_equal
 from kdepjax._runtime import core
+from kdepjax._scores.bins import LEAST_EXPECTED, Bins, read_bins, to_cells
 
 Method = Literal["knn", "binned"]
 
@@ -152,7 +152,7 @@ def _kl_divergence(samples: list[Sample], k: int, bins: Any, unit: Array) -> Arr
         # Wider bins than elsewhere, since one that y happens to miss makes the value infinite.
         (cells,) = to_cells([pooled], bins, max(LEAST_EXPECTED, min(m, n) ** (2 / 3)) * (m + n) / min(m, n))
         in_x = jnp.zeros_like(cells).at[cells[:m]].add(1)
-        p, q = share(in_x, m, unit.dtype), share(cell_sizes(cells) - in_x, n, unit.dtype)
+        p, q = exact_ratio(in_x, m, unit.dtype), exact_ratio(cell_sizes(cells) - in_x, n, unit.dtype)
         nats = jnp.log(p / q)[cells[:m]].mean()
     return nan_unless(pooled.is_finite(), jnp.where(pooled.is_constant(), 0, nats) / unit)
 

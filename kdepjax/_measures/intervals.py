@@ -7,14 +7,13 @@ from jax import Array
 from jax.scipy.special import ndtri
 from jax.typing import ArrayLike
 
-from kdepjax._gram.centred import FEWEST_ROWS, Centred, Estimator, centre, inner, product_row_sums
+from kdepjax._gram.arguments import fitted_grams, read_two_samples, read_with_kernels, warn_if_slow, with_rank
+from kdepjax._gram.centred import FEWEST_ROWS, Centred, Estimator, inner, product_row_sums
 from kdepjax._gram.matrix import Gram
 from kdepjax._inputs.options import Key, as_probability, check_choice
 from kdepjax._inputs.reading import NanPolicy
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data
-from kdepjax._measures.arguments import fitted_grams, read_two_samples, read_with_kernels
-from kdepjax._measures.cost import warn_if_slow, with_rank
 from kdepjax._measures.mmd import membership_gram, pool
 from kdepjax._numerics.arithmetic import safe_sqrt
 from kdepjax._runtime import core
@@ -91,15 +90,15 @@ def mmd2_interval(
 
 
 def hsic_and_error(grams: list[Gram], estimator: Estimator) -> tuple[Array, Array]:
-    a, b = (centre(gram, estimator) for gram in grams)
+    a, b = (Centred(gram, estimator) for gram in grams)
     means, size = _row_means_of_product(a, b)
     return inner(a, b), size * safe_sqrt(4 * jnp.var(means) / a.n)
 
 
 def mmd2_and_error(kernel: Kernel, samples: list[Sample], estimator: Estimator) -> tuple[Array, Array]:
     pooled, from_x, _ = pool(samples, [None, None])
-    a = centre(fitted_grams([kernel], [pooled])[0], estimator)
-    b, b_biased = (centre(membership_gram(from_x, None, kind).stored(), kind) for kind in (estimator, "biased"))
+    a = Centred(fitted_grams([kernel], [pooled])[0], estimator)
+    b, b_biased = (Centred(membership_gram(from_x, a.gram, kind).stored(), kind) for kind in (estimator, "biased"))
     # Row i's mean is the witness there, less a constant, times N/m in x and −N/n in y.
     means, size = _row_means_of_product(a, b_biased)
     m, n = map(len, samples)

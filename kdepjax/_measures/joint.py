@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kdepjax._gram.matrix import features_of, streams
+from kdepjax._gram.arguments import is_list, warn_if_slow, with_rank
+from kdepjax._gram.matrix import STORED_ROWS, LowRank
 from kdepjax._gram.products import Factor, constant_part, varying_parts
 from kdepjax._inputs.options import Key, as_count, as_key
 from kdepjax._inputs.reading import NanPolicy, numbered, read_paired
 from kdepjax._inputs.sample import Sample, join_columns, stack_samples
 from kdepjax._inputs.variable import Data
-from kdepjax._measures.cost import warn_if_slow, with_rank
 from kdepjax._numerics.arithmetic import einsum, nan_unless
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.orders import nth_key, random_order
@@ -22,7 +22,8 @@ from kdepjax._numerics.pairs import Tile
 from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
 from kdepjax.kernels._base import fit_kernel
-from kdepjax.kernels._defaults import is_list, resolve_kernel
+from kdepjax.kernels._defaults import resolve_kernel
+from kdepjax.kernels._features import FeatureKernel
 
 Kernels = Kernel | Sequence[Kernel | None] | None
 
@@ -109,7 +110,7 @@ def to_dhsic(factors: Sequence[Factor], varying: Array) -> Array:
 
 @core
 def _dhsic(kernels: list[Kernel], samples: list[Sample]) -> Array:
-    factors = [Factor.of(fit_kernel(kernel, sample), sample) for kernel, sample in zip(kernels, samples, strict=True)]
+    factors = [Factor(fit_kernel(kernel, sample), sample) for kernel, sample in zip(kernels, samples, strict=True)]
     return to_dhsic(factors, varying_parts(factors))
 
 
@@ -122,8 +123,10 @@ def _joint_mmd2(kernel: Kernel, samples: list[Sample], key: Array, n_shuffles: i
     @jax.checkpoint
     def with_next(index: Array) -> Array:
         first, second = (join_columns(x, y[random_order(nth_key(key, i % n_shuffles), n)]) for i in (index, index + 1))
-        if streams(kernel, pairs):
-            mean, of_first, of_second = (features_of(kernel, rows).mean() for rows in (pairs, first, second))
+        if isinstance(kernel, FeatureKernel) and n > STORED_ROWS:
+            (mean,), (of_first,), (of_second,) = (
+                LowRank.of_kernel(kernel, own).means() for own in (pairs, first, second)
+            )
             return jnp.sum((mean - of_first) * (mean - of_second))
         entries = kernel._entries(stack_samples([first, pairs, second]), for_centring=True)
 

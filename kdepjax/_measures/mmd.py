@@ -6,17 +6,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from kdepjax._gram.centred import Estimator, centre, inner
-from kdepjax._gram.matrix import Gram, Rows
+from kdepjax._gram.arguments import drop_masked, read_two_samples, warn_if_slow, with_rank
+from kdepjax._gram.centred import Centred, Estimator, inner
+from kdepjax._gram.matrix import Gram
 from kdepjax._inputs.options import Key, as_key, check_choice
 from kdepjax._inputs.reading import NanPolicy
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.variable import Data
-from kdepjax._measures.arguments import drop_masked, read_two_samples
-from kdepjax._measures.cost import warn_if_slow, with_rank
 from kdepjax._numerics.arithmetic import nan_unless
 from kdepjax._numerics.devices import spread
-from kdepjax._numerics.orders import kept_first, nth_key, random_order
+from kdepjax._numerics.orders import nth_key, random_order, unmasked_first
 from kdepjax._numerics.pairs import Matched
 from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
@@ -71,21 +70,21 @@ def refuse_options_of_linear(**options: Any) -> None:
             raise ValueError(f"{name}= needs the 'biased' or 'unbiased' estimator, not 'linear'")
 
 
-def pool(samples: list[Sample], masks: list[Any]) -> tuple[Sample, Sample, Array | None]:
+def pool(samples: list[Sample], masks: list[Any]) -> tuple[Sample, Array, Array | None]:
     """The pooled rows, 1 for those from x and 0 for those from y, and their count if any are masked."""
     pooled = stack_samples(samples)
     from_x = Sample.of((jnp.arange(len(pooled)) < len(samples[0])).astype(pooled.dtype))
     mask = None if all(mask is None for mask in masks) else jnp.concatenate(list(map(_mask_or_all, samples, masks)))
     (pooled, from_x), count = drop_masked([pooled, from_x], mask)
-    return pooled, from_x, count
+    return pooled, from_x.values[:, 0], count
 
 
-def membership_gram(from_x: Sample, count: Array | None, estimator: Estimator) -> Gram:
-    """The matrix whose HSIC with the pooled rows' Gram matrix is MMD²."""
-    rows = Rows(len(from_x), count)
-    total, m = rows.size(from_x.dtype), jnp.sum(rows.used(from_x.values[:, 0]))
+def membership_gram(from_x: Array, like: Gram, estimator: Estimator) -> Gram:
+    """The matrix whose HSIC with the pooled rows' Gram matrix, `like`, is MMD²."""
+    total, m = like.size, jnp.sum(like.unpadded(from_x))
     n = total - m
-    gram = Gram.of_features(jnp.where(m <= n, from_x.values, 1 - from_x.values), count)  # mostly 0, which is exact
+    indicator = jnp.where(m <= n, from_x, 1 - from_x)[:, None]  # mostly 0, which is exact
+    gram = type(like).of_factor(indicator, like.count)
     if estimator == "biased":
         factor = (total / m * total / n) ** 2
     else:
@@ -98,15 +97,17 @@ def compiled_mmd2(
     kernel: Kernel, samples: list[Sample], masks: list[Any], estimator: Estimator, factor: float = 1.0
 ) -> Array:
     pooled, from_x, count = pool(samples, masks)
-    grams = Gram.of(fit_kernel(kernel, pooled, count), pooled, count), membership_gram(from_x, count, estimator)
-    return factor * inner(*(centre(gram.stored(), estimator) for gram in grams))
+    gram = Gram.of(fit_kernel(kernel, pooled, count), pooled, count)
+    return factor * inner(
+        *(Centred(own.stored(), estimator) for own in (gram, membership_gram(from_x, gram, estimator)))
+    )
 
 
 def linear_terms(gram: Gram, x_rows: Array, y_rows: Array) -> Array:
     """h for each two consecutive `x_rows` and `y_rows` of the pooled matrix."""
     end = min(len(x_rows), len(y_rows)) // 2 * 2
     x1, x2, y1, y2 = x_rows[:end:2], x_rows[1:end:2], y_rows[:end:2], y_rows[1:end:2]
-    k = gram.entries
+    k = gram.entries()
     return gram.scale * ((k(Matched(x1, x2)) + k(Matched(y1, y2))) - (k(Matched(x1, y2)) + k(Matched(x2, y1))))
 
 
@@ -130,7 +131,7 @@ def _linear_mmd2(kernel: Kernel, samples: list[Sample], masks: list[Any], key: A
         return jnp.mean(linear_terms(gram, x_rows, len(x_rows) + y_rows))
     # The used rows now stand first in the pool: m from x, then those from y.
     m = jnp.sum(_mask_or_all(samples[0], masks[0]), dtype=jnp.int32)
-    x_rows, y_rows = x_rows[kept_first(x_rows < m)], y_rows[kept_first(y_rows < count - m)]
+    x_rows, y_rows = x_rows[unmasked_first(x_rows < m)], y_rows[unmasked_first(y_rows < count - m)]
     terms = linear_terms(gram, x_rows, m + y_rows)
     return jnp.mean(terms, where=jnp.arange(len(terms)) < jnp.minimum(m, count - m) // 2)
 

@@ -1,6 +1,6 @@
 """HSIC's null distribution for large n: n·HSIC tends to Σ λ_i μ_j Z_ij², for the eigenvalues of HKH/n and HLH/n."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,16 +8,18 @@ from jax import Array
 
 from kdepjax._gram.centred import Centred, hadamard, inner
 from kdepjax._nulls.laws import ChiSquareMixture, Gamma, Verdict
-from kdepjax._nulls.problem import Problem
-from kdepjax._nulls.ranking import rank_observed
+from kdepjax._nulls.problem import Problem, null
+from kdepjax._nulls.pvalues import rank_observed
 from kdepjax._numerics.arithmetic import positive_or_one, safe_divide
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.linalg import eigvalsh
 from kdepjax._numerics.orders import nth_key
 from kdepjax._numerics.pairs import Tile
+from kdepjax.kernels._nystrom import DENSE_ROWS
 
-_KEPT_EIGENVALUES = 256
-_KEPT_WEIGHTS = 512
+# Smaller weights hardly shape the tail, and are joined in one term.
+_LEADING_EIGENVALUES = 256
+_LEADING_WEIGHTS = 512
 
 
 class _Standardised(NamedTuple):
@@ -31,15 +33,24 @@ class _Standardised(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem) -> "_Standardised":
-        (a,), (b,) = problem.centred()
+        a, b = problem.single()
         (a, size_a), (b, size_b) = a.normalised(), b.normalised()
-        return cls(a, b, size_a * size_b, inner(a, b), a.level * b.level / a.n)
+        return cls(a, b, size_a * size_b, inner(a, b), a.mean_excess * b.mean_excess / a.n)
 
     def shift(self, mean: Array) -> Array:
         return -mean if self.a.estimator == "unbiased" else jnp.zeros_like(mean)
 
 
-def gamma_null(problem: Problem, key: Array | None, n_resamples: int) -> Verdict:
+def _check_dense(n: int, n_resamples: int, is_low_rank: bool) -> None:
+    if n > DENSE_ROWS and not is_low_rank:
+        raise ValueError(
+            f"this null factorises n × n matrices, up to a limit of {DENSE_ROWS} rows; got {n}. "
+            "Pass rank= and a key, or take the 'permutation' or 'gamma' null."
+        )
+
+
+@null("gamma", fewest_rows=6)
+def _gamma_null(problem: Problem, design: Any, key: None, n_resamples: int) -> Verdict:
     """A Gamma law with HSIC's null mean and variance (Gretton et al. 2007)."""
     s = _Standardised.of(problem)
     n, (product, _) = s.a.n, hadamard(s.a, s.b)
@@ -47,14 +58,15 @@ def gamma_null(problem: Problem, key: Array | None, n_resamples: int) -> Verdict
         squares = [jnp.sum(_small_matrix(a) ** 2) - jnp.sum(a.doubly_centred()[1] ** 2) for a in (s.a, s.b)]
         mean_square = jnp.prod(jnp.stack(squares) / (n * (n - 1)))
     else:
-        mean_square = s.a.rows.off_diagonal_sum(lambda pairs: product(pairs) ** 2) / (n * (n - 1))
+        mean_square = s.a.gram.off_diagonal_sum(lambda pairs: product(pairs) ** 2) / (n * (n - 1))
     variance = 2 * (n - 4) / n * (n - 5) / (n - 1) / ((n - 2) * (n - 3)) * mean_square
     scale, shift = safe_divide(variance, s.null_mean), s.shift(s.null_mean)
     law = Gamma(positive_or_one(safe_divide(s.null_mean, scale)), s.size * shift, s.size * scale)
     return law.verdict(s.size * s.statistic, safe_divide(s.statistic - shift, scale))
 
 
-def saddlepoint_null(problem: Problem, key: Array | None, n_resamples: int) -> Verdict:
+@null("saddlepoint", check_size=_check_dense)
+def _saddlepoint_null(problem: Problem, design: Any, key: None, n_resamples: int) -> Verdict:
     s = _Standardised.of(problem)
     weights, degrees, scale = _mixture(s)
     shift = s.shift(scale * jnp.sum(weights * degrees))
@@ -62,7 +74,8 @@ def saddlepoint_null(problem: Problem, key: Array | None, n_resamples: int) -> V
     return law.verdict(s.size * s.statistic, safe_divide(s.statistic - shift, scale))
 
 
-def spectral_null(problem: Problem, key: Array, n_resamples: int) -> Verdict:
+@null("spectral", draws=True, check_size=_check_dense)
+def _spectral_null(problem: Problem, design: Any, key: Array, n_resamples: int) -> Verdict:
     s = _Standardised.of(problem)
     weights, degrees, scale = _mixture(s)
     draws = scale * simulate_mixture(weights, degrees, key, n_resamples) + s.shift(scale * jnp.sum(weights * degrees))
@@ -86,17 +99,17 @@ def compress_mixture(candidates: Array, total: Array, total_of_squares: Array) -
 
     Returns the weights over the largest one, their degrees of freedom, and the largest one.
     """
-    kept = jax.lax.top_k(candidates, min(_KEPT_WEIGHTS, len(candidates)))[0]
-    rest = jnp.maximum(total - kept.sum(), 0)
-    rest_weight = jnp.clip(safe_divide(total_of_squares - jnp.sum(kept**2), rest), kept[-1] * 1e-4, kept[-1])
-    degrees = jnp.append(jnp.ones_like(kept), safe_divide(rest, rest_weight))
-    weights = jnp.append(kept, jnp.where(rest > 0, rest_weight, 0))
-    return weights / positive_or_one(kept[0]), degrees, kept[0]
+    leading = jax.lax.top_k(candidates, min(_LEADING_WEIGHTS, len(candidates)))[0]
+    rest = jnp.maximum(total - leading.sum(), 0)
+    rest_weight = jnp.clip(safe_divide(total_of_squares - jnp.sum(leading**2), rest), leading[-1] * 1e-4, leading[-1])
+    degrees = jnp.append(jnp.ones_like(leading), safe_divide(rest, rest_weight))
+    weights = jnp.append(leading, jnp.where(rest > 0, rest_weight, 0))
+    return weights / positive_or_one(leading[0]), degrees, leading[0]
 
 
 def _mixture(s: _Standardised) -> tuple[Array, Array, Array]:
     lam, mu = _eigenvalues(s.a), _eigenvalues(s.b)
-    products = jnp.outer(lam[-_KEPT_EIGENVALUES:], mu[-_KEPT_EIGENVALUES:]).ravel()
+    products = jnp.outer(lam[-_LEADING_EIGENVALUES:], mu[-_LEADING_EIGENVALUES:]).ravel()
     weights, degrees, largest = compress_mixture(products, lam.sum() * mu.sum(), jnp.sum(lam**2) * jnp.sum(mu**2))
     return weights, degrees, largest / s.a.n
 
@@ -108,6 +121,6 @@ def _eigenvalues(a: Centred) -> Array:
 def _small_matrix(a: Centred) -> Array:
     """HKH, or a smaller matrix with its eigenvalues."""
     if a.features:
-        return a.unit * a.features.times(a.features)
+        return a.unit * a.features.cross(a.features)[0]
     entries, diagonal = a.doubly_centred()
     return jnp.fill_diagonal(entries(Tile()), diagonal, inplace=False)

@@ -14,7 +14,7 @@ from kdepjax._inputs.options import is_concrete
 from kdepjax._numerics.arithmetic import epsilon_of, positive_or_one, safe_sqrt
 from kdepjax._numerics.pytree import Pytree
 
-_BISECTIONS = 64
+_BISECTIONS = 64  # enough for float64
 _LARGE_GAMMA_SHAPE = 2000  # beyond it float32 gammaincc drifts, and the cube root is as good as normal
 
 
@@ -30,6 +30,7 @@ class Verdict(NamedTuple):
     pvalue: Array
     law: Law
     kernel_pvalues: Array | None = None
+    strongest: Array | None = None  # the place of the pair of kernels that saw the most
 
 
 class Resampled(Law):
@@ -49,7 +50,7 @@ class Resampled(Law):
         return jnp.where(jnp.isnan(alpha), jnp.nan, jnp.where(k > 0, value, jnp.inf))
 
 
-class PartlyKept(Resampled):
+class PartlyResampled(Resampled):
     """Resamples of which the data decides some away. Those are NaN, since a traced shape cannot follow the data."""
 
     def shown(self) -> Array:

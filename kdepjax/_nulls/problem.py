@@ -1,49 +1,66 @@
-"""What every null distribution of HSIC is computed from."""
+"""What every null of HSIC is computed from, and the table of those nulls."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
-from kdepjax._gram.centred import Centred, Estimator, centre_each
+from kdepjax._gram.centred import Centred, Estimator, to_statistic
 from kdepjax._gram.matrix import Gram
 from kdepjax._gram.rotations import KernelPairs
-from kdepjax._inputs.sample import Sample, stack_samples
-from kdepjax._numerics.arithmetic import nan_unless
+from kdepjax._nulls.laws import Verdict
+from kdepjax._nulls.pvalues import Draws, rank_single
+from kdepjax._numerics.arithmetic import epsilon_of, nan_unless
+
+ONE_PAIR = (0,), (0,)
 
 
-@dataclass(frozen=True)
-class Problem:
-    """Are the rows behind `xs` independent of those behind `ys`? Each list holds one Gram matrix per kernel."""
+class Problem(NamedTuple):
+    """Are the rows behind `x` independent of those behind `y`? Each is a stack, with one matrix per kernel."""
 
-    xs: Sequence[Gram]
-    ys: Sequence[Gram]
-    estimator: Estimator
-    pairs: KernelPairs = ((0, 0),)
-    groups: Array | None = None
-    y_is_design: bool = False  # y marks the sample that each row came from, so a bootstrap keeps it
+    x: Gram
+    y: Gram
+    estimator: Estimator = "biased"
+    pairs: KernelPairs = ONE_PAIR
+    join: Callable[[Draws], Verdict] = rank_single
+    y_is_fixed: bool = False  # y marks the sample that each row came from
 
-    @property
-    def n(self) -> int:
-        return self.xs[0].rows.n
+    def centred(self, prepare: Callable[[Gram], Gram] = lambda gram: gram.stored()) -> tuple[Centred, Centred]:
+        return Centred.both(prepare(self.x), prepare(self.y), self.estimator)
 
-    def within(self, groups: Sequence[Sample]) -> "Problem":
-        """The problem with permutations kept within groups, if any are given: one sample of labels per data sample."""
-        if not groups:
-            return self
-        labels = stack_samples(groups)
-        xs = [replace(gram, scale=nan_unless(labels.is_finite(), gram.scale)) for gram in self.xs]
-        return replace(self, xs=xs, groups=labels.identities())
+    def single(self) -> tuple[Centred, Centred]:
+        """The two matrices, for a null that takes one pair of kernels."""
+        return Centred(self.x.select(0).stored(), self.estimator), Centred(self.y.select(0).stored(), self.estimator)
 
-    def centred(self, prepare: Callable[[Gram], Gram] = Gram.stored) -> tuple[list[Centred], list[Centred]]:
-        xs, ys = (centre_each(list(map(prepare, side)), self.estimator) for side in (self.xs, self.ys))
-        return xs, ys
+    def draws(self, a: Centred, b: Centred, varying_parts: Array) -> Draws:
+        a, b = a.select(self.pairs[0]), b.select(self.pairs[1])
+        # Where all arrangements tie, no statistic is large enough to set the scale of rounding.
+        noise = 2 * a.n * a.rounding * b.rounding / epsilon_of(a.unit)
+        return Draws(varying_parts, nan_unless(jnp.isfinite(a.unit + b.unit), noise), partial(to_statistic, a, b))
 
 
-class Draws(NamedTuple):
-    """A value for each pair of kernels and each arrangement, the observed one first: shape (pairs, 1 + B)."""
+class Null(NamedTuple):
+    """A way from a problem to a p-value, and what it allows."""
 
-    values: Array
-    noise: Array  # for each pair, how far rounding may part equal values; NaN if the data is not finite
-    to_statistics: Callable[[Array], Array] = lambda values: values
+    run: Callable[[Problem, Any, Any, int], Verdict]  # of the problem, the design, the key and the number of resamples
+    draws: bool = False  # needs a key
+    is_permutation: bool = False  # takes any design, and lists of kernels
+    is_for_series: bool = False  # and so not for two samples
+    fewest_rows: int = 2
+    sweeps: Callable[[int], float] = lambda n_resamples: 4  # roughly, the test's time over its measure's
+    check_size: Callable[[int, int, bool], None] = lambda n, n_resamples, is_low_rank: None
+
+
+NULLS: dict[str, Null] = {}
+
+
+def null(name: str, **allows: Any) -> Callable[[Any], Any]:
+    """Registers a function as the null that the HSIC, dCov, MMD and energy tests know by this name."""
+
+    def register(run: Any) -> Any:
+        NULLS[name] = Null(run, **allows)
+        return run
+
+    return register

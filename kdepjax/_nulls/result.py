@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from kdepjax._display import Display, Displayed
 from kdepjax._inputs.options import as_probability
 from kdepjax._nulls.laws import Law, Resampled, Verdict
-from kdepjax._numerics.display import Display, Displayed
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
 from kdepjax.kernels._base import describe
@@ -28,9 +28,9 @@ class TestResult(Displayed, Pytree):
         pvalue: NaN if traced data was not finite.
         n_used: the number of rows tested, over all samples.
         kernels: a tuple of the kernels as used, bandwidths filled in: x's and y's, each a tuple if a list was given,
-            or those of the pooled samples. The front doors give the ones that saw the strongest effect.
+            or those of the pooled samples. The default tests give the ones that saw the strongest effect.
         kernel_pvalues: where several kernels were joined, each one's own p-value, uncorrected; otherwise None.
-            Which kernels the front doors try is not fixed.
+            Which kernels the default tests try is not fixed.
         method: the statistic and its null distribution, in words.
         null_hypothesis: in words.
 
@@ -46,7 +46,7 @@ class TestResult(Displayed, Pytree):
     def __init__(
         self, verdict: Verdict, *, method: str, null_hypothesis: str, n_used: int, kernels: tuple[Any, ...] = ()
     ) -> None:
-        self.statistic, self.pvalue, self._law, self.kernel_pvalues = verdict
+        self.statistic, self.pvalue, self._law, self.kernel_pvalues, _ = verdict
         self.method = method
         self.null_hypothesis = null_hypothesis
         self.n_used = n_used

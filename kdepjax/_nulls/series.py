@@ -4,39 +4,59 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kdepjax._gram.centred import Centred, hadamard, inner, to_statistic
+from kdepjax._gram.centred import Centred, hadamard, inner
 from kdepjax._gram.rotations import varying_parts_of_rotations
+from kdepjax._nulls.designs import Design, permutation_null
 from kdepjax._nulls.laws import Verdict
-from kdepjax._nulls.problem import Problem
-from kdepjax._nulls.ranking import rank_observed
-from kdepjax._nulls.resampling import rounding_noise
+from kdepjax._nulls.problem import Problem, null
+from kdepjax._nulls.pvalues import Draws, rank_observed
 from kdepjax._numerics.arithmetic import einsum, positive_or_one, safe_divide
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.orders import nth_key
 from kdepjax._numerics.pairs import Matched, Tile
 
 _REMEMBERED = 0.2  # the autocorrelation down to which a lag lies inside a series' memory
-_MOST_LAGS = 512
+_MOST_LAGS = 512  # each costs a pass over the rows
+_MOST_WEIGHTS = 2**28  # a gigabyte
 
 
-def shift_null(problem: Problem, key: Array | None, n_resamples: int) -> Verdict:
-    """All rotations of y, but for the lags inside the memory of both series.
+class Series(Design):
+    """Stationary series, of which one may be rotated against the other."""
 
-    Under dependence those lags look dependent too. But each one left out adds up to 1/n to the level, so they are at
-    most a hundredth of all.
-    """
-    (a,), (b,) = problem.centred(lambda gram: gram)
-    n, (values,) = problem.n, varying_parts_of_rotations([a], [b], problem.pairs)
-    correlations = jnp.minimum(*(_autocorrelations(side, min(n // 200, _MOST_LAGS)) for side in (a, b)))
-    memory, lags = jnp.cumprod(correlations > _REMEMBERED).sum(), jnp.arange(n)
-    kept = (lags == 0) | (jnp.minimum(lags, n - lags) > memory)
-    return rank_observed(values, lambda varying: to_statistic(a, b, varying), rounding_noise(a, b), kept)
+    def draw(self, key: Array) -> Array:
+        return jnp.roll(self.observed(), jax.random.randint(key, (), 0, self.n))
+
+    def draws(self, problem: Problem, key: Array | None, n_resamples: int) -> Draws:
+        """All rotations of y, but for the lags inside the memory of both series.
+
+        Under dependence those lags look dependent too. But each one left out adds up to 1/n to the level, so they are
+        at most a hundredth of all.
+        """
+        (a, b), lags = problem.centred(lambda gram: gram), jnp.arange(self.n)
+        correlations = (_autocorrelations(side.select(0), min(self.n // 200, _MOST_LAGS)) for side in (a, b))
+        memory = jnp.cumprod(jnp.minimum(*correlations) > _REMEMBERED).sum()
+        draws = problem.draws(a, b, varying_parts_of_rotations(a, b, problem.pairs))
+        return draws._replace(is_used=(lags == 0) | (jnp.minimum(lags, self.n - lags) > memory))
 
 
-def wild_null(problem: Problem, key: Array, n_resamples: int) -> Verdict:
+@null("shift", is_for_series=True)
+def _shift_null(problem: Problem, design: Design, key: None, n_resamples: int) -> Verdict:
+    return permutation_null(problem, Series(design.n), key, n_resamples)
+
+
+def _check_weights(n: int, n_resamples: int, is_low_rank: bool) -> None:
+    if n * n_resamples > _MOST_WEIGHTS:
+        raise ValueError(
+            f"null='wild' holds n × n_resamples weights, even with rank=, up to a limit of {_MOST_WEIGHTS:,}; "
+            f"got {n} × {n_resamples}. Lower n_resamples, or take null='shift'."
+        )
+
+
+@null("wild", draws=True, is_for_series=True, fewest_rows=8, sweeps=lambda _: 12, check_size=_check_weights)
+def _wild_null(problem: Problem, design: Design, key: Array, n_resamples: int) -> Verdict:
     """WᵀMW against ΣM, for M = HKH ∘ HLH and autocorrelated weights W (Chwialkowski et al. 2014)."""
-    (a,), (b,) = problem.centred()
-    (a, size_a), (b, size_b), n = a.normalised(), b.normalised(), problem.n
+    a, b = problem.single()
+    (a, size_a), (b, size_b), n = a.normalised(), b.normalised(), design.n
     weights = _weights(key, n_resamples, n, _block_length(a, b))
     weights = jnp.hstack([jnp.ones_like(weights[:, :1]), weights])
     biased, statistic = _quadratic_forms(a, b, weights) / n / n, inner(a, b)
@@ -49,9 +69,9 @@ def wild_null(problem: Problem, key: Array, n_resamples: int) -> Verdict:
 def _quadratic_forms(a: Centred, b: Centred, weights: Array) -> Array:
     """WᵀMW for each column W of the weights."""
     if a.features and b.features:
-        f, g = a.features.stored(), b.features.stored()
+        (f,), (g,) = a.features.features(), b.features.features()
         return a.unit * b.unit * jax.lax.map(lambda w: jnp.sum(einsum("na,nb->ab", w[:, None] * f, g) ** 2), weights.T)
-    n, (entries, diagonal) = a.rows.n, hadamard(a, b)
+    n, (entries, diagonal) = a.gram.n, hadamard(a, b)
 
     def of_row(row: Array) -> Array:
         products = entries(Tile(row[None]))[0].at[row].set(diagonal[row])
@@ -62,17 +82,17 @@ def _quadratic_forms(a: Centred, b: Centred, weights: Array) -> Array:
 
 def _autocorrelations(a: Centred, count: int) -> Array:
     """Of the rows' kernel features, at lags 1 … count. They wrap around, so no rotation changes them."""
-    rows = jnp.arange(a.rows.n)
+    rows, entries = jnp.arange(a.gram.n), a.entries()
 
     def covariance(lag: Array) -> Array:
-        return a.unit * a.entries(Matched(rows, (rows + lag) % len(rows))).mean()
+        return a.unit * entries(Matched(rows, (rows + lag) % len(rows))).mean()
 
-    return jax.lax.stop_gradient(safe_divide(jax.lax.map(covariance, jnp.arange(1, count + 1)), a.level))
+    return jax.lax.stop_gradient(safe_divide(jax.lax.map(covariance, jnp.arange(1, count + 1)), a.mean_excess))
 
 
 def _block_length(a: Centred, b: Centred) -> Array:
     """3·∛(n·m²), as for a long-run variance, where m sums the autocorrelations of the features' products."""
-    count = min(a.rows.n // 4, _MOST_LAGS)
+    count = min(a.gram.n // 4, _MOST_LAGS)
     products = _autocorrelations(a, count) * _autocorrelations(b, count)
     memory = jnp.sum(products, where=jnp.cumprod(products > 0).astype(bool))
     return jnp.clip(3 * jnp.cbrt(a.n * memory**2), 0.1, a.n / 4)

@@ -36,7 +36,7 @@ def safe_divide(numerator: Array, denominator: Array) -> Array:
     return jnp.where(vanishes & ~jnp.isnan(numerator), 0, numerator / jnp.where(vanishes, 1, denominator))
 
 
-def share(count: Array, total: Array | int, dtype: Any) -> Array:
+def exact_ratio(count: Array, total: Array | int, dtype: Any) -> Array:
     """count/total, correctly rounded. XLA would multiply by a rounded 1/total, and 6/120 would then exceed 0.05."""
     # Tied to the count, the divisor stays an array of its own under vmap too.
     return count.astype(dtype) / jnp.where(count < 0, 1, jnp.asarray(total, dtype))
@@ -69,6 +69,11 @@ def concatenated(parts: Sequence[Any]) -> Array:
     return jax.device_put(np.concatenate(parts))
 
 
+def rows_at(values: Array, places: Array) -> Array:
+    """`values[places]` for places that are known to be in range, which takes a third of the equations."""
+    return jnp.asarray(values).at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 def epsilon_of(value: Array) -> float:
     return float(jnp.finfo(value.dtype).eps)
 
@@ -89,9 +94,11 @@ def sum_of_squares(values: Array) -> Array:
 sum_of_squares.defjvps(lambda change, _, values: 2 * jnp.sum(values * change, axis=0))
 
 
-def sum_by_layers(values: Array) -> Array:
-    """`values.sum()`, several times faster on CPU: XLA vectorises a sum over a short first axis, and no other."""
-    return jax.lax.optimization_barrier(values.sum(axis=0, dtype=values.dtype)).sum(dtype=values.dtype)
+def sum_by_layers(values: Array, n_axes: int | None = None) -> Array:
+    """The sum over the last axes, or all. On CPU, XLA vectorises only a sum over a short outer axis."""
+    first = 0 if n_axes is None else values.ndim - n_axes
+    layers = jax.lax.optimization_barrier(values.sum(axis=first, dtype=values.dtype))
+    return layers.sum(axis=tuple(range(first, layers.ndim)), dtype=values.dtype)
 
 
 @jax.custom_jvp

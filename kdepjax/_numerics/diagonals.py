@@ -48,19 +48,27 @@ class Diagonals(Pairs):
         return block * ((self.n + 1 - 2 * self.offsets()).clip(0, 2).astype(block.dtype) / 2)
 
     def row_sums(self, block: Array) -> Array:
-        """Adds each entry to both of its rows: shape (n,)."""
+        """Adds each entry to both of its rows: shape (n,), or (n, matrices) for a stack."""
         # Both sums as one matrix product: XLA would fuse plain ones with the kernel, into a scalar loop.
         selector = np.vstack([np.tile(np.eye(self.fine), self.coarse), np.eye(self.coarse).repeat(self.fine, axis=1)])
-        sums = einsum("sd,dn->sn", jnp.asarray(selector, block.dtype), block.reshape(-1, self.n))
-        sides = zip(jnp.split(sums, [self.fine]), self._shifts(), strict=True)
-        return jnp.add(*(jax.vmap(_rotate)(side, -shifts % self.n).sum(axis=0) for side, shifts in sides))
+        diagonals = block.reshape(*block.shape[:-3], -1, self.n)
+        sums = einsum(
+            "...sd,...dn->...sn",
+            np.broadcast_to(selector.astype(block.dtype), (*block.shape[:-3], *selector.shape)),
+            diagonals,
+        )
+        return jax.vmap(_rotate, (-2, 0))(sums, self.n - self._shifts()).sum(axis=0).T
 
-    def _shifts(self) -> tuple[Any, Any]:
-        return -np.arange(self.fine, dtype=np.int32) % self.n, self.offsets()[:, 0, 0] % self.n
+    def _shifts(self) -> Any:
+        """Those of the fine copies of the rows, then those of the coarse ones. All are in range(n)."""
+        fine = -np.arange(self.fine, dtype=np.int32) % self.n
+        shifts = np.append(fine, self.fine * np.arange(self.coarse, dtype=np.int32))
+        shifts = shifts + self.first * (np.arange(len(shifts)) >= self.fine).astype(np.int32)
+        return shifts % self.n if isinstance(shifts, np.ndarray) else jax.lax.rem(shifts, np.int32(self.n))
 
     def _ends(self, columns: Array) -> tuple[Array, Array]:
-        left, right = (jax.vmap(_rotate, (None, 0), out_axes=-2)(columns, shifts) for shifts in self._shifts())
-        return left[..., None, :, :], right[..., :, None, :]
+        left, right = jnp.split(jax.vmap(_rotate, (None, 0), -2)(columns, self._shifts()), [self.fine], axis=-2)
+        return jnp.expand_dims(left, -3), jnp.expand_dims(right, -2)
 
     def _inner_products(self, rows: Array) -> Array:
         # Multiply each tile of rows by the stretch of rows that its diagonals reach, then read off the band.
@@ -80,17 +88,17 @@ def sum_over_diagonals(function: Callable[[Diagonals], Any], n: int, n_matrices:
     return sum_over(lambda step: function(block_at(step)), n_steps)
 
 
-def kept_by_diagonals(entries: Entries, n: int) -> Entries:
+def cached_by_diagonals(entries: Entries, n: int) -> Entries:
     """The same matrix, with the blocks that `sum_over_diagonals` asks for evaluated once and kept."""
     block_at, n_steps = _blocks(n)
     blocks = jax.lax.map(lambda step: entries(block_at(step)), jnp.arange(n_steps, dtype=jnp.int32))
+    return Entries(_from_cache, blocks, entries)
 
-    def lookup(pairs: Pairs) -> Array:
-        if isinstance(pairs, Diagonals) and pairs.order is None:
-            return blocks[(pairs.first - 1) // (pairs.coarse * pairs.fine)]
-        return entries(pairs)
 
-    return lookup
+def _from_cache(pairs: Pairs, blocks: Array, entries: Entries) -> Array:
+    if isinstance(pairs, Diagonals) and pairs.order is None:
+        return blocks[(pairs.first - 1) // (pairs.coarse * pairs.fine)]
+    return entries(pairs)
 
 
 def _blocks(n: int, n_matrices: int = 1) -> tuple[Callable[[Any], Diagonals], int]:
@@ -102,6 +110,6 @@ def _blocks(n: int, n_matrices: int = 1) -> tuple[Callable[[Any], Diagonals], in
 
 
 def _rotate(values: Array, shift: Array) -> Array:
-    """values[..., (i + shift) % n] for a shift in range(n), as one contiguous slice."""
+    """values[..., (i + shift) % n] for a shift from 0 to n, as one contiguous slice."""
     twice = jnp.concatenate([values, values], axis=-1)
     return jax.lax.dynamic_slice_in_dim(twice, shift, values.shape[-1], axis=-1, allow_negative_indices=False)

@@ -65,7 +65,15 @@ def hashed(values: Array) -> Array:
     return values
 
 
-def mixed(key: Array, places: Array, n: int) -> Array:
+def hashed_rows(key: Array, stream: int, shape: tuple[int, ...], n: int) -> Array:
+    """Rows of range(n) with replacement, by hashing. That compiles far sooner than Threefry does."""
+    values = hashed(jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)) + np.uint32(stream)
+    for word in jax.random.key_data(key):
+        values = hashed(hashed(values) + word)
+    return jax.lax.rem(values ^ (values >> 16), np.uint32(n)).astype(jnp.int32)
+
+
+def pseudo_random_rows(key: Array, places: Array, n: int) -> Array:
     """The rows at some places of a keyed pseudo-random order of range(n). It needs no sort, and no memory."""
     # Feistel rounds permute a grid of at least n cells. A cell beyond n is sent on until it comes back.
     height = math.isqrt(n - 1) + 1
@@ -87,7 +95,7 @@ def mixed(key: Array, places: Array, n: int) -> Array:
     return rows.astype(jnp.int32)
 
 
-def kept_first(mask: Array) -> Array:
+def unmasked_first(mask: Array) -> Array:
     """The rows where `mask` holds, in order, then evenly spread repeats of them in place of the others."""
     n, count = len(mask), jnp.sum(mask, dtype=jnp.int32)
     place = jnp.arange(n, dtype=jnp.int32)

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kdepjax._numerics.arithmetic import einsum, epsilon_of, sum_of_squares
+from kdepjax._numerics.arithmetic import einsum, epsilon_of, rows_at, sum_of_squares
 from kdepjax._numerics.batching import batched_map
+from kdepjax._numerics.pytree import Pytree
 
 NARROW_WIDTH = 16  # up to this many columns, working pair by pair beats a matrix product
 
@@ -59,7 +60,7 @@ class Pairs(ABC):
         return sum_of_squares(jnp.subtract(*self.ends(rows)))
 
     def _ordered(self, rows: Array) -> Array:
-        return rows if self.order is None else rows[self.order]
+        return rows if self.order is None else rows_at(rows, self.order)
 
     @abstractmethod
     def _ends(self, columns: Array) -> tuple[Array, Array]: ...
@@ -68,8 +69,57 @@ class Pairs(ABC):
     def _inner_products(self, rows: Array) -> Array: ...
 
 
-Entries = Callable[[Pairs], Array]
-"""A symmetric matrix, as the function that evaluates it on any block."""
+class Entries(Pytree):
+    """A symmetric matrix as a recipe: on any block, its entries are `function(pairs, *operands, **settings)`.
+
+    A stack of matrices puts its axis before those of the block.
+    """
+
+    _static = ("function", "settings")
+
+    def __init__(self, function: Callable[..., Array], *operands: Any, **settings: Any) -> None:
+        self.function, self.operands, self.settings = function, operands, settings
+
+    def __call__(self, pairs: Pairs) -> Array:
+        return self.function(pairs, *self.operands, **self.settings)
+
+    @classmethod
+    def pointwise(cls, operation: Callable[..., Array], *operands: Any, **settings: Any) -> "Entries":
+        """`operation(*operands, **settings)`, where each operand that is a matrix is read on the block."""
+        return cls(_pointwise, *operands, operation=operation, **settings)
+
+    @classmethod
+    def sums_of(cls, values: Array) -> "Entries":
+        """values[i] + values[j]."""
+        return cls(_sum_of_ends, values)
+
+    @classmethod
+    def of_matrix(cls, matrix: Array, rows: Array | None = None) -> "Entries":
+        """matrix[i, j], or matrix[rows[i], rows[j]]."""
+        return cls(_look_up, matrix, rows)
+
+    def through(self, order: Array) -> "Entries":
+        """The matrix with its rows and columns taken in this order."""
+        return Entries(_through, self, order)
+
+
+def _pointwise(pairs: Pairs, *operands: Any, operation: Callable[..., Array], **settings: Any) -> Array:
+    return operation(*(own(pairs) if isinstance(own, Entries) else own for own in operands), **settings)
+
+
+def _sum_of_ends(pairs: Pairs, values: Array) -> Array:
+    return jnp.add(*pairs.ends(values))
+
+
+def _look_up(pairs: Pairs, matrix: Array, rows: Array | None) -> Array:
+    if rows is None and isinstance(pairs, Tile) and pairs.order is None and pairs.left is pairs.right is ...:
+        return matrix
+    left, right = pairs.ends(jnp.arange(matrix.shape[-1], dtype=jnp.int32) if rows is None else rows)
+    return matrix[..., left, right]
+
+
+def _through(pairs: Pairs, entries: Entries, order: Array) -> Array:
+    return entries(pairs.through(order))
 
 
 @dataclass(frozen=True)

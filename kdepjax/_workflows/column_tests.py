@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from kdepjax._inference.conditional import (
+from kdepjax._inference.conditional.residuals import Conditioner
+from kdepjax._inference.conditional.test import (
     FEWEST_ROWS,
     conditional_independence_test,
     features_of,
@@ -18,7 +19,6 @@ from kdepjax._inference.conditional import (
     residual_sides,
     verdict_on,
 )
-from kdepjax._inference.residuals import Conditioner
 from kdepjax._inputs.labels import Labels
 from kdepjax._inputs.options import as_key, warn
 from kdepjax._inputs.sample import Sample

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kdepjax._display import Display, Displayed
 from kdepjax._inputs.options import require
-from kdepjax._numerics.display import Display, Displayed
 
 Edge = tuple[Any, Any]
 

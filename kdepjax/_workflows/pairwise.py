@@ -10,16 +10,15 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
+from kdepjax._display import Display, Displayed, progress_bar, to_frame
 from kdepjax._inference.column_pairs import FEWEST_ROWS, Column, columns_of, on_shared_rows, strength_and_pvalue
 from kdepjax._inputs.options import Key, as_key, check_choice, is_concrete, warn
 from kdepjax._inputs.reading import NanPolicy
 from kdepjax._inputs.table import read_table
 from kdepjax._inputs.variable import Data
-from kdepjax._nulls.multiplicity import ADJUSTMENTS, adjusted
+from kdepjax._nulls.pvalues import ADJUSTMENTS, adjusted
 from kdepjax._numerics.batching import BATCH_ELEMENTS, map_over
 from kdepjax._numerics.devices import check_mesh, spread
-from kdepjax._numerics.display import Display, Displayed, to_frame
-from kdepjax._numerics.progress import progress_bar
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from kdepjax._display import progress_bar
 from kdepjax._inputs.options import Key, as_count, as_probability, as_static_number, is_concrete
 from kdepjax._inputs.reading import NanPolicy
 from kdepjax._inputs.table import read_table
 from kdepjax._inputs.variable import Data
-from kdepjax._numerics.progress import progress_bar
 from kdepjax._workflows.column_tests import ColumnTests, Query
 from kdepjax._workflows.graph import CausalGraph, Conflict, Edge, by_name
 from kdepjax._workflows.orientation import Pair, orient, read_knowledge

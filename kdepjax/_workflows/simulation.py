@@ -13,13 +13,12 @@ from jax.scipy.special import ndtri
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from kdepjax._display import Display, Displayed, progress_bar, to_frame
 from kdepjax._inputs.options import Key, as_count, as_key, as_probability, is_concrete, warn
 from kdepjax._inputs.user_function import as_callable
 from kdepjax._measures.intervals import Interval
 from kdepjax._numerics.batching import BATCH_ELEMENTS, map_over
 from kdepjax._numerics.devices import check_mesh, spread
-from kdepjax._numerics.display import Display, Displayed, to_frame
-from kdepjax._numerics.progress import progress_bar
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
 

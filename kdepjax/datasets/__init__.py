@@ -1,7 +1,6 @@
 """Test problems: functions `(key, n, ...) -> arrays` that work under `jit` and `vmap`. Sizes are static."""
 
-from kdepjax.datasets._conditional import conditional
-from kdepjax.datasets._graphs import random_dag
+from kdepjax.datasets._conditional import conditional, random_dag
 from kdepjax.datasets._independence import ar_pair, radial_regression, rotated_sources, sinusoid
 from kdepjax.datasets._two_samples import am_signals, blobs, mixture
 

@@ -2,7 +2,7 @@
 
 from kdepjax.kernels._bandwidth import median_bandwidth
 from kdepjax.kernels._base import Kernel
-from kdepjax.kernels._deep import Deep
+from kdepjax.kernels._composite import Deep
 from kdepjax.kernels._discrete import Delta, Precomputed
 from kdepjax.kernels._distance import Distance
 from kdepjax.kernels._dot_product import Exponential, Linear, Polynomial

@@ -1,16 +1,21 @@
-"""The kernels of the multi-scale tests."""
+"""The kernels of the default tests."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kdepjax._inputs.sample import Sample
-from kdepjax._numerics.arithmetic import from_logarithm, positive_or_one, safe_divide
+from kdepjax._numerics.arithmetic import einsum, epsilon_of, from_logarithm, positive_or_one, rows_at
 from kdepjax._numerics.pairs import Entries
 from kdepjax.kernels._base import BlockKernel
 from kdepjax.kernels._geometry import squared_distances
 
-_TRIED_BANDWIDTHS = 48
+# The bandwidths that are tried, as logarithms of their ratio to the root mean squared distance. They are close enough
+# to interpolate between.
+_LOG_TRIED = np.linspace(-8, 1.5, 48)
 
 
 class BandPass(BlockKernel):
@@ -19,49 +24,48 @@ class BandPass(BlockKernel):
     A narrow Gaussian responds to every coarser pattern too, and those add noise. The factor removes them.
     """
 
-    def __init__(self, bandwidth: Array, balance: Array) -> None:
-        self.log_bandwidth = jnp.log(bandwidth)
+    def __init__(self, log_bandwidth: Array, balance: Array) -> None:
+        self.log_bandwidth = log_bandwidth
         self.balance = balance
 
     @property
     def bandwidth(self) -> Array:
         return from_logarithm(self.log_bandwidth)
 
-    def __getitem__(self, index: Array | int) -> "BandPass":
-        """One of several stacked kernels."""
+    def __getitem__(self, index: Any) -> "BandPass":
+        """One or some of a stack of kernels."""
         return jax.tree.map(lambda stacked: stacked[index], self)
 
     def of_squared(self, squared: Array) -> Array:
-        exponent = squared * (-0.5 / self.bandwidth**2)
-        return (1 + 2 * self.balance * exponent) * jnp.exp(exponent)
-
-    def on_distances(self, squared: Entries) -> Entries:
-        return lambda pairs: self.of_squared(squared(pairs))
+        """For a stack of kernels, the squared distances have its axis first."""
+        per_kernel = self.balance.shape + (1,) * (squared.ndim - self.balance.ndim)
+        exponent = squared * (-0.5 * jnp.exp(-2 * self.log_bandwidth)).reshape(per_kernel)
+        return (1 + (2 * self.balance).reshape(per_kernel) * exponent) * jnp.exp(exponent)
 
     def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
-        return self.on_distances(squared_distances(sample, jnp.ones((), sample.dtype)))
+        return Entries.pointwise(BandPass.of_squared, self, squared_distances(sample, jnp.ones((), sample.dtype)))
 
 
-def band_passes(squared: Array, reaches: Array, balanced: Array) -> BandPass:
-    """Kernels, stacked, for a sample of squared distances.
+def band_passes(squared: Array, sources: np.ndarray, reaches: np.ndarray, balanced: np.ndarray) -> BandPass:
+    """A stack of kernels. Each is fitted to the row of `squared`, a sample of squared distances, that is its source.
 
     Each bandwidth makes the Gaussian's mean over unequal pairs its `reach`: the share of rows that count as
     neighbours. Unlike a fraction of the median, that means the same in any dimension. If `balanced`, the kernel's own
     mean is 0.
     """
-    unequal = (squared > 0).astype(squared.dtype)
-
-    def mean(values: Array) -> Array:
-        return safe_divide(jnp.sum(values * unequal, axis=-1), unequal.sum())
-
-    log_tried = jnp.log(positive_or_one(mean(squared))) / 2 + jnp.linspace(
-        -8, 1.5, _TRIED_BANDWIDTHS, dtype=squared.dtype
-    )
-    reached = jax.lax.cummax(mean(jnp.exp(-squared * jnp.exp(-2 * log_tried[:, None]) / 2)))
+    unequal, log_tried = jnp.sign(squared), _LOG_TRIED.astype(squared.dtype)
+    counts, totals = jnp.stack([unequal, squared]).sum(axis=2, keepdims=True)
+    typical = positive_or_one(totals / jnp.maximum(counts, 1))
+    squared, weights = squared / typical, unequal / jnp.maximum(counts, 1)
+    gaussians = jnp.exp(squared[:, None] * (-np.exp(-2 * log_tried) / 2)[None, :, None])
+    reached = rows_at(einsum("stp,sp->st", gaussians, weights), sources)
     # Linear interpolation: each step between two tried bandwidths counts as far as the reach gets through it.
-    ahead, rises = reaches[:, None] - reached[:-1], jnp.diff(reached)
-    passed = jnp.where(ahead >= rises, 1, jnp.maximum(safe_divide(ahead, rises), 0))
-    bandwidths = jnp.exp(log_tried[0] + (log_tried[1] - log_tried[0]) * passed.sum(axis=1))
-    r2 = squared / bandwidths[:, None] ** 2
+    ahead, rises = reaches.astype(squared.dtype)[:, None] - reached[:, :-1], reached[:, 1:] - reached[:, :-1]
+    steps = jnp.clip(ahead / jnp.maximum(rises, epsilon_of(rises)), 0, 1).sum(axis=1)
+    log_ratios = log_tried[0] + (log_tried[1] - log_tried[0]) * steps
+
+    r2 = rows_at(squared, sources) * jnp.exp(-2 * log_ratios)[:, None]
     gaussians = jnp.exp(-r2 / 2)
-    return BandPass(bandwidths, jnp.where(balanced, safe_divide(mean(gaussians), mean(r2 * gaussians)), 0))
+    plain, damping = einsum("mkp,kp->mk", jnp.stack([gaussians, r2 * gaussians]), rows_at(weights, sources))
+    balance = balanced.astype(r2.dtype) * plain / positive_or_one(damping)
+    return BandPass(log_ratios + rows_at(jnp.log(typical[:, 0]), sources) / 2, balance)

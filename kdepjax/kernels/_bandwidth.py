@@ -10,9 +10,9 @@ from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data
 from kdepjax._numerics.arithmetic import nan_unless, positive_or_one, safe_sqrt
 from kdepjax._numerics.diagonals import Diagonals
-from kdepjax._numerics.median import median_and_spread, middle_positives
 from kdepjax._numerics.orders import scrambled
 from kdepjax._numerics.pairs import Entries
+from kdepjax._numerics.sorting import median_and_spread, middle_positives
 from kdepjax._runtime import core
 from kdepjax.kernels._geometry import safe_scale, squared_distances
 

@@ -16,7 +16,7 @@ from kdepjax._inputs.reading import Names, read_unpaired
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.variable import Data
 from kdepjax._numerics.arithmetic import cast_floats, epsilon_of, from_logarithm, nan_unless
-from kdepjax._numerics.pairs import Entries, Tile
+from kdepjax._numerics.pairs import Entries, Pairs, Tile
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
 
@@ -106,9 +106,7 @@ class Kernel(Pytree):
 
     def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
         """The Gram matrix. If `for_centring`, it may be off by any f(a) + f(b), where that gains precision."""
-        evaluate = partial(_evaluate, self) if sample.number_columns else self.evaluate
-        rows = sample.for_user()
-        return lambda pairs: pairs.map(evaluate, rows).astype(sample.dtype)
+        return Entries(_pair_by_pair, self, sample.for_user(), dtype=sample.dtype)
 
 
 class BlockKernel(Kernel):
@@ -145,7 +143,7 @@ class _Combination(BlockKernel):
     def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
         # Centring removes f(a) + f(b) from each term of a sum, but not from a factor.
         terms = [k._entries(sample, for_centring=for_centring and isinstance(self, Sum)) for k in self.terms]
-        return lambda pairs: reduce(type(self)._operation, (term(pairs) for term in terms))
+        return reduce(partial(Entries.pointwise, type(self)._operation), terms)
 
 
 class Sum(_Combination):
@@ -181,8 +179,7 @@ class Scaled(BlockKernel):
         return self._replace(kernel=fit_kernel(self.kernel, sample, count))
 
     def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
-        entries = self.kernel._entries(sample, for_centring=for_centring)
-        return lambda pairs: self.weight * entries(pairs)
+        return Entries.pointwise(operator.mul, self.weight, self.kernel._entries(sample, for_centring=for_centring))
 
 
 class OnColumns(BlockKernel):
@@ -241,6 +238,11 @@ def fit_kernel(kernel: Kernel, sample: Sample, count: Array | None = None) -> Ke
     if count is not None:
         raise TypeError(f"{type(kernel).__name__} has its own fit(), which cannot leave masked rows out")
     return cast_floats(kernel.fit(sample.for_user()), sample.dtype)
+
+
+def _pair_by_pair(pairs: Pairs, kernel: Kernel, rows: Array, dtype: Any) -> Array:
+    are_numbers = jnp.issubdtype(rows.dtype, jnp.floating)
+    return pairs.map(partial(_evaluate, kernel) if are_numbers else kernel.evaluate, rows).astype(dtype)
 
 
 def _value(kernel: Kernel, a: Array, b: Array) -> Array:

@@ -6,12 +6,13 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from kdepjax._inputs.options import is_concrete
 from kdepjax._inputs.reading import Names
 from kdepjax._inputs.sample import Sample
 from kdepjax._numerics.arithmetic import nan_unless
-from kdepjax._numerics.pairs import Entries
+from kdepjax._numerics.pairs import Entries, Pairs
 from kdepjax.kernels._base import BlockKernel
 
 _ASYMMETRY = 1e-5  # of the largest entry: what computing a symmetric matrix in float32 may leave
@@ -27,8 +28,11 @@ class Delta(BlockKernel):
     """
 
     def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
-        rows = sample.identities()
-        return lambda pairs: pairs.map(lambda a, b: jnp.all(a == b), rows).astype(sample.dtype)
+        return Entries(_are_equal, sample.identities())
+
+
+def _are_equal(pairs: Pairs, rows: Array) -> Array:
+    return pairs.map(lambda a, b: jnp.all(a == b), rows).astype(rows.dtype)
 
 
 class Precomputed(BlockKernel):
@@ -75,8 +79,7 @@ class Precomputed(BlockKernel):
     def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
         valid = jnp.all(self._are_row_numbers(sample)) & _is_symmetric(jax.lax.stop_gradient(self.matrix))
         matrix = nan_unless(valid, (self.matrix + self.matrix.T) / 2)
-        rows = sample.parts[0][:, 0].astype(jnp.int32)
-        return lambda pairs: matrix[pairs.ends(rows)]
+        return Entries.of_matrix(matrix, sample.parts[0][:, 0].astype(jnp.int32))
 
 
 def _is_symmetric(matrix: Any) -> Any:

@@ -1,6 +1,9 @@
 """The kernel that turns HSIC into distance covariance, and MMD into energy distance."""
 
+import operator
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +12,7 @@ from jax import Array
 from kdepjax._inputs.options import as_static_number
 from kdepjax._inputs.sample import Sample
 from kdepjax._numerics.arithmetic import safe_power
-from kdepjax._numerics.pairs import Entries
+from kdepjax._numerics.pairs import Entries, Pairs
 from kdepjax.kernels._base import BlockKernel
 from kdepjax.kernels._geometry import safe_scale, squared_distances
 
@@ -45,30 +48,33 @@ class Distance(BlockKernel):
         return self.metric is not None
 
     def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
-        powered = self._powered_distances(sample)
+        if self.metric is None:
+            scale = safe_scale(sample)
+            powered = Entries.pointwise(Distance._powered_norm, self, squared_distances(sample, scale), scale)
+        else:
+            powered = Entries(_powered_metrics, self, sample.for_user(), dtype=sample.dtype)
+        halved = Entries.pointwise(operator.mul, -0.5, powered)
         if for_centring:
-            return lambda pairs: powered(pairs) / -2
-        from_origin = self._from_origin(sample)
-        return lambda pairs: (jnp.add(*pairs.ends(from_origin)) - powered(pairs)) / 2
+            return halved
+        return Entries.pointwise(operator.add, Entries.sums_of(self._from_origin(sample) / 2), halved)
 
-    def _powered_distances(self, sample: Sample) -> Entries:
-        if self.metric is not None:
-            rows = sample.for_user()
-            return lambda pairs: pairs.map(lambda a, b: self._powered_metric(a, b, sample), rows)
-        scale = safe_scale(sample)
-        squared = squared_distances(sample, scale)
-        return lambda pairs: scale**self.exponent * safe_power(squared(pairs), self.exponent / 2)
+    def _powered_norm(self, squared: Array, scale: Array) -> Array:
+        return scale**self.exponent * safe_power(squared, self.exponent / 2)
 
     def _from_origin(self, sample: Sample) -> Array:
         if self.metric is not None:
-            return jax.vmap(lambda row: self._powered_metric(row, jnp.zeros_like(row), sample))(sample.for_user())
+            return jax.vmap(lambda row: self._powered_metric(row, jnp.zeros_like(row), sample.dtype))(sample.for_user())
         squared = jnp.sum(sample.columns(sample.number_columns).values ** 2, axis=1) + len(sample.label_columns) / 2
         return safe_power(squared, self.exponent / 2)
 
-    def _powered_metric(self, a: Array, b: Array, sample: Sample) -> Array:
+    def _powered_metric(self, a: Array, b: Array, dtype: Any) -> Array:
         assert self.metric is not None
         # A user's norm has a NaN gradient at equal rows; selecting, unlike multiplying, stops it.
         equal = jnp.all(a == b)
         a, b = (jnp.where(equal, jax.lax.stop_gradient(row), row) for row in (a, b))
-        distance = jnp.where(equal, 0, jnp.squeeze(self.metric(a, b)).astype(sample.dtype))
+        distance = jnp.where(equal, 0, jnp.squeeze(self.metric(a, b)).astype(dtype))
         return safe_power(distance, self.exponent)
+
+
+def _powered_metrics(pairs: Pairs, kernel: Distance, rows: Array, dtype: Any) -> Array:
+    return pairs.map(partial(kernel._powered_metric, dtype=dtype), rows)

@@ -1,5 +1,7 @@
 """Kernels of the inner product a·b."""
 
+import operator
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -49,22 +51,28 @@ class Polynomial(BlockKernel):
     def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
         products = inner_products(sample, centred=for_centring)
         if not for_centring:
-            return lambda pairs: (products(pairs) + self.offset) ** self.degree
-        # About a centre c, a·b + offset = s + p_a + p_b + q. Far from the origin, the terms of its power that centring
-        # removes would drown the others, so only the others are formed, one factor at a time.
+            return Entries.pointwise(Polynomial._of_products, self, products)
         numbers = sample.centred_numbers()
         centre = sample.columns(sample.number_columns).values[0] - numbers[0]
         s, p = jnp.sum(centre**2) + self.offset, jnp.sum(numbers * centre, axis=1)
+        return Entries(_power_about_centre, products, s, p, degree=self.degree)
 
-        def entries(pairs: Pairs) -> Array:
-            q, (p_a, p_b) = products(pairs), pairs.ends(p)
-            of_a, of_b, of_both = p_a, p_b, q
-            for power in range(1, self.degree):
-                of_both = of_both * (s + (p_a + p_b) + q) + s**power * q + (of_a * (p_b + q) + of_b * (p_a + q))
-                of_a, of_b = of_a * (s + p_a) + s**power * p_a, of_b * (s + p_b) + s**power * p_b
-            return of_both
+    def _of_products(self, products: Array) -> Array:
+        return (products + self.offset) ** self.degree
 
-        return entries
+
+def _power_about_centre(pairs: Pairs, products: Entries, s: Array, p: Array, degree: int) -> Array:
+    """About a centre, a·b + offset = s + p_a + p_b + q.
+
+    Far from the origin, the terms of its power that centring removes would drown the others. So only the others are
+    formed, one factor at a time.
+    """
+    q, (p_a, p_b) = products(pairs), pairs.ends(p)
+    of_a, of_b, of_both = p_a, p_b, q
+    for power in range(1, degree):
+        of_both = of_both * (s + (p_a + p_b) + q) + s**power * q + (of_a * (p_b + q) + of_b * (p_a + q))
+        of_a, of_b = of_a * (s + p_a) + s**power * p_a, of_b * (s + p_b) + s**power * p_b
+    return of_both
 
 
 class Exponential(BlockKernel):
@@ -84,5 +92,5 @@ class Exponential(BlockKernel):
         return from_logarithm(self.log_scale)
 
     def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
-        products = inner_products(sample, centred=False)
-        return lambda pairs: (jnp.expm1 if for_centring else jnp.exp)(self.scale * products(pairs))
+        exponents = Entries.pointwise(operator.mul, self.scale, inner_products(sample, centred=False))
+        return Entries.pointwise(jnp.expm1 if for_centring else jnp.exp, exponents)

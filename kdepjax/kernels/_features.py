@@ -1,34 +1,31 @@
 """Kernels with finitely many features, under which measures and tests take time linear in n."""
 
 import math
+import operator
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import Partial
 
 from kdepjax._inputs.options import Key, as_count, as_key
 from kdepjax._inputs.reading import Names, read_points, read_unpaired
-from kdepjax._inputs.sample import Sample, stack_samples
+from kdepjax._inputs.sample import Sample, stack_samples, typical_sample
 from kdepjax._inputs.variable import Data
 from kdepjax._numerics.arithmetic import cast_floats, einsum, nan_unless
 from kdepjax._numerics.batching import map_axis
-from kdepjax._numerics.orders import nth_key, scrambled, some_rows
+from kdepjax._numerics.orders import nth_key, some_rows
 from kdepjax._numerics.pairs import Entries, Pairs, Tile
 from kdepjax._runtime import core
 from kdepjax.kernels._base import BlockKernel, Kernel, fit_kernel
 from kdepjax.kernels._defaults import resolve_kernel
 from kdepjax.kernels._distance import Distance
 from kdepjax.kernels._dot_product import Linear, Polynomial
-from kdepjax.kernels._nystrom import Basis, gram_between, spread_landmarks
+from kdepjax.kernels._nystrom import DENSE_ROWS, Basis, draw_landmarks
 from kdepjax.kernels._radial import Radial
-
-_MOST_LANDMARKS = 8000
-
-FeatureMap = Callable[[Sample], Array]
-"""From m rows to their features, of shape (rank, m)."""
 
 
 class FeatureKernel(BlockKernel):
@@ -49,7 +46,8 @@ class FeatureKernel(BlockKernel):
         return _all_features(self._checked([sample], self._column_names), sample)
 
     @abstractmethod
-    def _feature_map(self) -> FeatureMap: ...
+    def _feature_map(self) -> Partial:
+        """From a sample of m rows to their features, of shape (rank, m)."""
 
     def _checked(self, samples: Sequence[Sample], column_names: Names) -> Self:
         known, new = self._anchors, samples[0]
@@ -64,14 +62,12 @@ class FeatureKernel(BlockKernel):
         return self
 
     def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
-        rows = _all_features(self, sample)
-        return lambda pairs: pairs.inner_products(rows)
+        return Entries(Pairs.inner_products, _all_features(self, sample))
 
 
 class Nystrom(FeatureKernel):
-    def _feature_map(self) -> FeatureMap:
-        whitener = self._basis().coordinates(jnp.eye(self.rank))  # a product with it is far faster than a solve
-        return lambda sample: einsum("ab,bn->an", whitener, gram_between(self.kernel, self._anchors, sample))
+    def _feature_map(self) -> Partial:
+        return self._basis().feature_map()
 
     def _basis(self) -> Basis:
         return Basis(self.kernel, self._anchors)
@@ -82,19 +78,18 @@ class RandomFourier(FeatureKernel):
         super().__init__(kernel, origin, rank)
         self._key = key
 
-    def _feature_map(self) -> FeatureMap:
+    def _feature_map(self) -> Partial:
         assert isinstance(self.kernel, Radial)
         (direction_key, scale_key, phase_key), count = jax.random.split(self._key, 3), -(-self.rank // 2)
         directions = jax.random.normal(direction_key, (count, self._anchors.width), jnp.float32)
         frequencies = directions * self.kernel._spectral_scales(scale_key, count)[:, None] / self.kernel.bandwidth
         phases = jax.random.uniform(phase_key, (count, 1), jnp.float32, maxval=2 * math.pi)
+        return Partial(RandomFourier._waves, self, frequencies, phases)
 
-        def features(sample: Sample) -> Array:
-            numbers = stack_samples([self._anchors, sample]).centred_numbers()
-            angles = einsum("fd,nd->fn", frequencies, numbers[1:] - numbers[0]) + phases
-            return jnp.vstack([jnp.cos(angles), jnp.sin(angles)])[: self.rank] * math.sqrt(2 / self.rank)
-
-        return features
+    def _waves(self, frequencies: Array, phases: Array, sample: Sample) -> Array:
+        numbers = stack_samples([self._anchors, sample]).centred_numbers()
+        angles = einsum("fd,nd->fn", frequencies, numbers[1:] - numbers[0]) + phases
+        return jnp.vstack([jnp.cos(angles), jnp.sin(angles)])[: self.rank] * math.sqrt(2 / self.rank)
 
 
 def nystrom(kernel: Kernel | None, x: Data, *, rank: int, key: Key) -> Nystrom:
@@ -138,7 +133,7 @@ def random_fourier(kernel: Kernel | None, x: Data, *, rank: int, key: Key) -> Ra
             f"use nystrom for {kernel!r}"
         )
     features = RandomFourier(
-        _fit(kernel, sample), _origin(sample), as_count("rank", rank), as_key(key, "random_fourier")
+        _fit(kernel, sample), typical_sample(sample), as_count("rank", rank), as_key(key, "random_fourier")
     )
     return features._replace(_column_names=names[0])
 
@@ -151,11 +146,11 @@ class Approximated(Kernel):
 
     def _fit(self, sample: Sample, count: Array | None) -> Any:
         kernel, rank = fit_kernel(self.kernel, sample, count), min(self.rank, len(sample))
-        if rank > _MOST_LANDMARKS:
-            raise ValueError(f"rank= factorises a rank × rank matrix, up to a limit of {_MOST_LANDMARKS}; got {rank}")
+        if rank > DENSE_ROWS:
+            raise ValueError(f"rank= factorises a rank × rank matrix, up to a limit of {DENSE_ROWS}; got {rank}")
         if self.for_centring and contains(kernel, Distance | Linear | Polynomial):
             kernel = _Anchored(kernel, sample[some_rows(nth_key(self.key, 0), len(sample), 1)])
-        return Nystrom(kernel, spread_landmarks(kernel, sample, rank, self.key), rank)
+        return Nystrom(kernel, draw_landmarks(kernel, sample, rank, self.key), rank)
 
 
 class _Anchored(BlockKernel):
@@ -169,20 +164,18 @@ class _Anchored(BlockKernel):
         n = len(sample)
         entries = self.kernel._entries(stack_samples([sample, self._anchor]), for_centring=True)
         to_anchor = entries(Tile(slice(n, None)))[0]
-        offsets, rows = to_anchor[:n] - to_anchor[n] / 2, jnp.arange(n, dtype=jnp.int32)
+        offsets = Entries.sums_of(to_anchor[:n] - to_anchor[n] / 2)
+        return Entries.pointwise(operator.sub, entries.through(jnp.arange(n, dtype=jnp.int32)), offsets)
 
-        def anchored(pairs: Pairs) -> Array:
-            return entries(pairs.through(rows)) - jnp.add(*pairs.ends(offsets))
 
-        return anchored
+def kernels_in(tree: Any) -> list[Kernel]:
+    """The outermost kernels in any nesting of lists."""
+    return [node for node in jax.tree.leaves(tree, lambda node: isinstance(node, Kernel)) if isinstance(node, Kernel)]
 
 
 def contains(kernels: Any, classes: Any) -> bool:
     """Whether any of the kernels is, or is built on, one of these classes."""
-    found = [
-        node for node in jax.tree.leaves(kernels, lambda node: isinstance(node, Kernel)) if isinstance(node, Kernel)
-    ]
-    return any(isinstance(kernel, classes) or contains(kernel._attributes(), classes) for kernel in found)
+    return any(isinstance(kernel, classes) or contains(kernel._attributes(), classes) for kernel in kernels_in(kernels))
 
 
 def refuse_distorted(kernels: Any) -> None:
@@ -191,12 +184,6 @@ def refuse_distorted(kernels: Any) -> None:
 
 
 _fit = core(fit_kernel)
-
-
-@core
-def _origin(sample: Sample) -> Sample:
-    few = sample[scrambled(len(sample))[:31]]
-    return few._replace(parts=tuple(jnp.quantile(part, 0.5, 0, method="lower")[None] for part in few.parts))
 
 
 @core

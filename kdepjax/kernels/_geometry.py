@@ -1,5 +1,7 @@
 """Distances and inner products between rows. A label column counts as a one-hot vector whose classes lie 1 apart."""
 
+import operator
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -21,32 +23,30 @@ def scaled_numbers(sample: Sample, scale: Array) -> Array:
 
 def squared_distances(sample: Sample, scale: Array) -> Entries:
     """‖(a − b)/scale‖²."""
-    if not sample.label_columns:
-        numbers = scaled_numbers(sample, scale)
-        return lambda pairs: pairs.squared_distances(numbers)
-    mismatches = label_mismatches(sample, jnp.minimum(_of_columns(scale, sample.label_columns) ** -2, 1e36))
-    if not sample.number_columns:
-        return mismatches
-    numbers = scaled_numbers(sample, scale)
-    return lambda pairs: pairs.squared_distances(numbers) + mismatches(pairs)
+    terms = [Entries(Pairs.squared_distances, scaled_numbers(sample, scale))] if sample.number_columns else []
+    if sample.label_columns:
+        weights = jnp.minimum(_of_columns(scale, sample.label_columns) ** -2, 1e36)
+        terms.append(label_mismatches(sample.columns(sample.label_columns), weights))
+    return reduce(partial(Entries.pointwise, operator.add), terms)
 
 
 def inner_products(sample: Sample, *, centred: bool) -> Entries:
     """a·b, where each pair of equal labels adds 1."""
     numbers = sample.centred_numbers() if centred else sample.columns(sample.number_columns).values
-    mismatches = label_mismatches(sample, jnp.ones((), sample.dtype))
-
-    def entries(pairs: Pairs) -> Array:
-        products = pairs.inner_products(numbers)
-        return products + (len(sample.label_columns) - mismatches(pairs)) if sample.label_columns else products
-
-    return entries
+    products, labels = Entries(Pairs.inner_products, numbers), sample.columns(sample.label_columns)
+    if not labels.width:
+        return products
+    matches = Entries.pointwise(operator.sub, float(labels.width), label_mismatches(labels, jnp.ones((), sample.dtype)))
+    return Entries.pointwise(operator.add, products, matches)
 
 
-def label_mismatches(sample: Sample, weights: Array) -> Entries:
-    """The summed weights of the label columns in which two rows differ."""
-    codes = jnp.stack(sample.columns(sample.label_columns).parts, axis=1)
-    return lambda pairs: pairs.map(lambda a, b: jnp.sum(jnp.where(jnp.any(a != b, axis=0), weights, 0)), codes)
+def label_mismatches(labels: Sample, weights: Array) -> Entries:
+    """The summed weights of the columns in which two rows differ."""
+    return Entries(_mismatches, jnp.stack(labels.parts, axis=1), weights)
+
+
+def _mismatches(pairs: Pairs, codes: Array, weights: Array) -> Array:
+    return pairs.map(lambda a, b: jnp.sum(jnp.where(jnp.any(a != b, axis=0), weights, 0)), codes)
 
 
 def safe_scale(sample: Sample, spread: Any = 1.0) -> Array:

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import Partial
 
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._numerics.arithmetic import cast_floats, einsum, epsilon_of, nan_unless, positive_or_one
@@ -12,31 +13,36 @@ from kdepjax._numerics.pairs import Matched, Tile
 from kdepjax._numerics.pytree import Pytree
 from kdepjax.kernels._base import Kernel
 
-_CANDIDATES = 2048
+DENSE_ROWS = 8000  # the most for which an n × n matrix is factorised
+_CANDIDATES = 2048  # rows among which landmarks are chosen, so that choosing costs nothing per further row
 
 
 class Basis(Pytree):
     """The functions L⁻¹k(landmarks, ·), with LLᵀ the landmarks' Gram matrix: orthonormal, but for a jitter.
 
-    A row's coordinates in it are its Nyström features. With every row as a landmark, they reproduce the kernel.
+    A row's coordinates in it are its Nyström features. With every row as a landmark, they reproduce the kernel. The
+    default jitter is the least that rounding allows.
     """
 
-    def __init__(self, kernel: Kernel, landmarks: Sample) -> None:
+    def __init__(self, kernel: Kernel, landmarks: Sample, jitter: Array | float | None = None) -> None:
         self.kernel = kernel
         self.landmarks = landmarks
         gram = gram_between(kernel, landmarks, landmarks)
-        # Cholesky with jitter, since eigh has NaN gradients at repeated eigenvalues.
-        jitter = 2 * epsilon_of(gram) * positive_or_one(jnp.maximum(jnp.trace(gram), 16 * jnp.diag(gram).max()))
+        if jitter is None:
+            jitter = 2 * epsilon_of(gram) * positive_or_one(jnp.maximum(jnp.trace(gram), 16 * jnp.diag(gram).max()))
+        # By Cholesky, since eigh has NaN gradients at repeated eigenvalues.
         self.factor = cholesky(gram + jitter * jnp.eye(len(gram), dtype=gram.dtype))
-
-    @classmethod
-    def on(cls, kernel: Kernel, sample: Sample, rank: int | None, key: Array | None) -> "Basis":
-        """With `rank` landmarks drawn from the sample, or with all its rows."""
-        return cls(kernel, sample if rank is None or key is None else sample[some_rows(key, len(sample), rank)])
 
     def features(self, sample: Sample) -> Array:
         """Shape (n, landmarks)."""
         return self.coordinates(gram_between(self.kernel, self.landmarks, sample)).T
+
+    def feature_map(self) -> Partial:
+        """`features`, transposed, for many blocks of rows: a product with L⁻¹ is far faster than a solve."""
+        return Partial(Basis._whitened, self, self.coordinates(jnp.eye(len(self.factor))))
+
+    def _whitened(self, whitener: Array, sample: Sample) -> Array:
+        return einsum("ab,bn->an", whitener, gram_between(self.kernel, self.landmarks, sample))
 
     def coordinates(self, values: Array) -> Array:
         """Of the functions that take these values at the landmarks."""
@@ -47,7 +53,7 @@ class Basis(Pytree):
         return solve_lower(self.factor, coordinates, transposed=True)
 
 
-def spread_landmarks(kernel: Kernel, sample: Sample, rank: int, key: Array) -> Sample:
+def draw_landmarks(kernel: Kernel, sample: Sample, rank: int, key: Array) -> Sample:
     """Rows drawn in turn, each in proportion to what the earlier ones leave unexplained (Chen et al. 2022).
 
     Uniform draws would repeat the bulk, and miss a small cluster or class.

@@ -60,13 +60,13 @@ class Radial(BlockKernel):
 
     def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
         bandwidth = self._bandwidth_for(sample)
-        squared = squared_distances(sample, bandwidth)
+        logarithms = Entries.pointwise(type(self)._log_profile, self, squared_distances(sample, bandwidth))
         if not for_centring:
-            return lambda pairs: jnp.exp(self._log_profile(squared(pairs)))
+            return Entries.pointwise(jnp.exp, logarithms)
         # Floats are dense near 0, so a wide kernel is best held as k − 1 and a narrow one as k.
         from_centre = jnp.sum(scaled_numbers(sample, bandwidth) ** 2, axis=1)
         is_wide = (jnp.mean(from_centre < 1, dtype=sample.dtype) > 0.5).astype(sample.dtype)
-        return lambda pairs: exp_minus(self._log_profile(squared(pairs)), is_wide)
+        return Entries.pointwise(exp_minus, logarithms, is_wide)
 
 
 class Gaussian(Radial):

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from kdepjax._gram.factors import LowRank, checked_epsilon, refuse_unresolved
+from kdepjax._gram.factors import Thin, checked_epsilon, refuse_unresolved
+from kdepjax._gram.variables import Variables, read_variables
 from kdepjax._inputs.options import Key, check_choice
 from kdepjax._inputs.reading import NanPolicy
 from kdepjax._inputs.variable import Data
@@ -15,7 +16,6 @@ from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
 from kdepjax.kernels._nystrom import Basis
 from kdepjax.operators._operator import Operator, shifted_power
-from kdepjax.operators._variables import Variables, read_variables
 
 
 def covariance(
@@ -118,7 +118,7 @@ def conditional_covariance(
 
 def _centred_features(variables: Variables, index: int) -> tuple[Basis, Array]:
     basis = variables.basis(index)
-    return basis, LowRank(basis.features(variables.samples[index])).centred().array
+    return basis, Thin(basis.features(variables.samples[index])).centred().array
 
 
 def _cross(first: Array, second: Array) -> Array:

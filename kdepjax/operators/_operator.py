@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from kdepjax._gram.factors import LowRank, checked_epsilon, checked_rank, refuse_unresolved
+from kdepjax._gram.factors import Thin, checked_epsilon, checked_rank, refuse_unresolved
 from kdepjax._inputs.options import as_static_number, is_concrete
 from kdepjax._inputs.reading import Names
 from kdepjax._inputs.sample import stack_samples
@@ -139,7 +139,7 @@ def shifted_power(covariance: Array, epsilon: Array, p: float) -> tuple[Array, A
     """(Σ + εI)^p − ε^p·I, and the least ε for which that is accurate."""
     values, vectors = jnp.linalg.eigh(covariance)
     values = jnp.maximum(values, 0)
-    least = LowRank(jnp.sqrt(values)[None]).least_epsilon() * (p < 0)
+    least = Thin(jnp.sqrt(values)[None]).least_epsilon() * (p < 0)
     changes = nan_unless(epsilon >= least, epsilon**p * jnp.expm1(p * jnp.log1p(values / epsilon)))
     return einsum("ak,bk->ab", vectors * changes, vectors), least
 

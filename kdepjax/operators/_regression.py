@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from kdepjax._gram.factors import checked_epsilon, leave_one_out, refuse_unresolved
+from kdepjax._gram.variables import Variables, read_variables
 from kdepjax._inputs.labels import Labels
 from kdepjax._inputs.options import Key, to_host
 from kdepjax._inputs.reading import Names, NanPolicy, read_points
@@ -24,7 +25,6 @@ from kdepjax.kernels._base import describe
 from kdepjax.kernels._nystrom import gram_between
 from kdepjax.kernels._radial import with_scaled_rules
 from kdepjax.operators._function import RKHSFunction, evaluate
-from kdepjax.operators._variables import Variables, read_variables
 
 _LOG_FACTORS = math.log(2) * np.arange(-5.0, 4.0)  # on a median bandwidth
 
@@ -200,7 +200,7 @@ def _kernel_ridge(
         variables.gram(0).ridge(epsilon),
     )
     function = RKHSFunction(regression.kernel, regression.anchors, regression.coefficients(targets))
-    residuals = ridge.residuals(targets) / ridge.kept()[:, None]
+    residuals = ridge.residuals(targets) / ridge.diagonal()[:, None]
     return function, epsilon, residuals.reshape(len(variables), *row_shape), regression.least
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import kdepjax as kd
 from kdepjax._gram.swaps import Swaps, squared_norms
-from kdepjax._numerics.orders import mixed
+from kdepjax._numerics.orders import pseudo_random_rows
 from kdepjax.kernels import Distance, Gaussian, Laplace, Matern, RationalQuadratic, nystrom, random_fourier
 from tests import dense
 from tests.dense import near
@@ -59,9 +59,9 @@ def test_each_null_agrees_with_its_exact_version(case, null):
 
 def test_swaps_are_permutations_of_y(rng):
     f, g = rng.normal(size=(2, 3, 83))
-    swaps = Swaps(jax.random.key(0), 83, tuple_size=4, n_groups=3)
-    (terms,) = swaps.terms(*(lambda rows, v=v: [jnp.asarray(v)[:, rows]] for v in (f, g)), [(0, 0)], 3, centred=True)
-    signs = swaps.signs(9, terms.dtype, centred=True)
+    swaps = Swaps(jax.random.key(0), 83, tuple_size=4, n_groups=3, has_means=False)
+    (terms,) = swaps.terms(*(lambda rows, v=v: [jnp.asarray(v)[:, rows]] for v in (f, g)), ((0,), (0,)), 3)
+    signs = swaps.signs(9, terms.dtype)
     rows = np.asarray(swaps._rows_at(jnp.arange(80))).reshape(20, 4)
     for value, own in zip(squared_norms(terms, signs), np.reshape(signs, (10, 3, 4)), strict=True):
         choices = (own[:, 1] < 0) + 2 * (own[:, 2] < 0)
@@ -71,7 +71,9 @@ def test_swaps_are_permutations_of_y(rng):
 
 @given(st.sampled_from([1, 2, 10, 1031]), st.integers(0, 2**31 - 1))
 def test_a_mixed_order_holds_each_row_once(n, seed):
-    assert sorted(jax.jit(mixed, static_argnums=2)(jax.random.key(seed), jnp.arange(n), n).tolist()) == list(range(n))
+    assert sorted(
+        jax.jit(pseudo_random_rows, static_argnums=2)(jax.random.key(seed), jnp.arange(n), n).tolist()
+    ) == list(range(n))
 
 
 @pytest.mark.slow

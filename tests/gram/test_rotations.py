@@ -6,25 +6,33 @@ import numpy as np
 import pytest
 
 import kdepjax as kd
-from kdepjax._gram.centred import centre, to_statistic
+from kdepjax._gram.centred import Centred, to_statistic
 from kdepjax._gram.matrix import Gram
 from kdepjax._gram.rotations import varying_parts_of_rotations
 from kdepjax._inputs.sample import Sample
-from kdepjax._nulls import resampling
+from kdepjax._nulls import designs
 from kdepjax.kernels import Distance, Gaussian
 from tests import dense
 from tests.dense import near
 
 
 def rotations(x, y, estimator):
-    a = centre(Gram.of(Gaussian(3.0), Sample.of(x)), estimator)
-    b = centre(Gram.of(Distance(), Sample.of(y)), estimator)
-    return to_statistic(a, b, varying_parts_of_rotations([a], [b], [(0, 0)])[0])
+    a = Centred(Gram.stack([Gram.of(kernel, Sample.of(x)) for kernel in (Distance(), Gaussian(3.0))]), estimator)
+    b = Centred(Gram.stack([Gram.of(Distance(), Sample.of(y))]), estimator)
+    return to_statistic(a.select(1), b.select(0), varying_parts_of_rotations(a, b, ((0, 1), (0, 0)))[:, 1])
 
 
 @pytest.mark.parametrize(
     ("n", "width", "estimator"),
-    [(2, 1, "biased"), (4, 1, "unbiased"), (11, 2, "biased"), (12, 20, "unbiased"), (1301, 2, "biased")],
+    [
+        (2, 1, "biased"),
+        (4, 1, "unbiased"),
+        (11, 2, "biased"),
+        (12, 20, "unbiased"),
+        (97, 1, "unbiased"),
+        (1296, 1, "biased"),
+        (1301, 2, "biased"),
+    ],
 )
 def test_each_rotation_matches_the_dense_formula(n, width, estimator, rng, float64):
     x, y = rng.normal(size=(2, n, width))
@@ -43,8 +51,8 @@ def test_hsic_test_is_exact_by_enumeration(n, n_sets, tied, rng, monkeypatch):
     arrangements, *shuffles = np.array(list(itertools.product(range(len(orders)), repeat=n_sets))).T
     # The key spells out the shuffles, one digit each. The first, which moves x and y alike, is held fixed.
     seeds = sum((own * len(orders) ** place for place, own in enumerate(shuffles, 1)), np.full_like(arrangements, 7))
-    monkeypatch.setattr(resampling, "nth_key", lambda key, at: jax.random.key_data(key)[1] // len(orders) ** at)
-    monkeypatch.setattr(resampling, "random_order", lambda number, n: orders[number % len(orders)])
+    monkeypatch.setattr(designs, "nth_key", lambda key, at: jax.random.key_data(key)[1] // len(orders) ** at)
+    monkeypatch.setattr(designs, "random_order", lambda number, n: orders[number % len(orders)])
     kernel = type("Fresh", (Gaussian,), {})(3.0)  # a class of its own, so that no other test shares the trace
 
     def pvalue(y, seed):

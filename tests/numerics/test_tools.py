@@ -11,8 +11,8 @@ from kdepjax._numerics import linalg
 from kdepjax._numerics.arithmetic import exp_minus
 from kdepjax._numerics.batching import BATCH_ELEMENTS, batched_map
 from kdepjax._numerics.diagonals import sum_over_diagonals
-from kdepjax._numerics.median import middle_positives
 from kdepjax._numerics.orders import random_order
+from kdepjax._numerics.sorting import middle_positives
 
 middle = jax.jit(middle_positives)
 

@@ -1,13 +1,20 @@
-"""Tables of text, for terminals and for notebooks."""
+"""What users see: tables of text for terminals and notebooks, and progress bars."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from html import escape
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
+import jax
 import narwhals as nw
+from jax import Array
+from tqdm import tqdm
+
+from kdepjax._numerics.arithmetic import concatenated
 
 _MOST_ROWS = 20
+_STEPS_PER_UPDATE = 10
 
 
 class Display(NamedTuple):
@@ -53,3 +60,20 @@ def to_frame(columns: dict[str, Any]) -> Any:
     if backend is None:
         raise ImportError("to_frame needs pandas or polars: pip install pandas")
     return nw.from_dict(columns, backend=backend).to_native()
+
+
+def progress_bar(total: int, description: str, progress: bool | None, *, concrete: bool = True) -> Any:
+    """A tqdm bar. For `progress=None` it shows only at a terminal or in a notebook; under a trace, never."""
+    if progress is None:
+        progress = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    return tqdm(total=total, desc=description, disable=not (progress and concrete), leave=False)
+
+
+def advance_in_view(advance: Callable[[Any, int], Any], state: Any, steps: int, bar: Any) -> tuple[Any, Array]:
+    """`advance(state, steps) -> (state, history)`: in one go, or in stretches if a bar shows."""
+    histories, stretch = [], steps if bar.disable else _STEPS_PER_UPDATE
+    for done in range(0, steps, stretch):
+        state, history = advance(state, min(stretch, steps - done))
+        histories.append(jax.block_until_ready(history))
+        bar.update(len(history))
+    return state, concatenated(histories)

@@ -13,15 +13,15 @@ from jax import Array
 from kdepjax._inputs.columns import read_column
 from kdepjax._inputs.options import as_count, is_concrete
 from kdepjax._inputs.sample import Sample
-from kdepjax._inputs.scores import precise_numbers
-from kdepjax._inputs.smooth_scores import without_repeats
-from kdepjax._numerics.arithmetic import share
-from kdepjax._numerics.ranks import cell_sizes, count_below_and_equal, first_equal
+from kdepjax._numerics.arithmetic import exact_ratio
+from kdepjax._numerics.sorting import cell_sizes, count_below_and_up_to, first_equal, sort_floats
+from kdepjax._scores.classes import without_repeats
+from kdepjax._scores.numbers import precise_numbers
 
 Bins = int | Sequence[Any] | None
 """A number of equal-count bins per number column, or one list of cuts per column."""
 
-LEAST_EXPECTED = 5.0
+LEAST_EXPECTED = 5.0  # rows in a cell, by Cochran's rule for the χ² limit
 
 
 def read_bins(bins: Any, samples: Sequence[Sample]) -> Any:
@@ -61,8 +61,7 @@ def to_cells(samples: Sequence[Sample], bins: Any, least_expected: Array | float
         binned = [_between_cuts(column, *cuts) for column, cuts in zip(columns, bins, strict=True)]
     elif columns:
         numbers = jnp.hstack([precise_numbers(s) for s in samples if s.number_columns])
-        below, equal = jax.vmap(count_below_and_equal, 1)(numbers)
-        mid_ranks = below + equal / 2
+        mid_ranks = jax.vmap(count_below_and_up_to)(sort_floats(numbers.T), numbers.T).astype(numbers.dtype).mean(1)
         if bins is None:
             rarest = [_rarest_share(first_equal(codes)) for codes in labels if len(codes)]
             bins = _most_bins(mid_ranks, math.prod(rarest), least_expected)
@@ -85,7 +84,7 @@ def _between_cuts(column: Sample, rounded_cuts: Array, rest_of_cuts: Array) -> A
 
 def _equal_count_bins(mid_ranks: Array, count: Array) -> Array:
     """Tied rows stay together. By their mid-rank, since a quantile as the cut could merge both values of a coin."""
-    return share(mid_ranks * count.astype(mid_ranks.dtype), mid_ranks.shape[1], mid_ranks.dtype).astype(jnp.int32)
+    return exact_ratio(mid_ranks * count.astype(mid_ranks.dtype), mid_ranks.shape[1], mid_ranks.dtype).astype(jnp.int32)
 
 
 def _rarest_share(cells: Array) -> Array:

@@ -69,9 +69,9 @@ class GroupRidge(Pytree):
 
         return self._replace(variances=jax.lax.fori_loop(0, steps, step, self.variances))
 
-    def fit(self, targets: Array, boldness: float = 1.0) -> Fit:
-        """With the penalties divided by `boldness`. What a caller does not use, XLA does not compute."""
-        variances = boldness * self.variances
+    def fit(self, targets: Array, undersmoothing: float = 1.0) -> Fit:
+        """With the penalties divided by `undersmoothing`. What a caller does not use, XLA does not compute."""
+        variances = undersmoothing * self.variances
         whitener = self._whitener(variances)
         scaled = whitener * jnp.sqrt(variances)
         whitened = einsum("qp,pk->qk", scaled, _times(self.blocks, targets.T))

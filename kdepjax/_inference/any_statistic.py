@@ -1,26 +1,24 @@
 """Permutation tests and bootstraps of any JAX statistic."""
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from kdepjax._inputs.matching import comparable
 from kdepjax._inputs.options import Key, as_count, as_key, as_probability, check_choice
-from kdepjax._inputs.reading import NanPolicy, read_paired, read_samples_in_groups, read_unpaired
+from kdepjax._inputs.reading import NanPolicy, comparable, read_paired, read_unpaired, read_with_groups
 from kdepjax._inputs.sample import Sample, all_finite, stack_samples
 from kdepjax._inputs.user_function import UserFunction
 from kdepjax._inputs.variable import Data, read_variable
 from kdepjax._measures.intervals import Interval
-from kdepjax._nulls.ranking import rank_observed
+from kdepjax._nulls.designs import MatchedPairs, Separate, WithReplacement, design_for, resample
+from kdepjax._nulls.pvalues import rank_observed
 from kdepjax._nulls.result import INDEPENDENT, SAME_DISTRIBUTION, TestResult
 from kdepjax._numerics.arithmetic import nan_unless
-from kdepjax._numerics.batching import batched_map
-from kdepjax._numerics.orders import nth_key, random_order
 from kdepjax._runtime import core
 
 Statistic = Callable[..., ArrayLike]
@@ -68,14 +66,11 @@ def permutation_test(
         if groups is not None:
             raise ValueError("permutation_type='samples' swaps within pairs, so groups= has no meaning for it")
         x, y = comparable([read_variable("x", x), read_variable("y", y)])
-    if permutation_type == "independent":
-        samples = read_samples_in_groups(x, y, groups, nan_policy).samples
-    else:
-        data = {"x": x, "y": y} | ({} if groups is None else {"groups": groups})
-        samples = read_paired(data, minimum=2, nan_policy=nan_policy).samples
+    paired = permutation_type != "independent"
+    (samples, _, _), groups = read_with_groups(x, y, groups, paired=paired, minimum=2, nan_policy=nan_policy)
     key, n_resamples = as_key(key, "permutation_test"), as_count("n_resamples", n_resamples)
-    call = UserFunction("statistic", statistic, samples[:2], (x, y))
-    return _permutation_test(call, samples, key, permutation_type, n_resamples)
+    call = UserFunction("statistic", statistic, samples, (x, y))
+    return _permutation_test(call, samples, groups, key, permutation_type, n_resamples)
 
 
 def bootstrap(
@@ -114,27 +109,23 @@ def bootstrap(
 
 @core(static="kind n_resamples")
 def _permutation_test(
-    statistic: UserFunction, samples: list[Sample], key: Array, kind: str, n_resamples: int
+    statistic: UserFunction, samples: list[Sample], groups: Sample | None, key: Array, kind: str, n_resamples: int
 ) -> TestResult:
-    x, y, *groups = samples
-    m, labels = len(x), stack_samples(groups).identities() if groups else None
+    (x, y), m = samples, len(samples[0])
     n_used = m + len(y) if kind == "independent" else m
 
-    def resampled(index: Array) -> Array:
-        if kind == "samples":
-            swap = jax.random.bernoulli(nth_key(key, index), shape=(m,)) & (index > 0)
-            order = (jnp.arange(2 * m) + jnp.where(jnp.tile(swap, 2), m, 0)) % (2 * m)
-        else:
-            order = jnp.where(index > 0, random_order(nth_key(key, index), n_used, labels), jnp.arange(n_used))
+    def rearranged(order: Array) -> Array:
         if kind == "pairings":
             return statistic(x, y[order])
         pooled = stack_samples([x, y])[order]
         return statistic(pooled[:m], pooled[m:])
 
-    values = _resample(resampled, n_resamples, samples, n_used)
+    design = MatchedPairs(2 * m) if kind == "samples" else design_for(n_used, groups)
+    values = resample(rearranged, design, key, n_resamples, _item_size(n_used, samples))
+    values = nan_unless(all_finite(samples if groups is None else [*samples, groups]), values)
     if values[0].size != 1:
         raise ValueError(f"statistic must return one number, got shape {values.shape[1:]}")
-    hypothesis = _HYPOTHESES[kind] + " within each group" * bool(groups)
+    hypothesis = _HYPOTHESES[kind] + " within each group" * (groups is not None)
     method = f"Permutation test, {kind}"
     return TestResult(rank_observed(values.ravel()), method=method, null_hypothesis=hypothesis, n_used=n_used)
 
@@ -143,22 +134,17 @@ def _permutation_test(
 def _bootstrap(
     statistic: UserFunction, samples: list[Sample], key: Array, level: Array, paired: bool, n_resamples: int
 ) -> Interval:
-    def resampled(index: Array) -> Array:
-        def draw(sample: Sample, key: Array) -> Sample:
-            n = len(sample)
-            return sample[jnp.where(index > 0, jax.random.randint(key, (n,), 0, n), jnp.arange(n))]
+    def redrawn(rows: list[Array]) -> Array:
+        return statistic(*map(operator.getitem, samples, rows))
 
-        keys = jax.random.split(nth_key(key, index), len(samples))
-        return statistic(*(draw(sample, keys[0 if paired else place]) for place, sample in enumerate(samples)))
-
-    values = _resample(resampled, n_resamples, samples, sum(map(len, samples)))
+    design = Separate([WithReplacement(len(sample)) for sample in samples], shared=paired)
+    values = resample(redrawn, design, key, n_resamples, _item_size(sum(map(len, samples)), samples))
+    values = nan_unless(all_finite(samples), values)
     tail = ((1 - level) / 2).astype(values.dtype)
     low, high = (jnp.quantile(values[1:], share, axis=0) for share in (tail, 1 - tail))
     return Interval(values[0], jnp.std(values[1:], axis=0, ddof=1), low, high)
 
 
-def _resample(statistic: Callable[[Array], Array], n_resamples: int, samples: list[Sample], n: int) -> Array:
-    """The statistic of the data and then of each resample, by one compiled function so that ties round alike."""
-    # Batches are sized for a statistic that compares all pairs of rows.
-    values = batched_map(statistic, jnp.arange(n_resamples + 1), item_size=n * (n + max(s.width for s in samples)))
-    return nan_unless(all_finite(samples), values)
+def _item_size(n: int, samples: list[Sample]) -> int:
+    """Batches are sized for a statistic that compares all pairs of rows."""
+    return n * (n + max(sample.width for sample in samples))

@@ -6,21 +6,21 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from kdepjax._gram.centred import centre
-from kdepjax._gram.factors import Factored, LowRank, Whole, checked_rank
+from kdepjax._gram.centred import Centred
+from kdepjax._gram.factors import Factored, Thin, Whole, checked_rank
 from kdepjax._gram.matrix import Gram
 from kdepjax._inputs.options import is_concrete
 from kdepjax._inputs.reading import Names, NanPolicy, read_conditional, read_paired
 from kdepjax._inputs.sample import Sample
-from kdepjax._inputs.smooth_scores import without_repeats
 from kdepjax._inputs.variable import Data
 from kdepjax._numerics.orders import nth_key, scrambled
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
+from kdepjax._scores.classes import without_repeats
 from kdepjax.kernels._base import Kernel, fit_kernel
+from kdepjax.kernels._composite import paired_with
 from kdepjax.kernels._defaults import resolve_kernel
-from kdepjax.kernels._joint import paired_with
-from kdepjax.kernels._nystrom import Basis, gram_between
+from kdepjax.kernels._nystrom import Basis, draw_landmarks, gram_between
 
 _TARGET_LANDMARKS = 64
 
@@ -59,14 +59,16 @@ class Variables(Pytree):
 
     def basis(self, index: int) -> Basis:
         """Each variable draws its own landmarks: shared rows would tie x to y."""
-        key = None if self.rank is None else nth_key(self.key, -1 - index)
-        return Basis.on(self.kernels[index], self.samples[index], self.rank, key)
+        kernel, rows = self.kernels[index], self.samples[index]
+        return Basis(
+            kernel, draw_landmarks(kernel, rows, self.rank, nth_key(self.key, -1 - index)) if self.rank else rows
+        )
 
     def gram(self, index: int) -> Factored:
         sample = self.samples[index]
         if self.rank is None:
             return Whole(gram_between(self.kernels[index], sample, sample))
-        return LowRank(self.basis(index).features(sample))
+        return Thin(self.basis(index).features(sample))
 
     def as_targets(self, index: int) -> Array:
         """A few features of a variable: enough to judge how well a regression predicts it."""
@@ -113,5 +115,5 @@ def _is_flat(kernel: Kernel, rows: Sample) -> Array:
     """Whether centring the Gram matrix would leave mostly rounding error."""
     fitted = fit_kernel(kernel, rows)
     gram = Whole(gram_between(fitted, rows, rows))
-    true_level = centre(Gram.of(fitted, rows).stored(), "biased").level
+    true_level = Centred(Gram.of(fitted, rows).stored(), "biased").mean_excess
     return (true_level > 0) & (true_level < 2 * gram.least_epsilon())

@@ -1,12 +1,13 @@
-"""A kernel on learned features."""
+"""Kernels on what is made of the rows: on learned features, or on two variables side by side."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array
 
-from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.sample import Sample, join_columns
 from kdepjax._numerics.arithmetic import nan_unless
 from kdepjax._numerics.pairs import Entries
 from kdepjax.kernels._base import BlockKernel, Kernel, fit_kernel
@@ -50,3 +51,28 @@ class Deep(BlockKernel):
 
     def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
         return self.base._entries(self._features(sample), for_centring=for_centring)
+
+
+class Joint(BlockKernel):
+    """first(a₁, b₁) · second(a₂, b₂), on rows that hold the first variable's columns and then the second's."""
+
+    def __init__(
+        self, first: Kernel, second: Kernel, shapes: tuple[tuple[int, ...], tuple[int, ...]], cut: int
+    ) -> None:
+        self.first = first
+        self.second = second
+        self._shapes = shapes
+        self._cut = cut
+
+    def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
+        columns = range(self._cut), range(self._cut, sample.width)
+        first, second = (
+            kernel._entries(sample.columns(own)._replace(row_shape=shape), for_centring=False)
+            for kernel, own, shape in zip((self.first, self.second), columns, self._shapes, strict=True)
+        )
+        return Entries.pointwise(operator.mul, first, second)
+
+
+def paired_with(kernel: Kernel, sample: Sample, kernel_z: Kernel, z: Sample) -> tuple[Kernel, Sample]:
+    """The variable (sample, z) under the product of two fitted kernels."""
+    return Joint(kernel, kernel_z, (sample.row_shape, z.row_shape), sample.width), join_columns(sample, z)

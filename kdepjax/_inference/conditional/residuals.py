@@ -13,25 +13,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kdepjax._inference.conditional.partitions import Cells, SortedColumns
+from kdepjax._inference.conditional.ridge import GroupRidge
 from kdepjax._inputs.sample import Sample
-from kdepjax._inputs.scores import orthonormal, standardised
-from kdepjax._inputs.smooth_scores import classes, smooth_score, smooth_scores
 from kdepjax._numerics.arithmetic import einsum, positive_or_one, safe_divide
 from kdepjax._numerics.batching import map_axis
-from kdepjax._numerics.cells import Cells
-from kdepjax._numerics.group_ridge import GroupRidge
 from kdepjax._numerics.linalg import cholesky, solve_lower
 from kdepjax._numerics.orders import nth_key, some_rows
 from kdepjax._numerics.pairs import Tile
-from kdepjax._numerics.steps import SortedColumns
 from kdepjax._runtime import core
+from kdepjax._scores.classes import classes
+from kdepjax._scores.numbers import orthonormal, smooth_score, smooth_scores, standardised
 
 _BANDS = (4, 6, 12)  # how many cosines on [−4, 4] share a penalty, from the slowest up
 _MOST_COLUMNS = 12  # beyond them z gets the lowest band only, and no products
 _JOINT_BANDWIDTHS = (1.0, 0.4)  # times the root of z's number of columns
 _TREE_DEPTH = 3
 _FEW_LEVELS = 8  # the cosines follow any function of so few
-_BOLDNESS = 3.0  # bias breaks the level and variance does not, so the last fit is rougher than predicts best
+_UNDERSMOOTHING = 3.0  # bias breaks the level and variance does not, so the last fit is rougher than predicts best
 
 _Groups = tuple[Array, list[int]]  # features, (p, n), and how many of them in turn share a penalty
 
@@ -87,7 +86,7 @@ class Conditioner(NamedTuple):
             (step.astype(targets.dtype), [1]),
         ]
         ridge = ridge.extended(*_stacked(curves, self.cells)).tuned(targets, importance, n_free, 3)
-        fitted, leverage, _ = ridge.fit(targets, _BOLDNESS)
+        fitted, leverage, _ = ridge.fit(targets, _UNDERSMOOTHING)
 
         values = targets - fitted
         return Residuals(values, jnp.minimum(cell_leverage + jnp.maximum(leverage, first_leverage), 1), explained)

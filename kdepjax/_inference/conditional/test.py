@@ -1,4 +1,4 @@
-"""The front door for conditional independence."""
+"""The default test of conditional independence."""
 
 import itertools
 import math
@@ -12,17 +12,17 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import ndtr
 
-from kdepjax._inference.residuals import Conditioner, Residuals
+from kdepjax._inference.conditional.residuals import Conditioner, Residuals
 from kdepjax._inputs.options import Key, as_key, is_concrete
 from kdepjax._inputs.reading import NanPolicy, read_conditional
 from kdepjax._inputs.sample import Sample, all_finite
-from kdepjax._inputs.scores import orthonormal, standardised
-from kdepjax._inputs.smooth_scores import class_indicators, smooth_scores
 from kdepjax._inputs.variable import Data
 from kdepjax._nulls.laws import Cauchy, Verdict
 from kdepjax._nulls.result import CONDITIONALLY_INDEPENDENT, TestResult
 from kdepjax._numerics.arithmetic import einsum, nan_unless, safe_divide, safe_sqrt
 from kdepjax._runtime import core
+from kdepjax._scores.classes import class_indicators
+from kdepjax._scores.numbers import orthonormal, smooth_scores, standardised
 
 FEWEST_ROWS = 10
 _ORDERS = np.array([1.0, 0.6, 0.06, 0.04])  # the prior weights of a column's level, spread, skew and tails

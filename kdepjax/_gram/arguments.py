@@ -1,0 +1,112 @@
+"""The host's part of every kernel measure and test: data, kernels and `rank=` in, checked samples and kernels out."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kdepjax._gram.centred import FEWEST_ROWS
+from kdepjax._gram.matrix import Gram
+from kdepjax._inputs.options import as_count, as_key, check_choice, is_concrete, warn
+from kdepjax._inputs.reading import Names, NanPolicy, Reading, read_paired, read_unpaired
+from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.variable import Data
+from kdepjax._numerics.orders import nth_key, unmasked_first
+from kdepjax.kernels._base import Kernel, fit_kernel
+from kdepjax.kernels._defaults import resolve_kernel
+from kdepjax.kernels._features import Approximated, FeatureKernel, kernels_in, refuse_distorted
+
+_LANDMARK_STREAMS = -11  # and below, one for each variable
+_SLOW_WORK = 1e11  # pairs of narrow rows visited: about two minutes on two cores
+
+
+def read_with_kernels(
+    data: Mapping[str, Data], kernels: Sequence[Any], estimator: str, nan_policy: NanPolicy, mask: Any = None
+) -> tuple[list[Kernel], Reading]:
+    """Paired variables, each with a kernel of its own."""
+    check_choice("estimator", estimator, FEWEST_ROWS)
+    reading = read_paired(data, minimum=FEWEST_ROWS[estimator], nan_policy=nan_policy, mask=mask, may_be_empty={"z"})
+    return [
+        resolve_kernel(f"kernel_{name}", kernel, [_unmasked(sample, reading.masks[0])], names)
+        for name, kernel, sample, names in zip(data, kernels, reading.samples, reading.column_names, strict=True)
+    ], reading
+
+
+def read_two_samples(
+    x: Data, y: Data, kernel: Any, nan_policy: NanPolicy, masks: Sequence[Any] | None = None
+) -> tuple[Kernel, Reading]:
+    """Two samples of one variable, with one kernel."""
+    reading = read_unpaired({"x": x, "y": y}, minimum=2, nan_policy=nan_policy, masks=masks)
+    samples = list(map(_unmasked, reading.samples, reading.masks))
+    return resolve_kernel("kernel", kernel, samples, reading.column_names[0]), reading
+
+
+def drop_masked(samples: Sequence[Sample], mask: Array | None) -> tuple[list[Sample], Array | None]:
+    """Moves the rows to use to the front and returns their count. Padding is overwritten, so it may hold anything."""
+    if mask is None:
+        return list(samples), None
+    order = unmasked_first(mask)
+    return [sample[order] for sample in samples], jnp.sum(mask, dtype=jnp.int32)
+
+
+def fitted_grams(kernels: Sequence[Kernel], samples: Sequence[Sample], mask: Array | None = None) -> list[Gram]:
+    samples, count = drop_masked(samples, mask)
+    return [Gram.of(fit_kernel(k, s, count), s, count).stored() for k, s in zip(kernels, samples, strict=True)]
+
+
+def _unmasked(sample: Sample, mask: Any) -> Sample:
+    """The rows whose values a kernel may object to."""
+    if mask is None or not isinstance(sample.parts[0], np.ndarray):
+        return sample
+    return sample[mask if is_concrete(mask) else slice(0)]
+
+
+def is_list(option: Any) -> bool:
+    return type(option) in (list, tuple) or (isinstance(option, np.ndarray) and option.ndim == 1)
+
+
+def resolve_kernels(name: str, kernels: Any, samples: Sequence[Sample], column_names: Names) -> Any:
+    """`resolve_kernel` for one kernel, or a tuple of them for a list."""
+    if not is_list(kernels):
+        return resolve_kernel(name, kernels, samples, column_names)
+    if len(kernels) == 0:
+        raise ValueError(f"{name} is an empty list")
+    return tuple(resolve_kernel(name, kernel, samples, column_names) for kernel in kernels)
+
+
+def with_rank(
+    kernels: Sequence[Any], rank: Any, key: Any, *, for_test: bool = False, centred: bool = True
+) -> list[Any]:
+    """Each variable's kernel or kernels, to be approximated if there is a rank."""
+    key = as_key(key, None if rank is None else "rank=")
+    if rank is None:
+        return list(kernels)
+    if not for_test:
+        refuse_distorted(kernels)
+
+    def approximated(index: int, own: Any) -> Any:
+        # Each variable draws its own landmarks: shared rows would tie x to y.
+        own_key, count = nth_key(key, _LANDMARK_STREAMS - index), as_count("rank", rank)
+        return jax.tree.map(
+            lambda k: Approximated(k, count, own_key, centred), own, is_leaf=lambda node: isinstance(node, Kernel)
+        )
+
+    return [approximated(index, own) for index, own in enumerate(kernels)]
+
+
+def is_low_rank(kernels: Any) -> bool:
+    return all(isinstance(kernel, Approximated | FeatureKernel) for kernel in kernels_in(kernels))
+
+
+def warn_if_slow(kernels: Any, samples: Sequence[Sample], *, pooled: bool = False, sweeps: float = 1) -> None:
+    """`sweeps` is the call's time over that of one measure."""
+    n = sum(map(len, samples)) if pooled else len(samples[0])
+    work = n * n * sweeps * len(kernels_in(kernels)) / 2 * max(max(s.width for s in samples) / 64, 1)
+    if work > _SLOW_WORK and not is_low_rank(kernels):
+        warn(
+            f"this exact call on {n:,} rows may run for {2 * work / _SLOW_WORK:,.0f} minutes on two cores. "
+            "With rank= and a key, every test and kernel measure takes linear time; for a distance measure, subsample."
+        )

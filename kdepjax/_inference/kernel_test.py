@@ -1,0 +1,145 @@
+"""The one path from data to the result of a kernel test. A test is its choice of kernels."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kdepjax._gram.arguments import is_list, is_low_rank, resolve_kernels, warn_if_slow, with_rank
+from kdepjax._gram.centred import FEWEST_ROWS, Estimator
+from kdepjax._gram.matrix import Gram
+from kdepjax._inputs.options import as_count, as_key, check_choice
+from kdepjax._inputs.reading import read_with_groups
+from kdepjax._inputs.sample import Sample, stack_samples
+from kdepjax._inputs.variable import Data
+from kdepjax._measures.mmd import membership_gram, pool
+from kdepjax._nulls.designs import design_for
+from kdepjax._nulls.laws import Verdict
+from kdepjax._nulls.problem import NULLS, Problem
+from kdepjax._nulls.pvalues import join_by_largest, join_by_smallest_pvalue, rank_single
+from kdepjax._nulls.result import INDEPENDENT, SAME_DISTRIBUTION, TestResult
+from kdepjax._numerics.arithmetic import nan_unless
+from kdepjax._numerics.devices import spread
+from kdepjax._numerics.pytree import Pytree
+from kdepjax._runtime import core
+from kdepjax.kernels._base import fit_kernel
+from kdepjax.kernels._features import kernels_in
+
+_JOINS = {"min_p": join_by_smallest_pvalue, "max": join_by_largest}
+
+
+class Choice(Pytree):
+    """A test's kernels, for paired x and y or else for the pooled rows of some samples."""
+
+    is_paired: bool
+
+    @abstractmethod
+    def pose(self, samples: list[Sample], key: Array) -> tuple[Problem, Callable[[Verdict], tuple[Any, ...]]]:
+        """The problem, and the function that gives the kernels to report once it is solved."""
+
+    @abstractmethod
+    def describe(self, n: int, null: str) -> str: ...
+
+
+@core(static="null n_resamples")
+def run_test(
+    choice: Choice, samples: list[Sample], groups: Sample | None, key: Any, null: str, n_resamples: int
+) -> TestResult:
+    problem, reported_kernels = choice.pose(samples, key)
+    if groups is not None:
+        problem = problem._replace(x=problem.x.times(nan_unless(groups.is_finite(), jnp.ones((), groups.dtype))))
+    n = problem.x.n
+    verdict = NULLS[null].run(problem, design_for(n, groups), key, n_resamples)
+    hypothesis = (INDEPENDENT if choice.is_paired else SAME_DISTRIBUTION) + " within each group" * (groups is not None)
+    kernels = reported_kernels(verdict)
+    return TestResult(verdict, method=choice.describe(n, null), null_hypothesis=hypothesis, n_used=n, kernels=kernels)
+
+
+class Given(Choice):
+    """The user's kernel or list of kernels: for x and for y, or for the pooled rows.
+
+    The statistic is `factor` times HSIC or MMD². Of two lists every pair is tried, or if `zipped` each with its like.
+    """
+
+    _static = ("factor",)
+
+    def __init__(
+        self,
+        name: str,
+        kernels: list[Any],
+        estimator: Estimator,
+        aggregate: str,
+        factor: float = 1.0,
+        zipped: bool = False,
+    ) -> None:
+        check_choice("estimator", estimator, FEWEST_ROWS)
+        check_choice("aggregate", aggregate, _JOINS)
+        self.name, self.kernels, self.estimator, self.factor, self.zipped = name, kernels, estimator, factor, zipped
+        self.is_paired, self.aggregate = len(kernels) == 2, aggregate if any(map(is_list, kernels)) else None
+
+    def test(
+        self,
+        x: Data,
+        y: Data,
+        groups: Data,
+        key: Any,
+        null: str,
+        n_resamples: int,
+        rank: Any,
+        mesh: Any,
+        nan_policy: Any,
+    ) -> TestResult:
+        """Checks a named test's arguments, and runs it."""
+        check_choice("null", null, [name for name, own in NULLS.items() if self.is_paired or not own.is_for_series])
+        allows, n_resamples = NULLS[null], as_count("n_resamples", n_resamples)
+        if groups is not None and not allows.is_permutation:
+            raise ValueError(f"groups= restricts permutations, so it needs null='permutation', not {null!r}")
+        if self.aggregate and not allows.is_permutation:
+            raise ValueError(f"a list of kernels is joined under shared permutations, not under null={null!r}")
+        minimum = FEWEST_ROWS[self.estimator] if self.is_paired else 2
+        data, labels = read_with_groups(x, y, groups, paired=self.is_paired, minimum=minimum, nan_policy=nan_policy)
+        samples, names = data.samples, data.column_names
+        sides = {"kernel_x": samples[:1], "kernel_y": samples[1:]} if self.is_paired else {"kernel": samples}
+        kernels = with_rank(
+            list(map(resolve_kernels, sides, self.kernels, sides.values(), names)), rank, key, for_test=True
+        )
+        if (n := len(samples[0]) if self.is_paired else sum(map(len, samples))) < allows.fewest_rows:
+            raise ValueError(f"null={null!r} needs at least {allows.fewest_rows} rows, got {n}")
+        allows.check_size(n, n_resamples, is_low_rank(kernels))
+        sweeps = allows.sweeps(n_resamples) if groups is None else n_resamples / 2
+        warn_if_slow(kernels, samples, pooled=not self.is_paired, sweeps=sweeps * 2 / len(sides))
+        key, n_resamples = (as_key(key, f"null={null!r}"), n_resamples) if allows.draws else (None, 0)
+        return spread(
+            run_test, mesh, self._replace(kernels=kernels), samples, labels, key, null=null, n_resamples=n_resamples
+        )
+
+    def pose(self, samples: list[Sample], key: Array) -> tuple[Problem, Callable[[Verdict], tuple[Any, ...]]]:
+        sides = samples if self.is_paired else [stack_samples(samples)]
+        fitted = [
+            [fit_kernel(kernel, side) for kernel in kernels_in(own)]
+            for own, side in zip(self.kernels, sides, strict=True)
+        ]
+        grams = [Gram.stack([Gram.of(kernel, side) for kernel in own]) for own, side in zip(fitted, sides, strict=True)]
+        if self.is_paired:
+            reported = tuple(
+                tuple(own) if is_list(given) else own[0] for own, given in zip(fitted, self.kernels, strict=True)
+            )
+        else:
+            from_x, reported = pool(samples, [None, None])[1], tuple(fitted[0])
+            grams.append(Gram.stack([membership_gram(from_x, grams[0], self.estimator)]))
+        x, y = grams
+        pairs: Any = zip(
+            *(pair for pair in np.ndindex(len(x.scale), len(y.scale)) if not self.zipped or pair[0] == pair[1]),
+            strict=True,
+        )
+        join = _JOINS[self.aggregate] if self.aggregate else rank_single
+        return Problem(
+            x, y.times(self.factor), self.estimator, tuple(pairs), join, not self.is_paired
+        ), lambda _: reported
+
+    def describe(self, n: int, null: str) -> str:
+        joined = f", kernels joined by {self.aggregate}" if self.aggregate else ""
+        return f"{self.name} test, {self.estimator} estimator, {null} null{joined}"

@@ -1,0 +1,219 @@
+"""The default tests' choice of kernels, which looks at every scale at once and so needs no tuning."""
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+from jax.tree_util import Partial
+
+from kdepjax._gram.matrix import Exact, Gram, LowRank, pick, scale_for
+from kdepjax._inference.kernel_test import Choice, run_test
+from kdepjax._inputs.options import Key, as_count, as_key
+from kdepjax._inputs.sample import Sample, join_columns, pooled_rows, stack_samples
+from kdepjax._nulls.laws import Verdict
+from kdepjax._nulls.problem import Problem
+from kdepjax._nulls.pvalues import join_by_harmonic_mean
+from kdepjax._nulls.result import TestResult
+from kdepjax._numerics.arithmetic import rows_at
+from kdepjax._numerics.devices import spread
+from kdepjax._numerics.linalg import eigh
+from kdepjax._numerics.orders import hashed_rows
+from kdepjax._numerics.pairs import Entries, Matched, Pairs, Tile
+from kdepjax._scores.classes import class_indicators, label_weights
+from kdepjax._scores.numbers import InterpolatedScores, number_scores
+from kdepjax.kernels._band_pass import BandPass, band_passes
+from kdepjax.kernels._geometry import label_mismatches
+
+EXACT_ROWS = 8192  # beyond them the kernels get a low rank. There the two ways take about as long
+_SAMPLED_PAIRS = 4096  # which set the bandwidths to within a few percent
+_SAMPLED_ROWS = 4096  # which stand for all rows at a low rank
+_PAIR_STREAM, _ROW_STREAM = 1, 2
+
+# A kernel is a kind of scores, its reach, and whether it is balanced (see `band_passes`). Normal scores keep the tails,
+# where trends and changes of spread show. Uniform ones spread the rows evenly, so that one bandwidth suits fine
+# structure everywhere. Linear ones keep the shape of clusters.
+Setting = tuple[str, float, bool]
+_TREND_AND_SPREAD = [("normal", 0.92, False), ("normal", 0.7, True)]
+
+# The prior weight of each pair of kernels. Trends are the commonest effects. Unequal scales find a y that follows a
+# fine pattern in x, and the reverse.
+_PAIRED_WEIGHTS = {(0, 0): 8.0, (1, 1): 4.0, (2, 2): 0.5, (3, 3): 0.5, (4, 4): 0.5}
+_PAIRED_WEIGHTS |= {pair: 0.1 for finer in range(1, 5) for pair in ((finer, 0), (0, finer))}
+_POOLED_WEIGHTS = {(at, 0): weight for at, weight in enumerate([3.0, 1.5, 0.5, 2.0, 1.0, 0.5, 0.3, 0.3])}
+
+
+class AllScales(Choice):
+    """Band-pass kernels on scores, from nearly linear to very local, joined by a harmonic mean of their p-values."""
+
+    def __init__(self, is_paired: bool) -> None:
+        self.is_paired = is_paired
+
+    def test(self, samples: list[Sample], key: Key, n_resamples: int, mesh: Mesh | None) -> TestResult:
+        key = as_key(key, "independence_test" if self.is_paired else "two_sample_test")
+        return spread(
+            run_test,
+            mesh,
+            self,
+            samples,
+            None,
+            key,
+            null="permutation",
+            n_resamples=as_count("n_resamples", n_resamples),
+        )
+
+    def pose(self, samples: list[Sample], key: Array) -> tuple[Problem, Callable[[Verdict], tuple[Any, ...]]]:
+        samples = [jax.lax.stop_gradient(sample.columns(range(sample.width))) for sample in samples]
+        sides = [[sample] for sample in samples] if self.is_paired else [samples]
+        n = sum(map(len, sides[0]))
+        kernels, grams = _kernels_and_grams(sides, key, self._settings(n), self._rank(n))
+        if not self.is_paired:
+            grams.append(_membership(np.array([len(sample) for sample in samples]), grams[0]))
+        weights = _PAIRED_WEIGHTS if self.is_paired else _POOLED_WEIGHTS
+        pairs: Any = tuple(zip(*weights, strict=True))
+
+        def strongest(verdict: Verdict) -> tuple[BandPass, ...]:
+            places = rows_at(np.array(list(weights)), verdict.strongest)
+            return tuple(jax.tree.map(partial(rows_at, places=places[at]), own) for at, own in enumerate(kernels))
+
+        join = partial(join_by_harmonic_mean, np.array(list(weights.values())))
+        return Problem(grams[0], grams[1], pairs=pairs, join=join), strongest
+
+    def describe(self, n: int, null: str) -> str:
+        kernels = "exact kernels" if n <= EXACT_ROWS else f"low rank {self._rank(n)}"
+        return f"Multi-scale {'HSIC' if self.is_paired else 'MMD'} test, {kernels}, {null} null"
+
+    def _settings(self, n: int) -> list[Setting]:
+        """More rows resolve finer structure, so the finest reach falls with their number."""
+        root = math.sqrt(min(n, EXACT_ROWS))
+        if self.is_paired:
+            return _TREND_AND_SPREAD + _bands("uniform", 3, 0.4, 1.8 / root)
+        return _TREND_AND_SPREAD + _bands("linear", 4, 0.3, 0.45 / root) + _bands("uniform", 2, 0.2, 0.9 / root)
+
+    def _rank(self, n: int) -> int | None:
+        """A row costs rank² if paired and else rank, and what a fine kernel sees of it grows as fast.
+
+        So at a fixed cost, power holds as n grows.
+        """
+        wanted, least, most = (32_000 / math.sqrt(n), 32, 128) if self.is_paired else (4e7 / n, 40, 384)
+        return None if n <= EXACT_ROWS else min(max(8 * round(wanted / 8), least), most)
+
+
+def _bands(kind: str, count: int, widest: float, finest: float) -> list[Setting]:
+    return [(kind, reach, True) for reach in np.geomspace(widest, min(finest, 0.6 * widest), count)]
+
+
+class _Points(NamedTuple):
+    """Rows as the kernels see them."""
+
+    scores: Array  # of the number columns: shape (kinds, n, columns)
+    labels: Sample
+    label_weights: Array | None
+
+    def squared_distances(self, pairs: Pairs) -> Array:
+        """For each kind of scores, along a first axis."""
+        squared = jax.vmap(pairs.squared_distances)(self.scores)
+        if self.label_weights is None:
+            return squared
+        return squared + label_mismatches(self.labels, self.label_weights)(pairs)[None]
+
+
+def _points(samples: list[Sample], kinds: list[str]) -> list[_Points]:
+    """For samples of one length. Their columns are scored together, which halves the program."""
+    joined, ends = reduce(join_columns, samples), np.cumsum([len(sample.number_columns) for sample in samples])
+    scores = number_scores(joined, kinds) if ends[-1] else jnp.zeros((len(kinds), len(joined), 0), joined.dtype)
+    labels = [sample.columns(sample.label_columns) for sample in samples]
+    weights = [label_weights(own) if own.width else None for own in labels]
+    return list(map(_Points, jnp.split(scores, ends[:-1], axis=2), labels, weights))
+
+
+def _kernels_and_grams(
+    sides: list[list[Sample]], key: Array, settings: list[Setting], rank: int | None
+) -> tuple[list[BandPass], list[Gram]]:
+    """For each side, which is the pooled rows of some samples, a stack of kernels and one of matrices."""
+    names, reaches, balanced = zip(*settings, strict=True)
+    kinds, n = list(dict.fromkeys(names)), sum(map(len, sides[0]))
+    sources = tuple(map(kinds.index, names))
+    # Rows and pairs that are drawn at random say nothing of the order of the rows, which keeps the level exact.
+    if rank is None:
+        seen = list(map(stack_samples, sides))
+    else:
+        seen = list(map(pooled_rows, sides, hashed_rows(key, _ROW_STREAM, (len(sides), _SAMPLED_ROWS), n)))
+    points, ends = (
+        _points(seen, kinds),
+        hashed_rows(key, _PAIR_STREAM, (len(sides), 2, _SAMPLED_PAIRS), len(seen[0])),
+    )
+    squared = jnp.concatenate([own.squared_distances(Matched(*pair)) for own, pair in zip(points, ends, strict=True)])
+    all_sources = (np.arange(len(sides))[:, None] * len(kinds) + sources).ravel()
+    stack = band_passes(squared, all_sources, np.tile(reaches, len(sides)), np.tile(balanced, len(sides)))
+    kernels = [stack[at * len(settings) : (at + 1) * len(settings)] for at in range(len(sides))]
+
+    grams: list[Gram] = []
+    for side, few, own, kernel in zip(sides, seen, points, kernels, strict=True):
+        scale = jnp.broadcast_to(scale_for([few] if rank is None else side), len(settings))
+        if rank is None:
+            grams.append(Exact(Entries(_kernel_values, kernel, own, sources=sources), n, scale))
+        else:
+            grams.append(_low_rank(side, few, own, kernel, sources, rank).times(scale))
+    return kernels, grams
+
+
+def _kernel_values(pairs: Pairs, kernels: BandPass, points: _Points, sources: tuple[int, ...]) -> Array:
+    return kernels.of_squared(pick(points.squared_distances(pairs), sources))
+
+
+def _low_rank(
+    samples: list[Sample], few: Sample, points: _Points, kernels: BandPass, sources: tuple[int, ...], rank: int
+) -> LowRank:
+    """Nyström features, with the first of the `few` rows as landmarks."""
+    # The first kernel is nearly linear, and has few directions. On one column of labels every kernel is δ, which
+    # landmarks would show for too few classes, so there it is replaced by indicators.
+    is_one_label = few.width == len(few.label_columns) == 1
+    first_rank = rank if few.label_columns else min(max(3 * few.width, 16), rank)
+    interpolated, ranks = InterpolatedScores(few, points.scores), (first_rank, *[rank] * (len(sources) - 1))
+
+    def to_landmarks(
+        landmarks: Sample, interpolated: Any, kernels: BandPass, weights: Any, rows: Sample
+    ) -> list[Array]:
+        both = stack_samples([landmarks, rows])
+        own = _Points(interpolated(both), both.columns(both.label_columns), weights)
+        squared = own.squared_distances(Tile(slice(rank), slice(rank, None)))
+        return [kernels[at].of_squared(squared[source, : ranks[at]]) for at, source in enumerate(sources)]
+
+    def values(samples: list[Sample], few: Sample, between: Partial, rows: Array) -> list[Array]:
+        chosen = pooled_rows(samples, rows)
+        return [class_indicators(chosen, 2 * rank, few), *between(chosen)[1:]] if is_one_label else between(chosen)
+
+    between = Partial(to_landmarks, few[:rank], interpolated, kernels, points.label_weights)
+    first, *others = (jnp.nan_to_num(gram[:, : len(gram)]) for gram in between(few[:rank]))
+    whiteners = [
+        jnp.eye(2 * rank, dtype=few.dtype) if is_one_label else _whitener(first, floor=1e-5),
+        *jax.vmap(partial(_whitener, floor=1e-3))(jnp.stack(others)),
+    ]
+    n, scale = sum(map(len, samples)), jnp.ones(len(sources), few.dtype)
+    gram = LowRank(Partial(values, samples, few, between), tuple(map(len, whiteners)), n, scale)
+    return gram._replace(whiteners=whiteners)
+
+
+def _whitener(gram: Array, floor: float) -> Array:
+    """By eigenvalues, since a band-pass kernel may be slightly indefinite. The floor damps noisy directions."""
+    values, vectors = eigh(gram)
+    return vectors.T / jnp.sqrt(jnp.abs(values) + floor * values[-1])[:, None]
+
+
+def _membership(sizes: np.ndarray, like: Gram) -> Gram:
+    """δ over the sample's size: under a plain δ, the noise of large samples would drown a small one."""
+    # With two samples, the indicator of one determines that of the other, and the smaller one's is mostly 0.
+    indicators = np.diag(sizes**-0.5)[:, [sizes.argmin()] if len(sizes) == 2 else slice(None)].astype(like.scale.dtype)
+    sample_of_row = jnp.sum(jnp.arange(like.n) >= np.cumsum(sizes)[:, None], axis=0)
+    gram = Gram.stack([type(like).of_factor(rows_at(indicators, sample_of_row))])
+    return (
+        gram._replace(whiteners=[np.eye(indicators.shape[1], dtype=indicators.dtype)])
+        if isinstance(gram, LowRank)
+        else gram
+    )

@@ -1,0 +1,157 @@
+"""Designs, which say how a null allows the rows to be rearranged, and the one loop that resamples under them."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kdepjax._gram.centred import Centred, inner, varying_part
+from kdepjax._gram.matrix import LowRank
+from kdepjax._gram.rotations import varying_parts_of_rotations
+from kdepjax._gram.swaps import norms_of_swaps, varying_parts_of_swaps
+from kdepjax._inputs.sample import Sample
+from kdepjax._nulls.laws import Verdict
+from kdepjax._nulls.problem import ONE_PAIR, Problem, null
+from kdepjax._nulls.pvalues import Draws, rank_observed
+from kdepjax._numerics.batching import batched_map
+from kdepjax._numerics.orders import nth_key, random_order
+from kdepjax._numerics.pytree import Pytree
+
+
+class Design(Pytree):
+    """The rearrangements of n rows under which the data is as likely as it was observed.
+
+    A subclass writes `draw`. If it knows a faster way to many values of HSIC than one at a time, it writes `draws` too.
+    """
+
+    def __init__(self, n: int) -> None:
+        self.n = n
+
+    @abstractmethod
+    def draw(self, key: Array) -> Any:
+        """One random arrangement: for each place, the row that goes there."""
+
+    def observed(self) -> Any:
+        return jnp.arange(self.n)
+
+    def draws(self, problem: Problem, key: Array, n_resamples: int) -> Draws:
+        """HSIC for the observed rows, and for at least `n_resamples` arrangements of y's."""
+        (a, b), (of_x, of_y) = problem.centred(), problem.pairs
+        chosen, size = a.select(of_x), self.n**2 * len(of_x)
+        values = resample(lambda order: varying_part(chosen, b.take(order).select(of_y)), self, key, n_resamples, size)
+        return problem.draws(a, b, values)
+
+
+def resample(statistic: Callable[[Any], Array], design: Design, key: Array, n_resamples: int, item_size: int) -> Array:
+    """The statistic of the observed arrangement, and then of random ones. One call works on `item_size` values.
+
+    All go through the same code, so that values that tie are rounded alike.
+    """
+
+    def one(index: Array) -> Array:
+        drawn = design.draw(nth_key(key, index))
+        return statistic(jax.tree.map(partial(jnp.where, index == 0), design.observed(), drawn))
+
+    return batched_map(one, jnp.arange(n_resamples + 1), item_size=item_size)
+
+
+class Exchangeable(Design):
+    """Independent rows, of which any order is as likely as any other."""
+
+    def draw(self, key: Array) -> Array:
+        return random_order(key, self.n)
+
+    def draws(self, problem: Problem, key: Array, n_resamples: int) -> Draws:
+        x, y = problem.x, problem.y
+        if not (isinstance(x, LowRank) and isinstance(y, LowRank)):
+            return self._rotations(problem, key, n_resamples)
+        if x.whiteners:
+            return Draws(*norms_of_swaps(x, y, problem.pairs, key, n_resamples))
+        a, b = problem.centred()
+        return problem.draws(a, b, varying_parts_of_swaps(a, b, problem.pairs, key, n_resamples))
+
+    def _rotations(self, problem: Problem, key: Array, n_resamples: int) -> Draws:
+        """All rotations of the shuffled pairs, then of further shuffles of y.
+
+        Rotations form a group, so the observed statistic has a uniform rank. That holds for whole sets only: trimming
+        to `n_resamples` would break the level. The first shuffle keeps the order of the rows from costing power.
+        """
+        n_sets = -(-(n_resamples + 1) // self.n)
+        if n_sets == 1:  # shuffled before centring, both passes read the same diagonals
+            order, is_single = self.draw(nth_key(key, 0)), problem.pairs == ONE_PAIR
+            a, b = problem.centred(lambda gram: gram.take(order).cached() if is_single else gram.take(order))
+            return problem.draws(a, b, varying_parts_of_rotations(a, b, problem.pairs))
+        orders = jax.vmap(lambda index: self.draw(nth_key(key, index)))(jnp.arange(n_sets))
+        a, b = problem.centred()
+        shuffled, size = a.take(orders[0]), self.n**2 * len(b.unit) // 2
+        sets = batched_map(
+            lambda own: varying_parts_of_rotations(shuffled, b.take(own), problem.pairs), orders, item_size=size
+        )
+        return problem.draws(a, b, sets.reshape(n_sets * self.n, -1))
+
+
+class Strata(Design):
+    """Rows are exchangeable among those with equal labels, of shape (n, k)."""
+
+    def __init__(self, labels: Array) -> None:
+        self.n, self.labels = len(labels), labels
+
+    def draw(self, key: Array) -> Array:
+        return random_order(key, self.n, self.labels)
+
+
+class MatchedPairs(Design):
+    """Row i may change places with row i + n/2."""
+
+    def draw(self, key: Array) -> Array:
+        swapped = jnp.tile(jax.random.bernoulli(key, shape=(self.n // 2,)), 2)
+        return (jnp.arange(self.n) + jnp.where(swapped, self.n // 2, 0)) % self.n
+
+
+class WithReplacement(Design):
+    """The bootstrap, for `copies` variables that are drawn apart if that is given."""
+
+    def __init__(self, n: int, copies: tuple[int, ...] = ()) -> None:
+        self.n, self.copies = n, copies
+
+    def draw(self, key: Array) -> Array:
+        return jax.random.randint(key, (*self.copies, self.n), 0, self.n)
+
+
+class Separate(Design):
+    """An arrangement for each of several variables, by a design of its own. If `shared`, all use the same numbers."""
+
+    def __init__(self, designs: Sequence[Design], shared: bool = False) -> None:
+        self.designs, self.shared = tuple(designs), shared
+
+    def draw(self, key: Array) -> list[Array]:
+        keys = jax.random.split(key, len(self.designs))
+        return [design.draw(keys[0 if self.shared else at]) for at, design in enumerate(self.designs)]
+
+    def observed(self) -> list[Array]:
+        return [design.observed() for design in self.designs]
+
+
+def design_for(n: int, groups: Sample | None) -> Design:
+    """From a test's keywords to the design of its n rows."""
+    return Exchangeable(n) if groups is None else Strata(groups.identities())
+
+
+@null("permutation", draws=True, is_permutation=True)
+def permutation_null(problem: Problem, design: Design, key: Any, n_resamples: int) -> Verdict:
+    return problem.join(design.draws(problem, key, n_resamples))
+
+
+@null("bootstrap", draws=True, sweeps=lambda n_resamples: n_resamples / 2)
+def _bootstrap_null(problem: Problem, design: Design, key: Array, n_resamples: int) -> Verdict:
+    n, x, y = design.n, problem.x.select(0).stored(), problem.y.select(0).stored()
+
+    def statistic(rows: Array) -> Array:
+        grams = x.take(rows[0]), y if problem.y_is_fixed else y.take(rows[1])
+        return inner(*(Centred(gram, problem.estimator) for gram in grams))
+
+    return rank_observed(resample(statistic, WithReplacement(n, (2,)), key, n_resamples, 2 * n * n))

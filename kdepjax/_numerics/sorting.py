@@ -1,0 +1,93 @@
+"""Sorting, searching and medians, in the forms that XLA runs fastest on CPU."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kdepjax._numerics.arithmetic import positive_or_one, rows_at, sum_by_layers
+
+
+def sort_floats(values: Array) -> Array:
+    """`jnp.sort` along the last axis, several times faster on CPU: XLA has a fast path for plain integers."""
+    integer = jnp.dtype(f"int{8 * values.dtype.itemsize}")
+
+    def flip_negatives(bits: Array) -> Array:
+        return jnp.where(bits < 0, bits ^ jnp.iinfo(integer).max, bits)
+
+    keys = flip_negatives(jax.lax.bitcast_convert_type(jax.lax.stop_gradient(values), integer))
+    return jax.lax.bitcast_convert_type(flip_negatives(jax.lax.sort(keys, is_stable=False)), values.dtype)
+
+
+def count_below_and_up_to(ordered: Array, values: Array) -> Array:
+    """For each of the values, how many of the sorted ones are smaller, and how many are at most as large."""
+    return count_below(ordered, jnp.broadcast_to(values, (2, len(values))), or_equal=np.array([[False], [True]]))
+
+
+def count_below(ordered: Array, values: Array, *, or_equal: np.ndarray | None = None) -> Array:
+    """`jnp.searchsorted`, without the ordering of NaN that makes it slow."""
+    n = len(ordered)
+
+    def narrow(count: Array, stride: Array) -> tuple[Array, None]:
+        more = jax.lax.min(count + stride, np.int32(n))
+        last = rows_at(ordered, more - 1)
+        is_below = last < values if or_equal is None else (last < values) | (or_equal & (last == values))
+        return jax.lax.select(is_below, more, count), None
+
+    strides = 1 << np.arange(n.bit_length(), dtype=np.int32)[::-1]
+    return jax.lax.scan(narrow, jnp.zeros(values.shape, jnp.int32), strides)[0]
+
+
+def first_equal(keys: Array) -> Array:
+    """For each of the n columns of `keys`, (k, n), the first that equals it: a name for its cell, below n."""
+    rows = jnp.arange(keys.shape[1], dtype=jnp.int32)
+    *ordered, order = jax.lax.sort([*keys, rows], num_keys=len(keys))
+    starts = jnp.any(jnp.stack(ordered) != jnp.roll(jnp.stack(ordered), 1, axis=1), axis=0).at[0].set(True)
+    return rows.at[order].set(order[jax.lax.cummax(jnp.where(starts, rows, 0))])
+
+
+def cell_sizes(cells: Array) -> Array:
+    """How many rows each of the cells 0 … n − 1 holds."""
+    return jnp.zeros(len(cells), jnp.int32).at[cells].add(1)
+
+
+@jax.custom_jvp
+def middle_positives(values: Array) -> Array:
+    """The two middle ones of the positive values, equal if their number is odd; zeros if there is none.
+
+    Non-negative floats are ordered as their bits are, so the answer is built one bit at a time by counting.
+    """
+    n_bits = 8 * values.dtype.itemsize
+    integer = jnp.dtype(f"int{n_bits}")
+    bits = jax.lax.bitcast_convert_type(values, integer)
+
+    def count_from(threshold: Array | int) -> Array:
+        return sum_by_layers((bits >= threshold).astype(integer))
+
+    n_positive, zero = count_from(1), jnp.zeros((), integer)
+
+    def try_bit(state: tuple[Array, Array], bit: Array) -> tuple[tuple[Array, Array], None]:
+        found, n_above = state
+        count = count_from(found + bit)
+        fits = 2 * count > n_positive
+        return (jnp.where(fits, found + bit, found), jnp.where(fits, n_above, count)), None
+
+    (lower, n_above), _ = jax.lax.scan(try_bit, (zero, zero), 1 << np.arange(n_bits - 2, -1, -1, dtype=integer))
+    following = jnp.where(bits > lower, bits, jnp.iinfo(integer).max).min(axis=0).min()
+    upper = jnp.where((n_positive > 0) & (2 * n_above == n_positive), following, lower)
+    return jax.lax.bitcast_convert_type(jnp.stack([lower, upper]), values.dtype)
+
+
+@middle_positives.defjvp
+def _middle_positives_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    middle = middle_positives(*primals)
+    chosen = (primals[0].ravel() == middle[:, None]).astype(middle.dtype)
+    return middle, jnp.sum(chosen * tangents[0].ravel(), axis=1) / jnp.maximum(chosen.sum(axis=1), 1)
+
+
+def median_and_spread(column: Array, used: Array) -> tuple[Array, Array]:
+    """The median, and the median positive distance from it: deaf to outliers, and positive on mostly tied data."""
+    n_used = jnp.sum(used)
+    ordered = jnp.sort(jnp.where(used, column, jnp.inf))
+    median = ordered[(n_used - 1) // 2] / 2 + ordered[n_used // 2] / 2
+    return median, positive_or_one(middle_positives(jnp.where(used, jnp.abs(column - median), 0)).mean())

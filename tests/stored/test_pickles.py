@@ -1,0 +1,38 @@
+"""What an earlier release pickled opens and works, and what this one pickles names no private layout."""
+
+import pickle
+import pickletools
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.stored.objects import OBJECTS, values_of
+
+FILES = {path.stem: pickle.loads(path.read_bytes()) for path in Path(__file__).parent.glob("version_*.pickle")}
+LASTING = {"kdepjax", "kdepjax.kernels", "kdepjax.operators", "kdepjax.selection", "kdepjax._stored"}
+
+
+def assert_works_as_before(name, stored, expected):
+    assert repr(stored)
+    for found, own in zip(values_of(name, stored), expected, strict=True):
+        np.testing.assert_allclose(found, own, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(("version", "name"), [(version, name) for version in FILES for name in FILES[version]])
+def test_a_stored_object_gives_the_values_that_it_gave(version, name):
+    pickled, expected = FILES[version][name]
+    assert_works_as_before(name, pickle.loads(pickled), expected)
+
+
+@pytest.mark.parametrize("name", OBJECTS)
+def test_a_new_pickle_names_only_lasting_modules(name):
+    made = OBJECTS[name][0]()
+    pickled = pickle.dumps(made)
+    texts = [text for _, text, _ in pickletools.genops(pickled) if isinstance(text, str)]
+    assert set() < {text for text in texts if text.startswith("kdepjax")} <= LASTING
+    assert_works_as_before(name, pickle.loads(pickled), values_of(name, made))
+
+
+def test_the_file_of_version_1_is_there():
+    assert len(FILES["version_1"]) == 33
