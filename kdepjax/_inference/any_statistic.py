@@ -2,10 +2,11 @@
 
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Literal
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -18,7 +19,7 @@ from kdepjax._measures.intervals import Interval
 from kdepjax._nulls.designs import MatchedPairs, Separate, WithReplacement, design_for, resample
 from kdepjax._nulls.pvalues import rank_observed
 from kdepjax._nulls.result import INDEPENDENT, SAME_DISTRIBUTION, TestResult
-from kdepjax._numerics.arithmetic import nan_unless
+from kdepjax._numerics.arithmetic import epsilon_of, nan_unless
 from kdepjax._runtime import core
 
 Statistic = Callable[..., ArrayLike]
@@ -127,7 +128,8 @@ def _permutation_test(
         raise ValueError(f"statistic must return one number, got shape {values.shape[1:]}")
     hypothesis = _HYPOTHESES[kind] + " within each group" * (groups is not None)
     method = f"Permutation test, {kind}"
-    return TestResult(rank_observed(values.ravel()), method=method, null_hypothesis=hypothesis, n_used=n_used)
+    verdict = rank_observed(values.ravel(), noise=_cancellation_noise(values, samples))
+    return TestResult(verdict, method=method, null_hypothesis=hypothesis, n_used=n_used)
 
 
 @core(static="paired n_resamples")
@@ -143,6 +145,16 @@ def _bootstrap(
     tail = ((1 - level) / 2).astype(values.dtype)
     low, high = (jnp.quantile(values[1:], share, axis=0) for share in (tail, 1 - tail))
     return Interval(values[0], jnp.std(values[1:], axis=0, ddof=1), low, high)
+
+
+def _cancellation_noise(values: Array, samples: list[Sample]) -> Array:
+    """A statistic such as a difference of means is rounded at the size of the data, which would hide its ties.
+
+    Since the statistic may have other units, the allowance is capped where it moves a p-value by under 0.001.
+    """
+    largest = reduce(jnp.maximum, [jnp.abs(sample.parts[0]).max() for sample in samples])
+    low, high = jnp.nanquantile(values, np.array([0.25, 0.75], values.dtype))
+    return jnp.fmin(16 * epsilon_of(values) * largest, 1e-3 * (high - low))
 
 
 def _item_size(n: int, samples: list[Sample]) -> int:

@@ -69,6 +69,11 @@ def as_static_number(name: str, value: Any) -> float:
     return float(value)
 
 
+def as_number(value: Any) -> Any:
+    """Python's numbers as floats, since a core takes no fraction and no integer beyond 32 bits. Arrays stay."""
+    return float(value) if isinstance(value, numbers.Real) and not isinstance(value, np.generic) else value
+
+
 def as_probability(name: str, value: Any) -> Any:
     """A number or array strictly between 0 and 1. A traced one outside that range becomes NaN."""
     if not is_concrete(value):

@@ -57,6 +57,8 @@ def core(function: Any = None, *, static: str = "", evaluates: bool = True) -> A
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
+        if jax.config.jax_disable_jit:
+            return function(*args, **kwargs)
         arguments = dict(zip(names, args, strict=False), **kwargs)
         fixed = {name: arguments.pop(name) for name in static_names if name in arguments}
         leaves, structure = jax.tree.flatten(arguments)
@@ -79,7 +81,7 @@ class _Shape:
         with_fixed.__name__ = with_fixed.__qualname__ = function.__name__
         self.jitted = jax.jit(with_fixed)
         self.n_equations = _count_equations(self.jitted.trace(arguments).jaxpr.jaxpr)
-        self._lost_seconds, self._is_compiled = 0.0, False
+        self._lost_seconds, self._was_evaluated, self._is_compiled = 0.0, False, False
         self._latest: tuple[Any, Program | None] = None, None
 
     def plain_call(self, arguments: dict[str, Any], leaves: list[Any], mode: str) -> Any:
@@ -89,10 +91,13 @@ class _Shape:
             with evaluating():
                 program = self._program_of(traced.jaxpr)
                 if program and (mode == "never" or self._affords(program)):
+                    self._was_evaluated = True
                     results = program(*map(to_numpy, leaves, traced.jaxpr.jaxpr.invars))
                     return traced.out_tree.unflatten(to_jax(results, traced.jaxpr.out_avals))
         if self._is_compiled:
             return self.jitted(arguments)
+        if self._was_evaluated:
+            self.jitted.clear_cache()  # the trace may rest on arrays that the user has changed since
         self._is_compiled, self._latest = True, (None, None)
         with _compile_notice(self.n_equations > _SLOW_EQUATIONS):
             return self.jitted(arguments)
@@ -149,14 +154,21 @@ def _type_of(leaf: Any) -> Any:
 
 def _is_for_numpy(leaves: list[Any]) -> bool:
     """Whether the call would run on the default CPU device, with nothing that asks JAX to watch it."""
-    config = jax.config
-    if config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs:
+    if jax.config.jax_debug_nans or jax.config.jax_debug_infs or jax.config.jax_debug_key_reuse:
+        return False
+    if any(_nears_underflow(leaf) for leaf in leaves if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f"):
         return False
     if jax.default_backend() != "cpu" or not jax.sharding.get_abstract_mesh().empty:
         return False
     return not any(
         isinstance(leaf, jax.core.Tracer) or leaf.committed for leaf in leaves if isinstance(leaf, jax.Array)
     )
+
+
+def _nears_underflow(values: np.ndarray) -> bool:
+    """XLA reads numbers below the normal range as 0, and NumPy does not. Differences of these could be such numbers."""
+    sizes, limits = np.abs(values), np.finfo(jax.dtypes.canonicalize_dtype(values.dtype))
+    return bool(np.any((sizes < limits.tiny / limits.eps) & (sizes > 0)))
 
 
 def _count_equations(jaxpr: Any) -> int:

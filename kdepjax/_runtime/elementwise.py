@@ -12,6 +12,8 @@ from jax.extend.core import JaxprEqn
 
 from kdepjax._runtime.rules import Function, dtype_of, require, rule, without_denormals
 
+_MOST_CHOICES = 32  # that `np.choose` takes
+
 elementwise = partial(rule, is_elementwise=True)
 
 
@@ -26,7 +28,8 @@ def _in_float64(function: Function) -> Function:
 def inverse_erf(x: np.ndarray) -> np.ndarray:
     tails = (1 - np.abs(x)) / 2  # by the lower tail, which has the precision
     sizes = np.asarray(np.frompyfunc(NormalDist().inv_cdf, 1, 1)(np.where(tails > 0, tails, 0.5)), float)
-    return np.copysign(np.where(tails > 0, sizes / math.sqrt(2), np.where(tails == 0, np.inf, np.nan)), x)
+    far = np.copysign(np.where(tails > 0, sizes / math.sqrt(2), np.where(tails == 0, np.inf, np.nan)), x)
+    return np.where(np.abs(x) < 1e-4, math.sqrt(math.pi) / 2 * (x + math.pi / 12 * x**3), far)
 
 
 def _shift_right_logical(values: np.ndarray, by: np.ndarray) -> np.ndarray:
@@ -170,6 +173,7 @@ def _conj(equation: JaxprEqn, input_dtype: Any) -> Function:
 def _select_n(equation: JaxprEqn) -> Function:
     if len(equation.invars) == 3 and dtype_of(equation.invars[0]).kind == "b":
         return lambda which, no, yes: np.where(which, yes, no)
+    require(len(equation.invars) <= _MOST_CHOICES)
     return lambda which, *cases: np.choose(which, cases, mode="clip")
 
 

@@ -47,8 +47,11 @@ def _gather(
     fill_value: Any,
 ) -> Costed:
     operand, indices = equation.invars
-    require(mode in _CLAMPING or (mode == GatherScatterMode.FILL_OR_DROP and isinstance(fill_value, int | float)))
-    filler = None if mode in _CLAMPING else dtype_of(operand).type(fill_value)
+    filler = None
+    if mode not in _CLAMPING:
+        require(mode == GatherScatterMode.FILL_OR_DROP and isinstance(fill_value, int | float))
+        filler = np.array(fill_value).astype(dtype_of(operand))
+        require(filler.dtype.kind == "f" or filler == fill_value)
     gather = _gathering(shape_of(operand), shape_of(indices), dimension_numbers, slice_sizes, filler)
     copying = _SECONDS_PER_WINDOW * size_of(indices) + _SECONDS_PER_GATHERED * size_of(equation.outvars[0])
     return Costed(gather, 8 * SECONDS_PER_CALL + copying)

@@ -125,7 +125,8 @@ def in_jax(equation: JaxprEqn) -> Function:
     compiled = jax.jit(partial(primitive.bind, **primitive.get_bind_params(equation.params)))
 
     def run(*operands: Any) -> Any:
-        results = compiled(*to_jax(list(operands), avals))
+        with equation.ctx.manager:
+            results = compiled(*to_jax(list(operands), avals))
         return list(map(to_numpy, jax.tree.leaves(results), equation.outvars))
 
     return run
@@ -228,7 +229,7 @@ class _Flattened:
         key = (value.dtype, value.shape, value.tobytes()) if value.size <= _SMALL_ARRAY else len(self.shapes)
         if (slot := self._seen.get(key)) is None:
             slot = self._seen[key] = self._slot(value.shape)
-            self.constants[slot] = value
+            self.constants[slot] = value.copy()  # the user may change an array that their function has read
         return slot
 
     def _slot(self, shape: tuple[int, ...]) -> int:

@@ -86,6 +86,7 @@ def dtype_of(variable: Any) -> np.dtype:
     """The dtype in which NumPy holds a variable of a jaxpr."""
     dtype = getattr(variable.aval, "dtype", None)
     if isinstance(dtype, np.dtype) and dtype.kind in "biufc" and dtype.char != "e":
+        require(dtype.itemsize < 8 or dtype == jax.dtypes.canonicalize_dtype(dtype))  # as after a local `enable_x64`
         return dtype
     require(str(dtype) == _KEY_NAME)
     return KEY_DTYPE

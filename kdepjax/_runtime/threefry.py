@@ -59,9 +59,10 @@ def _bits(keys: np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarr
     return a.astype(dtype) << 32 | b if dtype.itemsize == 8 else (a ^ b).astype(dtype, copy=False)
 
 
-def _require_default_layout() -> None:
+def _require_default_layout(equation: JaxprEqn) -> None:
     """JAX's older layout of the counters gives other numbers."""
-    require(jax.config.jax_threefry_partitionable)
+    with equation.ctx.manager:
+        require(jax.config.jax_threefry_partitionable)
 
 
 @rule("random_seed", calls=8)
@@ -88,19 +89,19 @@ def _random_fold_in(equation: JaxprEqn) -> Function:
 
 @rule("random_split", nanoseconds=30, calls=_CALLS)
 def _random_split(equation: JaxprEqn, shape: tuple[int, ...]) -> Function:
-    _require_default_layout()
+    _require_default_layout(equation)
     return lambda keys: _key(*_counted(keys, shape))
 
 
 @rule("random_bits", nanoseconds=30, calls=_CALLS)
 def _random_bits(equation: JaxprEqn, bit_width: int, shape: tuple[int, ...]) -> Function:
-    _require_default_layout()
+    _require_default_layout(equation)
     return lambda keys: _bits(keys, shape, dtype_of(equation.outvars[0]))
 
 
 @rule("random_gamma", nanoseconds=300, calls=30 * _CALLS)
 def _random_gamma(equation: JaxprEqn, log_space: bool) -> Function:
-    _require_default_layout()
+    _require_default_layout(equation)
     require(is_key(equation.invars[0].aval))
     per_key = math.prod(shape_of(equation.invars[1])[len(shape_of(equation.invars[0])) :])
 

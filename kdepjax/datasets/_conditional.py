@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, random
 from jax.typing import ArrayLike
 
-from kdepjax._inputs.options import Key, as_count, as_key, check_choice, is_concrete
+from kdepjax._inputs.options import Key, as_count, as_key, as_number, check_choice, is_concrete
 from kdepjax._runtime import core
 
 _COLUMNS = dict.fromkeys(["null1", "null2", "null3", "null4"], 7)
@@ -93,7 +93,7 @@ def random_dag(
     n, nodes = as_count("n", n), as_count("nodes", nodes, 3)
     if is_concrete(parents) and not 0 <= np.asarray(parents) <= (nodes - 1) / 2:
         raise ValueError(f"with {nodes} nodes, parents must lie in [0, {(nodes - 1) / 2:g}]; got {parents}")
-    return _random_dag(as_key(key, "random_dag"), n, nodes, parents, bool(linear))
+    return _random_dag(as_key(key, "random_dag"), n, nodes, as_number(parents), bool(linear))
 
 
 @core(static="n nodes linear")

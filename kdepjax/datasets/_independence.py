@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, random
 from jax.typing import ArrayLike
 
-from kdepjax._inputs.options import Key, as_count, as_key, check_size_below_one
+from kdepjax._inputs.options import Key, as_count, as_key, as_number, check_size_below_one
 from kdepjax._numerics.arithmetic import einsum
 from kdepjax._runtime import core
 
@@ -23,7 +23,7 @@ def sinusoid(key: Key, n: int, frequency: ArrayLike = 2, *, noise_columns: int =
         (100, 5)
     """
     n, width = as_count("n", n), 1 + as_count("noise_columns", noise_columns, 0)
-    return _sinusoid(as_key(key, "sinusoid"), n, frequency, width)
+    return _sinusoid(as_key(key, "sinusoid"), n, as_number(frequency), width)
 
 
 @core(static="n width")
@@ -47,7 +47,7 @@ def rotated_sources(key: Key, n: int, angle: ArrayLike = math.pi / 4, *, d: int 
         >>> kd.datasets.rotated_sources(0, 128, angle=0.5, d=2)[0].shape
         (128, 2)
     """
-    return _rotated_sources(as_key(key, "rotated_sources"), as_count("n", n), angle, as_count("d", d))
+    return _rotated_sources(as_key(key, "rotated_sources"), as_count("n", n), as_number(angle), as_count("d", d))
 
 
 @core(static="n d")
@@ -87,7 +87,7 @@ def ar_pair(key: Key, n: int, coefficient: ArrayLike = 0.9, *, coupling: ArrayLi
     """
     check_size_below_one("coefficient", coefficient)
     check_size_below_one("coupling", coupling)
-    return _ar_pair(as_key(key, "ar_pair"), as_count("n", n), coefficient, coupling)
+    return _ar_pair(as_key(key, "ar_pair"), as_count("n", n), as_number(coefficient), as_number(coupling))
 
 
 @core(static="n")
@@ -107,7 +107,7 @@ def radial_regression(key: Key, n: int, d: int = 1, *, noise: ArrayLike = 0.1) -
         >>> kd.datasets.radial_regression(0, 100, d=5)[0].shape
         (100, 5)
     """
-    return _radial_regression(as_key(key, "radial_regression"), as_count("n", n), as_count("d", d), noise)
+    return _radial_regression(as_key(key, "radial_regression"), as_count("n", n), as_count("d", d), as_number(noise))
 
 
 @core(static="n d")

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, random
 from jax.typing import ArrayLike
 
-from kdepjax._inputs.options import Key, as_count, as_key
+from kdepjax._inputs.options import Key, as_count, as_key, as_number
 from kdepjax._runtime import core
 
 _OVERTONES = ((1.0, 0.0, 0.0, 0.0), (0.5, 0.5, 0.5, 0.5))  # each instrument's amplitudes, with equal power
@@ -23,7 +23,7 @@ def mixture(key: Key, n: int, sigma: ArrayLike = 1.6) -> tuple[Array, Array]:
         >>> kd.datasets.mixture(0, 500, sigma=0.7)[1].shape
         (500, 2)
     """
-    return _mixture(as_key(key, "mixture"), as_count("n", n), sigma)
+    return _mixture(as_key(key, "mixture"), as_count("n", n), as_number(sigma))
 
 
 @core(static="n")
@@ -46,7 +46,7 @@ def blobs(key: Key, n: int, epsilon: ArrayLike = 6.0) -> tuple[Array, Array]:
         >>> kd.datasets.blobs(0, 500, epsilon=4)[1].shape
         (500, 2)
     """
-    return _blobs(as_key(key, "blobs"), as_count("n", n), epsilon)
+    return _blobs(as_key(key, "blobs"), as_count("n", n), as_number(epsilon))
 
 
 @core(static="n")
@@ -72,6 +72,7 @@ def am_signals(
         >>> kd.datasets.am_signals(0, 100, noise=0.2)[1].shape
         (100, 32)
     """
+    noise, depth, offset = map(as_number, (noise, depth, offset))
     return _am_signals(as_key(key, "am_signals"), as_count("n", n), noise, depth, offset, as_count("length", length))
 
 

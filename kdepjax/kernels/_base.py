@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from kdepjax._inputs.options import is_concrete, log_of_positive
 from kdepjax._inputs.reading import Names, read_unpaired
 from kdepjax._inputs.sample import Sample, stack_samples
-from kdepjax._inputs.variable import Data
+from kdepjax._inputs.variable import Data, as_array
 from kdepjax._numerics.arithmetic import cast_floats, epsilon_of, from_logarithm, nan_unless
 from kdepjax._numerics.pairs import Entries, Pairs, Tile
 from kdepjax._numerics.pytree import Pytree
@@ -112,9 +112,12 @@ class Kernel(Pytree):
 class BlockKernel(Kernel):
     """A kernel that is defined on whole blocks of pairs, from which its value on one pair follows."""
 
-    @core
     def evaluate(self, a: Array, b: Array) -> Array:
-        rows = jnp.stack([jnp.asarray(a), jnp.asarray(b)])
+        return self._of_pair(as_array("a", a), as_array("b", b))
+
+    @core
+    def _of_pair(self, a: Array, b: Array) -> Array:
+        rows = jnp.stack([a, b])
         sample = Sample.of(rows if jnp.issubdtype(rows.dtype, jnp.floating) else rows.astype(float))
         kernel = cast_floats(self, sample.dtype)
         return kernel._entries(sample, for_centring=False)(Tile(slice(1), slice(1, 2)))[0, 0]

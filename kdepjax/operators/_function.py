@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from kdepjax._inputs.options import is_concrete, to_host
+from kdepjax._inputs.options import as_number, is_concrete, to_host
 from kdepjax._inputs.reading import Names, read_points
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.variable import Data
@@ -58,7 +58,7 @@ class RKHSFunction(Pytree):
     def __mul__(self, factor: ArrayLike) -> "RKHSFunction":
         if isinstance(factor, RKHSFunction) or np.ndim(factor):
             raise TypeError("an RKHS function can only be multiplied by one number")
-        return self._replace(weights=scaled(self.weights, factor))
+        return self._replace(weights=scaled(self.weights, as_number(factor)))
 
     __rmul__ = __mul__
 

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from kdepjax._gram.factors import Thin, checked_epsilon, checked_rank, refuse_unresolved
-from kdepjax._inputs.options import as_static_number, is_concrete
+from kdepjax._inputs.options import as_number, as_static_number, is_concrete
 from kdepjax._inputs.reading import Names
 from kdepjax._inputs.sample import stack_samples
 from kdepjax._numerics.arithmetic import einsum, nan_unless, safe_sqrt
@@ -101,8 +101,8 @@ class Operator(Pytree):
     def __mul__(self, factor: ArrayLike) -> "Operator":
         if isinstance(factor, Operator | RKHSFunction) or np.ndim(factor):
             raise TypeError("* multiplies an operator by one number: compose with @, and apply with op(f)")
-        identity = None if self._identity is None else scaled(self._identity, factor)
-        return self._replace(_matrix=scaled(self._matrix, factor), _identity=identity, _is_covariance=False)
+        identity = None if self._identity is None else scaled(self._identity, as_number(factor))
+        return self._replace(_matrix=scaled(self._matrix, as_number(factor)), _identity=identity, _is_covariance=False)
 
     __rmul__ = __mul__
 

@@ -72,7 +72,7 @@ def linear_mmd_type2_error(
     if is_concrete(n) and not np.all(np.asarray(n) >= 2):
         raise ValueError(f"n must be at least 2, got {n!r}")
     ratio, alpha = _effect_size(x, y, kernel, nan_policy), as_probability("alpha", alpha)
-    return _type2_error(ratio, as_array("n", n), alpha)
+    return _type2_error(ratio, as_array("n", n).astype(float), alpha)
 
 
 def linear_mmd_sample_size(

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
 
 import jax
 import jax.numpy as jnp
@@ -74,6 +75,13 @@ def test_an_unknown_primitive_alone_goes_to_jax(compilations):
     assert len(compilations) == 1
 
 
+def with_local_settings(x):
+    with jax.threefry_partitionable(False):
+        noise = jax.random.uniform(jax.random.key(0), x.shape)
+    with jax.enable_x64(True):
+        return (lax.lgamma(x.astype("f8") + 1e6) - lax.lgamma(jnp.full(7, 1e6))).astype("f4") + noise
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -82,9 +90,22 @@ def test_an_unknown_primitive_alone_goes_to_jax(compilations):
         lambda x: x.at[jnp.array([1, 1])].apply(jnp.square),
         lambda x: (x.astype(jnp.bfloat16) / 3).astype(x.dtype),
         lambda x: jax.random.normal(jax.random.key(0, impl="rbg"), x.shape),
+        lambda x: lax.select_n(jnp.arange(7) * 9, *(x * factor for factor in range(70))),
+        lambda x: jnp.take(x.astype(jnp.uint32), jnp.arange(9), fill_value=-1),
+        with_local_settings,
         lambda x: lax.while_loop(lambda state: state[0] < 10**7, lambda state: (state[0] + 1, -state[1]), (1, x))[1],
     ],
-    ids=["rounding", "negative padding", "applied scatter", "bfloat16", "rbg key", "long loop"],
+    ids=[
+        "rounding",
+        "negative padding",
+        "applied scatter",
+        "bfloat16",
+        "rbg key",
+        "70 cases",
+        "fill",
+        "local",
+        "long loop",
+    ],
 )
 def test_what_a_rule_does_not_cover_goes_to_jax(function, compilations):
     value = core(function)(X)
@@ -110,6 +131,32 @@ def test_jaxs_settings_are_followed():
             np.testing.assert_array_equal(ours(1), bits(1), strict=True)
     with jax.debug_nans(True), pytest.raises(FloatingPointError):
         core(lambda x: jnp.log(-x))(X)
+
+
+def test_with_jit_disabled_nothing_is_traced():
+    with jax.disable_jit():
+        assert core(lambda x: float(x.sum()))(X) == X.sum()
+
+
+def test_values_near_underflow_are_read_as_xla_reads_them():
+    tiny = np.float32([1e-40, 2e-38, 2.1e-38])
+    assert core(lambda x: x > 0)(tiny).tolist() == jax.jit(lambda x: x > 0)(tiny).tolist()
+
+
+def test_an_array_that_the_user_changes_is_never_half_seen(compile_mode):
+    weights = np.ones(7, np.float32)
+    mean = core(lambda x: (x * weights).sum() / weights.sum())
+    for mode in ("never", "never", "always", "always"):
+        compile_mode(mode)
+        assert mean(X) == near(X.mean())
+        weights *= 2
+
+
+def test_pythons_large_integers_and_fractions_are_numbers():
+    assert kd.selection.linear_mmd_type2_error(X, X + 1, kernel=None, n=2**32 + 4) == 0
+    assert (kd.mean_embedding([1.0], kernel=kd.kernels.Linear()) * 10**10).norm() == near(1e10)
+    np.testing.assert_array_equal(kd.datasets.ar_pair(0, 3, Fraction(1, 2)), kd.datasets.ar_pair(0, 3, 0.5))
+    assert kd.kernels.Linear().evaluate(range(3), range(3)) == 5
 
 
 def test_a_print_in_a_users_function_is_not_lost(capsys):

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,6 +26,15 @@ def test_pvalues_match_scipys_enumeration(kind, statistic):
     result = kd.permutation_test(statistic, x, y, key=0, permutation_type=kind, n_resamples=9999)
     assert result.statistic == near(exact.statistic, rel=1e-5)
     assert result.pvalue == near(exact.pvalue, abs=4 * np.sqrt(exact.pvalue / 9999))
+
+
+@pytest.mark.parametrize("mode", ["always", "never"])
+def test_ties_survive_cancellation_in_the_statistic(mode, compile_mode):
+    compile_mode(mode)
+    x, y = np.random.default_rng(3).integers(2, size=(2, 60))
+    test = partial(kd.permutation_test, key=0, permutation_type="independent")
+    exact = test(lambda a, b: jnp.abs(a.sum() - b.sum()), x, y).pvalue
+    assert test(lambda a, b: jnp.abs(gap(a, b)), x + 100, y + 100).pvalue == exact
 
 
 def test_labels_reach_a_measure_as_labels(rng):
