@@ -8,16 +8,16 @@ from importlib.metadata import version
 from os import cpu_count
 from pathlib import Path
 
-from bench import conditional, core, first_calls, front_doors, methods, scale, selection, tables
+from bench import conditional, core, defaults, first_calls, methods, scale, selection, tables
 
 TABLES = {
     "first-calls": first_calls.first_calls,
     "repeated-calls": first_calls.repeated_calls,
     "speed": core.speed,
     "nulls": core.nulls,
-    "front-speed": front_doors.speed,
-    "front-level": front_doors.level,
-    "front-power": front_doors.power,
+    "default-speed": defaults.speed,
+    "default-level": defaults.level,
+    "default-power": defaults.power,
     "conditional": conditional.level_and_power,
     "conditional-large": conditional.level_at_5000,
     "conditional-held-out": conditional.level_held_out,

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, random
 
 import kdepjax as kd
-from bench.front_doors import coarse, ten_columns
+from bench.defaults import coarse, ten_columns
 from bench.measure import (
     SPEED_HEADER,
     Table,
@@ -27,7 +27,7 @@ from bench.measure import (
     warm,
 )
 
-SWITCH = 8192  # the most rows that the front doors treat exactly
+SWITCH = 8192  # the most rows that the default tests treat exactly
 EMBEDDINGS = """
 rng = np.random.default_rng(0)
 centres = rng.standard_normal((21, 384), np.float32)

@@ -26,12 +26,12 @@ KINDS = ["normal", "Cauchy", "binary", "95% zeros", "sorted"]
 
 def speed() -> Table:
     yield SPEED_HEADER
-    for front_door, single, (x, y), size in (
+    for default, single, (x, y), size in (
         (kd.independence_test, kd.hsic_test, normal_pair(2000), "n = 2,000"),
         (kd.two_sample_test, kd.mmd_test, normal_pair(2000), "2,000 + 2,000"),
     ):
-        ours, theirs = side_by_side(*(warm(partial(test, x, y, key=0)) for test in (front_door, single)))
-        yield at_most_as_long(f"`{front_door.__name__}`, {size}", ours, f"`{single.__name__}`", theirs, 6)
+        ours, theirs = side_by_side(*(warm(partial(test, x, y, key=0)) for test in (default, single)))
+        yield at_most_as_long(f"`{default.__name__}`, {size}", ours, f"`{single.__name__}`", theirs, 6)
 
     test, (x, y) = partial(kd.hsic_test, n_resamples=199), normal_pair(200)
 
@@ -81,7 +81,7 @@ def _moved(key: Array, shift: float, scale: float) -> tuple[Array, Array]:
 
 
 def power() -> Table:
-    yield ["problem", "front door", "median kernel", "distance kernel", "target"]
+    yield ["problem", "default test", "median kernel", "distance kernel", "target"]
     independence = kd.independence_test, kd.hsic_test, kd.dcov_test
     for frequency, target in ((2.0, 0.95), (3.0, 0.78), (4.0, 0.5)):
         rates = [rate(test, kd.datasets.sinusoid, n=200, frequency=frequency) for test in independence]
