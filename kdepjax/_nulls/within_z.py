@@ -4,6 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kdepjax._inputs.sample import Sample
@@ -16,6 +17,7 @@ from kdepjax._scores.classes import classes, without_repeats
 from kdepjax._scores.numbers import number_scores
 
 _DISCRETE = 0.8  # if this share of rows is tied, the others are rare levels, and stay in place
+_TIE = 1e-4  # columns of scores start out equally wide, and then the first is chosen, whatever the rounding
 
 
 def within_bins(z: Sample, size: int) -> Design:
@@ -29,6 +31,7 @@ def within_bins(z: Sample, size: int) -> Design:
 
         sizes = per_bin(jnp.ones(n, jnp.int32))
         spreads = per_bin((points - per_bin(points) / sizes[:, None].astype(points.dtype)) ** 2)
+        spreads *= 1 - _TIE * np.arange(points.shape[1], dtype=points.dtype)
         widest = jnp.take_along_axis(points, jnp.argmax(spreads, axis=1)[:, None], axis=1)[:, 0]
         order = jnp.lexsort([widest, bins])
         first = count_below(bins[order], bins)  # a bin is named by where it starts

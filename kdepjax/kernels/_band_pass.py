@@ -16,6 +16,7 @@ from kdepjax.kernels._geometry import squared_distances
 # The bandwidths that are tried, as logarithms of their ratio to the root mean squared distance. They are close enough
 # to interpolate between.
 _LOG_TRIED = np.linspace(-8, 1.5, 48)
+_TIED = 1e-10  # a squared distance between scores of variance 1. Compiled code may leave equal ones a rounding apart
 
 
 class BandPass(BlockKernel):
@@ -53,7 +54,7 @@ def band_passes(squared: Array, sources: np.ndarray, reaches: np.ndarray, balanc
     neighbours. Unlike a fraction of the median, that means the same in any dimension. If `balanced`, the kernel's own
     mean is 0.
     """
-    unequal, log_tried = jnp.sign(squared), _LOG_TRIED.astype(squared.dtype)
+    unequal, log_tried = (squared > _TIED).astype(squared.dtype), _LOG_TRIED.astype(squared.dtype)
     counts, totals = jnp.stack([unequal, squared]).sum(axis=2, keepdims=True)
     typical = positive_or_one(totals / jnp.maximum(counts, 1))
     squared, weights = squared / typical, unequal / jnp.maximum(counts, 1)

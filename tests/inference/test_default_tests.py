@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from jax.extend.core import jaxprs_in_params
 
 import kdepjax as kd
 from kdepjax.kernels import Gaussian, Linear
@@ -91,3 +92,30 @@ def test_lists_keep_the_level(test, rng):
 def test_lists_need_permutations():
     with pytest.raises(ValueError, match="shared permutations"):
         kd.hsic_test(range(9), range(9), kernel_x=[Linear()], null="gamma")
+
+
+def test_equal_rows_count_as_equal_when_compiled(rng, compile_mode):
+    x, y = rng.integers(4, size=(2, 60, 1)) / 7
+    results = []
+    for mode in ("never", "always"):
+        compile_mode(mode)
+        results.append(kd.independence_test(x, y, key=0, n_resamples=59))
+    assert results[0].statistic == near(results[1].statistic, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("test", "widths", "budget"),
+    [
+        (kd.independence_test, (5, 5), 1200),
+        (kd.two_sample_test, (5, 5), 1000),
+        (kd.conditional_independence_test, (1, 1, 3), 2800),
+    ],
+)
+def test_the_program_stays_small(test, widths, budget):
+    """Tracing and compiling both take time in proportion to the number of equations."""
+
+    def count(jaxpr):
+        return sum(1 + sum(map(count, jaxprs_in_params(equation.params))) for equation in jaxpr.eqns)
+
+    data = [np.zeros((2000, width), np.float32) for width in widths]
+    assert count(jax.make_jaxpr(lambda key, *data: test(*data, key=key))(jax.random.key(0), *data).jaxpr) <= budget
