@@ -297,7 +297,8 @@ def pick(stack: Array, chosen: int | tuple[int, ...], axis: int = 0) -> Array:
 
 
 def _stacked(*blocks: Array) -> Array:
-    return jnp.stack(blocks)
+    """Several are evaluated first: XLA does not vectorise a loop that chooses between formulas."""
+    return jnp.stack(blocks if len(blocks) == 1 else jax.lax.optimization_barrier(blocks))
 
 
 def _on_rows(feature_map: Partial, sample: Sample | Array, rows: Array) -> list[Array]:

@@ -178,10 +178,11 @@ def _low_rank(
     interpolated, ranks = InterpolatedScores(few, points.scores), (first_rank, *[rank] * (len(sources) - 1))
 
     def to_landmarks(
-        landmarks: Sample, interpolated: Any, kernels: BandPass, weights: Any, rows: Sample
+        landmarks: Sample, at_landmarks: Array, interpolated: Any, kernels: BandPass, weights: Any, rows: Sample
     ) -> list[Array]:
-        both = stack_samples([landmarks, rows])
-        own = _Points(interpolated(both), both.columns(both.label_columns), weights)
+        # Joined only once scored, and behind a barrier, or XLA would score a row again for each landmark.
+        scores = jax.lax.optimization_barrier(jnp.concatenate([at_landmarks.mT, interpolated(rows).mT], axis=2)).mT
+        own = _Points(scores, stack_samples([landmarks, rows]).columns(rows.label_columns), weights)
         squared = own.squared_distances(Tile(slice(rank), slice(rank, None)))
         return [kernels[at].of_squared(squared[source, : ranks[at]]) for at, source in enumerate(sources)]
 
@@ -189,7 +190,7 @@ def _low_rank(
         chosen = pooled_rows(samples, rows)
         return [class_indicators(chosen, 2 * rank, few), *between(chosen)[1:]] if is_one_label else between(chosen)
 
-    between = Partial(to_landmarks, few[:rank], interpolated, kernels, points.label_weights)
+    between = Partial(to_landmarks, few[:rank], interpolated(few[:rank]), interpolated, kernels, points.label_weights)
     first, *others = (jnp.nan_to_num(gram[:, : len(gram)]) for gram in between(few[:rank]))
     whiteners = [
         jnp.eye(2 * rank, dtype=few.dtype) if is_one_label else _whitener(first, floor=1e-5),
