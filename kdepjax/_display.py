@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import narwhals as nw
+import numpy as np
 from jax import Array
 from tqdm import tqdm
 
@@ -77,3 +78,17 @@ def advance_in_view(advance: Callable[[Any, int], Any], state: Any, steps: int, 
         histories.append(jax.block_until_ready(history))
         bar.update(len(history))
     return state, concatenated(histories)
+
+
+def map_in_view(function: Callable[[Any], Any], rounds: np.ndarray, total: int, bar: Any) -> Any:
+    """The first `total` values that the rounds give. A plain call runs them from Python, so that the bar can move."""
+    results = [function(rounds[0])]
+    first = jax.tree.leaves(results[0])[0]
+    if isinstance(first, jax.core.Tracer):
+        return jax.tree.map(lambda values: values.ravel()[:total], jax.lax.map(function, rounds))
+    for later in rounds[1:]:
+        results.append(function(later))
+        jax.block_until_ready(results[-2])  # one round ahead keeps the devices busy, and memory bounded
+        bar.update(first.size)
+    bar.update(total - (len(rounds) - 1) * first.size)
+    return jax.tree.map(lambda *values: jax.device_put(np.ravel(values)[:total]), *results)

@@ -30,7 +30,7 @@ _FUNCTIONS = Basis, ConditionalMean, HSICWitness, RidgePredictor, _Regression
 _DATA = IndexedCodes, Labels, Sample
 
 # Version 1 pickled each class under the module that defined it. These are the ones that have moved or been renamed.
-_MOVED = {
+_MOVED: dict[str, dict[str, type]] = {
     "kdepjax._inference.conditional": {"ConditionalResult": ConditionalResult},
     "kdepjax._inputs.encoding": {"Encoding": Encoding},
     "kdepjax._nulls.laws": {"PartlyKept": PartlyResampled},

@@ -14,12 +14,11 @@ from kdepjax._inputs.options import as_count, as_key, check_choice, is_concrete,
 from kdepjax._inputs.reading import Names, NanPolicy, Reading, read_paired, read_unpaired
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data
-from kdepjax._numerics.orders import nth_key, unmasked_first
+from kdepjax._numerics.orders import LANDMARK_STREAMS, nth_key, unmasked_first
 from kdepjax.kernels._base import Kernel, fit_kernel
 from kdepjax.kernels._defaults import resolve_kernel
 from kdepjax.kernels._features import Approximated, FeatureKernel, kernels_in, refuse_distorted
 
-_LANDMARK_STREAMS = -11  # and below, one for each variable
 _SLOW_WORK = 1e11  # pairs of narrow rows visited: about two minutes on two cores
 
 
@@ -89,7 +88,7 @@ def with_rank(
 
     def approximated(index: int, own: Any) -> Any:
         # Each variable draws its own landmarks: shared rows would tie x to y.
-        own_key, count = nth_key(key, _LANDMARK_STREAMS - index), as_count("rank", rank)
+        own_key, count = nth_key(key, LANDMARK_STREAMS - index), as_count("rank", rank)
         return jax.tree.map(
             lambda k: Approximated(k, count, own_key, centred), own, is_leaf=lambda node: isinstance(node, Kernel)
         )

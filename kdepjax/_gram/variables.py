@@ -13,7 +13,7 @@ from kdepjax._inputs.options import is_concrete
 from kdepjax._inputs.reading import Names, NanPolicy, read_conditional, read_paired
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data
-from kdepjax._numerics.orders import nth_key, scrambled
+from kdepjax._numerics.orders import ROW_STREAMS, nth_key, scrambled
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
 from kdepjax._scores.classes import without_repeats
@@ -61,7 +61,8 @@ class Variables(Pytree):
         """Each variable draws its own landmarks: shared rows would tie x to y."""
         kernel, rows = self.kernels[index], self.samples[index]
         return Basis(
-            kernel, draw_landmarks(kernel, rows, self.rank, nth_key(self.key, -1 - index)) if self.rank else rows
+            kernel,
+            draw_landmarks(kernel, rows, self.rank, nth_key(self.key, ROW_STREAMS - index)) if self.rank else rows,
         )
 
     def gram(self, index: int) -> Factored:

@@ -30,7 +30,7 @@ from kdepjax._nulls.pvalues import rank_observed
 from kdepjax._nulls.result import INDEPENDENT, TestResult
 from kdepjax._numerics.arithmetic import epsilon_of, nan_unless
 from kdepjax._numerics.batching import batched_map, sum_over
-from kdepjax._numerics.orders import nth_key, random_order, take
+from kdepjax._numerics.orders import ROW_STREAMS, TRAINING_STREAM, nth_key, random_order, take
 from kdepjax._runtime import core
 
 if TYPE_CHECKING:
@@ -145,7 +145,7 @@ def classifier_test(
     rows, encodings, (train_x, train_y) = _split(samples, key, n_held_out // n_blocks * n_blocks, n_classes)
 
     optimizer = as_optimizer(optimizer, "adamw", 3e-3, weight_decay=0.1)
-    training = Training(*_read_model(model), optimizer, train_x, train_y, nth_key(key, -2))
+    training = Training(*_read_model(model), optimizer, train_x, train_y, nth_key(key, TRAINING_STREAM))
     with progress_bar(steps, "classifier_test", progress, concrete=is_concrete(rows)) as bar:
         state, losses = advance_in_view(training.advance, training.begin(), steps, bar)
     if is_concrete(losses) and not np.isfinite(losses).all():
@@ -177,7 +177,7 @@ def _class_count(data: Data, sample: Sample) -> int:
 def _split(
     samples: list[Sample], key: Array, n_held_out: int, n_classes: tuple[int, int]
 ) -> tuple[Array, list[Encoding], list[Array]]:
-    held_out, training = jnp.split(random_order(nth_key(key, -1), len(samples[0])), [n_held_out])
+    held_out, training = jnp.split(random_order(nth_key(key, ROW_STREAMS), len(samples[0])), [n_held_out])
     parts = [jax.lax.stop_gradient(sample[training]) for sample in samples]
     encodings = list(map(Encoding, parts, n_classes))
     return held_out, encodings, _encoded(encodings, parts)
@@ -217,7 +217,7 @@ def _score(scorer: Scorer, encodings: list[Encoding], samples: list[Sample]) -> 
 
 @core
 def _best_candidates(
-    scorer: Scorer, encodings: list[Encoding], samples: list[Sample], log_prior: Array
+    scorer: Scorer, encodings: list[Encoding], samples: list[Sample], log_prior: Array | np.ndarray
 ) -> tuple[Array, Array]:
     x, y = _encoded(encodings, samples)
     best = batched_map(lambda row: jnp.argmax(scorer.matrix(row[None], y)[0] + log_prior), x, item_size=64 * len(y))

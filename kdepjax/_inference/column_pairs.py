@@ -45,7 +45,7 @@ class Column(NamedTuple):
 
 
 @core
-def columns_of(sample: Sample, present: Array | None) -> Column:
+def columns_of(sample: Sample, present: Any) -> Column:
     """All columns, stacked: numbers under a Gaussian kernel on their normal scores, and labels under δ."""
     sample, rank = jax.lax.stop_gradient(sample), LABEL_RANK if sample.label_columns else NUMBER_RANK
     if present is None:  # behind a barrier, or XLA would fold sums over this constant, slowly

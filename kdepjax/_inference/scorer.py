@@ -11,7 +11,8 @@ from jax import Array
 
 from kdepjax._inputs.sample import Sample
 from kdepjax._numerics.arithmetic import einsum
-from kdepjax._numerics.orders import nth_key
+from kdepjax._numerics.descent import descend
+from kdepjax._numerics.orders import START_STREAM, nth_key
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._numerics.sorting import median_and_spread
 from kdepjax._runtime import core
@@ -135,7 +136,7 @@ class Training(Pytree):
     @core
     def begin(self) -> TrainingState:
         x, y = self.learning
-        scorer = Scorer(self.apply, self.init(nth_key(self.key, -1), x[0], y[0]))
+        scorer = Scorer(self.apply, self.init(nth_key(self.key, START_STREAM), x[0], y[0]))
         return TrainingState(
             jnp.int32(0), scorer, self.optimizer.init(scorer.params), scorer, jnp.array(jnp.inf, x.dtype)
         )
@@ -145,16 +146,14 @@ class Training(Pytree):
         return jax.lax.scan(lambda state, _: self._step(state), state, length=steps)
 
     def _step(self, state: TrainingState) -> tuple[TrainingState, Array]:
-        import optax  # slow to import, and needed by few
-
         x, y = self.learning
         if len(x) > _BATCH_ROWS:
             rows = jax.random.randint(nth_key(self.key, state.step), (_BATCH_ROWS,), 0, len(x), jnp.int32)
             x, y = x[rows], y[rows]
-        params = state.scorer.params
-        loss, gradient = jax.value_and_grad(lambda params: Scorer(self.apply, params).loss(x, y))(params)
-        updates, optimizer_state = self.optimizer.update(gradient, state.optimizer_state, params)
-        scorer = Scorer(self.apply, optax.apply_updates(params, updates))
+        loss, params, optimizer_state = descend(
+            self.optimizer, lambda own: Scorer(self.apply, own).loss(x, y), state.scorer.params, state.optimizer_state
+        )
+        scorer = Scorer(self.apply, params)
         is_due = state.step % _STEPS_PER_CHECK == 0
         checked = jax.lax.cond(is_due, lambda: scorer.loss(*self.checking), lambda: state.best_loss)
         best = jax.tree.map(partial(jnp.where, checked < state.best_loss), scorer, state.best)

@@ -15,7 +15,7 @@ from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.variable import Data
 from kdepjax._numerics.arithmetic import nan_unless
 from kdepjax._numerics.devices import spread
-from kdepjax._numerics.orders import nth_key, random_order, unmasked_first
+from kdepjax._numerics.orders import ROW_STREAMS, nth_key, random_order, unmasked_first
 from kdepjax._numerics.pairs import Matched
 from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
@@ -119,7 +119,7 @@ def check_linear_rows(samples: list[Sample]) -> None:
 def shuffled_rows(samples: list[Sample], key: Array | None) -> list[Array]:
     if key is None:
         return [jnp.arange(len(sample)) for sample in samples]
-    return [random_order(nth_key(key, -1 - index), len(sample)) for index, sample in enumerate(samples)]
+    return [random_order(nth_key(key, ROW_STREAMS - index), len(sample)) for index, sample in enumerate(samples)]
 
 
 @core

@@ -57,7 +57,7 @@ def from_logarithm(logarithm: ArrayLike) -> Array:
     return jnp.exp(logarithm)
 
 
-def einsum(subscripts: str, *operands: Array) -> Array:
+def einsum(subscripts: str, *operands: Array | np.ndarray) -> Array:
     """`jnp.einsum` in true float32, which GPUs would otherwise round to TF32."""
     return jnp.einsum(subscripts, *operands, precision=jax.lax.Precision.HIGHEST)
 
@@ -69,7 +69,7 @@ def concatenated(parts: Sequence[Any]) -> Array:
     return jax.device_put(np.concatenate(parts))
 
 
-def rows_at(values: Array, places: Array) -> Array:
+def rows_at(values: Array | np.ndarray, places: Any) -> Array:
     """`values[places]` for places that are known to be in range, which takes a third of the equations."""
     return jnp.asarray(values).at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
 

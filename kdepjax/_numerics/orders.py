@@ -15,6 +15,12 @@ from kdepjax._runtime import core
 _PRIVATE_STREAMS = 0x6B646570
 _MIXING_MULTIPLIERS = (0x85EBCA6B, 0xC2B2AE35)  # MurmurHash3's
 
+# Resamples and steps take the streams from 0 up, and whatever is drawn before them takes these. A change to a number
+# changes what a key gives.
+ROW_STREAMS = -1  # and below, one for each sample: its split, its shuffle, or the landmarks of a default test
+TRAINING_STREAM, START_STREAM = -2, -1  # a model's training, and within that its first parameters
+LANDMARK_STREAMS = -11  # and below, one for each variable that has a `rank`
+
 
 @lru_cache(maxsize=16)
 def scrambled(n: int) -> np.ndarray:

@@ -1,5 +1,7 @@
 """Sorting, searching and medians, in the forms that XLA runs fastest on CPU."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -28,7 +30,7 @@ def count_below(ordered: Array, values: Array, *, or_equal: np.ndarray | None = 
     """`jnp.searchsorted`, without the ordering of NaN that makes it slow."""
     n = len(ordered)
 
-    def narrow(count: Array, stride: Array) -> tuple[Array, None]:
+    def narrow(count: Array, stride: Any) -> tuple[Array, None]:
         more = jax.lax.min(count + stride, np.int32(n))
         last = rows_at(ordered, more - 1)
         is_below = last < values if or_equal is None else (last < values) | (or_equal & (last == values))

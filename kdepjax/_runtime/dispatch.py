@@ -35,6 +35,7 @@ _EQUATIONS_PER_SHAPE = 100  # what even the smallest program is charged
 with jax.core.eval_context():  # the package may be imported under a trace
     _NO_TRACE = get_opaque_trace_state()
 
+_CONFIG: Any = jax.config  # its flags are not declared to type checkers
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -57,7 +58,7 @@ def core(function: Any = None, *, static: str = "", evaluates: bool = True) -> A
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if jax.config.jax_disable_jit:
+        if _CONFIG.jax_disable_jit:
             return function(*args, **kwargs)
         arguments = dict(zip(names, args, strict=False), **kwargs)
         fixed = {name: arguments.pop(name) for name in static_names if name in arguments}
@@ -79,7 +80,7 @@ class _Shape:
             return function(**arguments, **fixed)
 
         with_fixed.__name__ = with_fixed.__qualname__ = function.__name__
-        self.jitted = jax.jit(with_fixed)
+        self.jitted: Any = jax.jit(with_fixed)
         self.n_equations = _count_equations(self.jitted.trace(arguments).jaxpr.jaxpr)
         self._lost_seconds, self._was_evaluated, self._is_compiled = 0.0, False, False
         self._latest: tuple[Any, Program | None] = None, None
@@ -154,7 +155,7 @@ def _type_of(leaf: Any) -> Any:
 
 def _is_for_numpy(leaves: list[Any]) -> bool:
     """Whether the call would run on the default CPU device, with nothing that asks JAX to watch it."""
-    if jax.config.jax_debug_nans or jax.config.jax_debug_infs or jax.config.jax_debug_key_reuse:
+    if _CONFIG.jax_debug_nans or _CONFIG.jax_debug_infs or _CONFIG.jax_debug_key_reuse:
         return False
     if any(_nears_underflow(leaf) for leaf in leaves if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f"):
         return False

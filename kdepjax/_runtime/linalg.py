@@ -123,7 +123,7 @@ def _eigh(equation: JaxprEqn, lower: bool, sort_eigenvalues: bool) -> Costed:
 @rule("svd", returns_list=True)
 def _svd(equation: JaxprEqn, full_matrices: bool, compute_uv: bool) -> Costed:
     def decompose(matrix: np.ndarray) -> list[np.ndarray]:
-        found: Any = np.linalg.svd(_finite(matrix), full_matrices, compute_uv)
+        found: Any = np.linalg.svd(_finite(matrix), full_matrices, compute_uv)  # type: ignore[call-overload]
         return [found.S, found.U, found.Vh] if compute_uv else [found]
 
     return _each_matrix(decompose, equation, 6)

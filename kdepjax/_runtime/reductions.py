@@ -60,8 +60,8 @@ def _running(ufunc: np.ufunc, equation: JaxprEqn, axis: int, reverse: bool) -> F
     return lambda x: ufunc.accumulate(x[in_order], axis, wide)[in_order].astype(dtype, copy=False)
 
 
-for _name, _ufunc in {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}.items():
-    rule(f"cum{_name}", nanoseconds=3, calls=3)(partial(_running, _ufunc))
+for _name, _step in {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}.items():
+    rule(f"cum{_name}", nanoseconds=3, calls=3)(partial(_running, _step))
 
 
 @rule("reduce", returns_list=True)

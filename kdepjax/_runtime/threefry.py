@@ -62,7 +62,7 @@ def _bits(keys: np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarr
 def _require_default_layout(equation: JaxprEqn) -> None:
     """JAX's older layout of the counters gives other numbers."""
     with equation.ctx.manager:
-        require(jax.config.jax_threefry_partitionable)
+        require(jax.config.jax_threefry_partitionable)  # type: ignore[attr-defined]
 
 
 @rule("random_seed", calls=8)

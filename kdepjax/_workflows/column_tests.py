@@ -1,7 +1,6 @@
 """Many conditional independence tests between the columns of one table."""
 
 import hashlib
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
@@ -23,11 +22,9 @@ from kdepjax._inputs.labels import Labels
 from kdepjax._inputs.options import as_key, warn
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.table import Table
-from kdepjax._numerics.orders import scrambled
 from kdepjax._runtime import core
 
-_PADDED_ROWS = 4000  # up to here, compiling for a new width of z costs more than computing on padding
-_ROW_STEP = 1.1
+_PADDED_ROWS = 4000  # up to here, a program for a new width of z costs more than computing on padding
 
 
 class Query(NamedTuple):
@@ -88,7 +85,11 @@ class ColumnTests:
         """Tests with the same z share its preparation, and each column's regression on it."""
         batches = defaultdict(list)
         for query in queries:
-            batches[frozenset(query.given), self._few_sizes(query).tobytes()].append(query)
+            if len(own := self._rows(query)) < FEWEST_ROWS:
+                raise ValueError(
+                    f"{self._describe(query)}, {FEWEST_ROWS} complete rows are needed; there are {len(own)}"
+                )
+            batches[frozenset(query.given), own.tobytes()].append(query)
         for (given, rows), batch in batches.items():
             columns = list({column for query in batch for column in query[:2]})
             features = [self._features(column, rows) for column in columns]
@@ -99,7 +100,8 @@ class ColumnTests:
             else:
                 sides, scores = [plain_side(*own) for own in features], z.parts[0].T
             side_of = dict(zip(columns, sides, strict=True))
-            verdicts = [verdict_on(*map(side_of.get, sorted(query[:2], key=self.order)), scores) for query in batch]
+            pairs = (sorted(query[:2], key=self.order) for query in batch)
+            verdicts = [verdict_on(side_of[x], side_of[y], scores) for x, y in pairs]
             yield from zip(batch, (float(verdict.pvalue) for verdict in verdicts), strict=True)
 
     def _features_of(self, column: int, rows: bytes) -> Any:
@@ -115,17 +117,6 @@ class ColumnTests:
         if self.table.present is None:
             return np.arange(len(self.table.sample))
         return np.flatnonzero(self.table.present[[query.x, query.y, *query.given]].all(axis=0))
-
-    def _few_sizes(self, query: Query) -> np.ndarray:
-        """The query's rows, less up to a tenth, since each new number of them compiles anew."""
-        rows = self._rows(query)
-        if len(rows) < FEWEST_ROWS:
-            raise ValueError(f"{self._describe(query)}, {FEWEST_ROWS} complete rows are needed; there are {len(rows)}")
-        if self.table.present is None or len(rows) == len(self.table.sample):
-            return rows
-        least = max(int(self.table.present.all(axis=0).sum()), FEWEST_ROWS)
-        size = int(least * _ROW_STEP ** math.floor(math.log(len(rows) / least, _ROW_STEP)))
-        return np.sort(rows[scrambled(len(rows))[:size]])
 
     def _as_given(self, columns: list[int], rows: np.ndarray, flat: bool = True) -> Any:
         if not columns:

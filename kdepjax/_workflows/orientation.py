@@ -10,6 +10,7 @@ import scipy
 from kdepjax._inputs.table import Table
 
 Pair = tuple[int, int]
+Dispute = tuple[Pair | frozenset[int], str]  # an arrow, or an edge with no direction, and the reason
 
 
 def read_knowledge(table: Table, forbidden: Any, required: Any, tiers: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -46,10 +47,12 @@ def on_cycles(arrows: np.ndarray) -> np.ndarray:
 
 def orient(
     skeleton: np.ndarray, separating: Mapping[Pair, tuple[int, ...]], allowed: np.ndarray
-) -> tuple[np.ndarray, list[tuple[Pair, str]]]:
+) -> tuple[np.ndarray, list[Dispute]]:
     """The adjacency matrix, and the conflicts. Background knowledge prevails; other disputed edges stay undirected."""
     graph, disputed = skeleton & allowed, np.zeros_like(skeleton)
-    conflicts = _listed(np.triu(skeleton & ~graph & ~graph.T), "dependent, but both directions are forbidden")
+    conflicts = _listed(
+        np.triu(skeleton & ~graph & ~graph.T), "dependent, but both directions are forbidden", frozenset
+    )
     triples = list(_unshielded(skeleton))
     chains = [(a, b, c) for a, b, c in triples if b in separating[a, c]]
     colliders = [(a, b, c) for a, b, c in triples if b not in separating[a, c]]
@@ -62,7 +65,7 @@ def orient(
     )
     wanted &= graph & graph.T
     while True:
-        conflicts += _listed(np.triu(wanted & wanted.T), f"{reason} want both directions")
+        conflicts += _listed(np.triu(wanted & wanted.T), f"{reason} want both directions", frozenset)
         disputed |= wanted & wanted.T
         graph &= ~(wanted & ~disputed).T
         wanted, reason = _by_meeks_rules(graph, disputed, chains), "Meek's rules"
@@ -94,5 +97,5 @@ def _by_meeks_rules(graph: np.ndarray, disputed: np.ndarray, chains: list[tuple[
     return wanted & is_open
 
 
-def _listed(marked: np.ndarray, reason: str) -> list[tuple[Pair, str]]:
-    return [((i, j), reason) for i, j in np.argwhere(marked)]
+def _listed(marked: np.ndarray, reason: str, kind: type = tuple) -> list[Dispute]:
+    return [(kind(ends), reason) for ends in np.argwhere(marked)]

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from kdepjax._display import Display, Displayed, progress_bar, to_frame
+from kdepjax._display import Display, Displayed, map_in_view, progress_bar, to_frame
 from kdepjax._inference.column_pairs import FEWEST_ROWS, Column, columns_of, on_shared_rows, strength_and_pvalue
 from kdepjax._inputs.options import Key, as_key, check_choice, is_concrete, warn
 from kdepjax._inputs.reading import NanPolicy
@@ -116,29 +116,22 @@ def pairwise_dependence(
         pairs = np.c_[np.delete(np.arange(p), own), np.full(p - 1, own % p)]
 
     columns = columns_of(table.sample, table.present)
-    results = _all_pairs(columns, pairs.astype(np.int32), table.present is not None, mesh, progress)
-    if table.present is not None and np.asarray(results[2]).min() < FEWEST_ROWS:
-        x, y = (table.names[column] for column in pairs[np.asarray(results[2]).argmin()])
+    strength, pvalue, n_used = _all_pairs(columns, pairs.astype(np.int32), table.present is not None, mesh, progress)
+    if table.present is not None and np.asarray(n_used).min() < FEWEST_ROWS:
+        x, y = (table.names[column] for column in pairs[np.asarray(n_used).argmin()])
         warn(f"columns {x!r} and {y!r} share fewer than {FEWEST_ROWS} rows; such pairs are NaN")
     if own is None:
-        return DependenceTable(table.names, None, adjust, _as_matrices(*results, adjust, p))
-    (strength, pvalue, n_used), names = results, tuple(table.names[column] for column in pairs[:, 0])
+        return DependenceTable(table.names, None, adjust, _as_matrices(strength, pvalue, n_used, adjust, p))
+    names = tuple(table.names[column] for column in pairs[:, 0])
     return DependenceTable(names, table.names[own], adjust, (strength, pvalue, _adjusted(pvalue, adjust), n_used))
 
 
-def _all_pairs(columns: Column, pairs: np.ndarray, has_gaps: bool, mesh: Any, progress: bool | None) -> list[Array]:
+def _all_pairs(columns: Column, pairs: np.ndarray, has_gaps: bool, mesh: Any, progress: bool | None) -> Sequence[Array]:
     size = int(np.clip(BATCH_ELEMENTS // (4 * np.prod(columns.features.shape[1:])), 1, len(pairs)))
     count = min(_BATCHES_PER_ROUND * (1 if mesh is None else mesh.size), -(-len(pairs) // size))
     rounds = np.resize(pairs, (-(-len(pairs) // (count * size)), count, size, 2))
-    one_round = partial(spread, _batches, mesh, columns, has_gaps=has_gaps)
-    if not is_concrete(columns.features):
-        return [values.ravel()[: len(pairs)] for values in jax.lax.map(one_round, rounds)]
-    results = []
-    with progress_bar(len(pairs), "pairwise_dependence", progress) as bar:
-        for batches in rounds:
-            results.append(jax.block_until_ready(one_round(batches)))
-            bar.update(min(count * size, len(pairs) - bar.n))
-    return [jax.device_put(np.ravel(values)[: len(pairs)]) for values in zip(*results, strict=True)]
+    with progress_bar(len(pairs), "pairwise_dependence", progress, concrete=is_concrete(columns.features)) as bar:
+        return map_in_view(partial(spread, _batches, mesh, columns, has_gaps=has_gaps), rounds, len(pairs), bar)
 
 
 @core(static="has_gaps")

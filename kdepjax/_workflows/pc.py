@@ -90,18 +90,18 @@ def pc(
     )
 
 
-def _named_conflict(names: tuple[Any, ...], pair: Pair, reason: str) -> Conflict:
-    edge = names[pair[0]], names[pair[1]]
-    return Conflict(by_name(edge) if "both directions" in reason else edge, reason)
+def _named_conflict(names: tuple[Any, ...], ends: Pair | frozenset[int], reason: str) -> Conflict:
+    first, second = (names[end] for end in ends)
+    return Conflict(by_name((first, second)) if isinstance(ends, frozenset) else (first, second), reason)
 
 
 class _Search:
     """The skeleton, thinned by conditioning sets of one size after another."""
 
     def __init__(
-        self, tests: ColumnTests, alpha: float, allowed: np.ndarray, kept: np.ndarray, screen: Screen | None
+        self, tests: ColumnTests, alpha: float, allowed: np.ndarray, required: np.ndarray, screen: Screen | None
     ) -> None:
-        self.tests, self.alpha, self.allowed, self.kept, self.screen = tests, alpha, allowed, kept, screen
+        self.tests, self.alpha, self.allowed, self.required, self.screen = tests, alpha, allowed, required, screen
         self.columns = sorted(range(len(allowed)), key=tests.order)
         self.skeleton, self.pvalues, self.n_tests = ~np.eye(len(allowed), dtype=bool), np.zeros(allowed.shape), 0
         self.separating: dict[Pair, tuple[int, ...]] = {}
@@ -139,5 +139,5 @@ class _Search:
         if pvalue > self.pvalues[query[:2]]:
             for pair in query[:2], query[1::-1]:
                 self.pvalues[pair] = pvalue
-                if pvalue > self.alpha and not self.kept[pair]:
+                if pvalue > self.alpha and not self.required[pair]:
                     self.skeleton[pair], self.separating[pair] = False, query.given

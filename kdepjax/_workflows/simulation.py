@@ -13,7 +13,7 @@ from jax.scipy.special import ndtri
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from kdepjax._display import Display, Displayed, progress_bar, to_frame
+from kdepjax._display import Display, Displayed, map_in_view, progress_bar, to_frame
 from kdepjax._inputs.options import Key, as_count, as_key, as_probability, is_concrete, warn
 from kdepjax._inputs.user_function import as_callable
 from kdepjax._measures.intervals import Interval
@@ -176,7 +176,7 @@ class _Run(Pytree):
 
 def _run_point(
     test: Any, sampler: Any, point: dict[str, Any], key: Array, n_runs: int, batch_size: int | None, mesh: Any, bar: Any
-) -> Array | np.ndarray:
+) -> Array:
     traced = {name: value for name, value in point.items() if isinstance(value, float | jax.Array | np.ndarray)}
     run = _Run(test, sampler, {name: value for name, value in point.items() if name not in traced}, traced)
     try:
@@ -195,16 +195,7 @@ def _run_point(
     n_rounds = -(-n_runs // (batch_size * n_devices))
     batch_size = -(-n_runs // (n_rounds * n_devices))
     starts = np.arange(n_rounds, dtype=np.int32) * (batch_size * n_devices)
-    one_round = partial(spread, _batches, mesh, run, key, size=batch_size, count=n_devices)
-    batches = [one_round(starts[0])]
-    if not is_concrete(batches[0]):
-        return jax.lax.map(one_round, starts).ravel()[:n_runs]
-    for start in starts[1:]:
-        batches.append(one_round(start))
-        batches[-2].block_until_ready()  # one round ahead keeps the devices busy, and memory bounded
-        bar.update(batch_size * n_devices)
-    bar.update(n_runs - int(starts[-1]))
-    return np.concatenate(batches)[:n_runs]
+    return map_in_view(partial(spread, _batches, mesh, run, key, size=batch_size, count=n_devices), starts, n_runs, bar)
 
 
 @core(static="size count")

@@ -183,7 +183,7 @@ def refuse_distorted(kernels: Any) -> None:
         raise ValueError("rank= would distort the value under a Distance kernel, whose eigenvalues fall slowly")
 
 
-_fit = core(fit_kernel)
+_fit: Any = core(fit_kernel)
 
 
 @core

@@ -20,16 +20,15 @@ _CANDIDATES = 2048  # rows among which landmarks are chosen, so that choosing co
 class Basis(Pytree):
     """The functions L⁻¹k(landmarks, ·), with LLᵀ the landmarks' Gram matrix: orthonormal, but for a jitter.
 
-    A row's coordinates in it are its Nyström features. With every row as a landmark, they reproduce the kernel. The
-    default jitter is the least that rounding allows.
+    A row's coordinates in it are its Nyström features. With every row as a landmark, they reproduce the kernel.
     """
 
-    def __init__(self, kernel: Kernel, landmarks: Sample, jitter: Array | float | None = None) -> None:
+    def __init__(self, kernel: Kernel, landmarks: Sample) -> None:
         self.kernel = kernel
         self.landmarks = landmarks
         gram = gram_between(kernel, landmarks, landmarks)
-        if jitter is None:
-            jitter = 2 * epsilon_of(gram) * positive_or_one(jnp.maximum(jnp.trace(gram), 16 * jnp.diag(gram).max()))
+        # The least jitter that rounding allows.
+        jitter = 2 * epsilon_of(gram) * positive_or_one(jnp.maximum(jnp.trace(gram), 16 * jnp.diag(gram).max()))
         # By Cholesky, since eigh has NaN gradients at repeated eigenvalues.
         self.factor = cholesky(gram + jitter * jnp.eye(len(gram), dtype=gram.dtype))
 

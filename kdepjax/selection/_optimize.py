@@ -18,6 +18,7 @@ from kdepjax._inputs.reading import NanPolicy
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.user_function import UserFunction
 from kdepjax._inputs.variable import Data
+from kdepjax._numerics.descent import descend
 from kdepjax._numerics.orders import nth_key, some_rows
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
@@ -25,14 +26,12 @@ from kdepjax.kernels import Deep, Precomputed
 from kdepjax.kernels._features import contains
 from kdepjax.selection._search import Criterion, Selection, read_and_fit, search_stacked
 
-_MOST_GROUPS = 12  # beyond this many columns, each start looks at several
-_NARROWINGS = (1.0, 0.25)
-_WIDENING = 2.0
-
-
 if TYPE_CHECKING:
     import optax
 
+_MOST_GROUPS = 12  # beyond this many columns, each start looks at several
+_NARROWINGS = (1.0, 0.25)
+_WIDENING = 2.0
 _RATE_FOR_BANDWIDTHS = 0.1  # steps in a logarithm
 _RATE_FOR_NETWORKS = 0.01
 
@@ -141,23 +140,15 @@ class _Ascent(Pytree):
         return search_stacked(self.score, finalists, self.samples)[:2]
 
     def _step(self, state: _State) -> tuple[_State, Array]:
-        import optax  # slow to import, and needed by few
-
         batch = self.batch(state.step)
-
-        def loss(params: Any) -> Array:
-            return -self.score(self.kernels(params), *batch)
-
-        value, gradient = jax.value_and_grad(loss)(state.params)
-        # Line searches such as L-BFGS's need the extra arguments.
-        updates, optimizer_state = optax.with_extra_args_support(self.optimizer).update(
-            gradient, state.optimizer_state, state.params, value=value, grad=gradient, value_fn=loss
+        value, params, optimizer_state = descend(
+            self.optimizer, lambda own: -self.score(self.kernels(own), *batch), state.params, state.optimizer_state
         )
         healthy = state.healthy & jnp.isfinite(value) & _is_usable(self.kernels(state.params))
         better = healthy & (-value > state.best_value)
         after = _State(
             step=state.step + 1,
-            params=optax.apply_updates(state.params, updates),
+            params=params,
             optimizer_state=optimizer_state,
             last_params=jax.tree.map(partial(jnp.where, healthy), state.params, state.last_params),
             best_params=jax.tree.map(partial(jnp.where, better), state.params, state.best_params),

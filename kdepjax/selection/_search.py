@@ -20,6 +20,8 @@ from kdepjax._runtime import core
 from kdepjax.kernels._base import fit_kernel
 from kdepjax.kernels._defaults import resolve_kernel
 
+_TEST_STREAM = 2  # streams 0 and 1 split the two samples
+
 Criterion = Callable[[Any, Any, Any], Array]
 
 
@@ -159,7 +161,7 @@ def split_test(
         for_selection.append(take_rows(data, sample, first))
         for_test.append(take_rows(data, sample, second))
     chosen = select(*for_selection)
-    return test(chosen.kernels if isinstance(chosen, Selection) else chosen, *for_test, key=nth_key(key, 2))
+    return test(chosen.kernels if isinstance(chosen, Selection) else chosen, *for_test, key=nth_key(key, _TEST_STREAM))
 
 
 @core(static="n cut")

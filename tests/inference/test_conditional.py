@@ -80,55 +80,55 @@ def test_hsconic_test_is_exact_for_a_discrete_z_and_close_for_a_smooth_one(null,
     dense.assert_power(pvalues((np.arange(800), z + e, z + e + 0.3 * f, z)), 0.95)
 
 
-def front_door(x, y, z):
+def default_test(x, y, z):
     return kd.conditional_independence_test(x, y, z, key=0)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shared", [np.sin, np.sign, np.abs])
-def test_the_front_door_holds_its_level(shared, rng):
+def test_the_default_test_holds_its_level(shared, rng):
     z, noise = rng.normal(size=(800, N, 2)), rng.normal(size=(2, 800, N))
-    pvalues = [front_door(*run).pvalue for run in zip(*(noise + shared(3 * z[..., 0])), z, strict=True)]
+    pvalues = [default_test(*run).pvalue for run in zip(*(noise + shared(3 * z[..., 0])), z, strict=True)]
     dense.assert_level(pvalues, least=0.02)
 
 
 @pytest.mark.slow
-def test_the_front_door_holds_its_level_on_coded_sites_and_close_columns(rng):
+def test_the_default_test_holds_its_level_on_coded_sites_and_close_columns(rng):
     sites, close = [], []
     for _ in range(800):
         site, (dose, e, f), (level, slope) = rng.integers(0, 20, N), rng.normal(size=(3, N)), rng.normal(size=(2, 20))
         shared, start = level[site] + slope[site] * dose, 1000 * rng.uniform(size=N)
-        sites.append(front_door(shared + e, shared + f, np.c_[site, dose]).pvalue)
-        close.append(front_door(dose + e, dose + f, np.c_[start, start + dose]).pvalue)
+        sites.append(default_test(shared + e, shared + f, np.c_[site, dose]).pvalue)
+        close.append(default_test(dose + e, dose + f, np.c_[start, start + dose]).pvalue)
     dense.assert_level(sites, least=0.015)
     dense.assert_level(close, least=0.02)
 
 
 def test_rare_events_that_never_coincide_are_no_evidence(rng):
     x, y = (np.arange(N) % 20 == np.array([[0], [1]])).astype(float)
-    assert front_door(x, y, rng.normal(size=(N, 2))).pvalue > 0.05
+    assert default_test(x, y, rng.normal(size=(N, 2))).pvalue > 0.05
 
 
-def test_the_front_door_sees_a_change_of_sign_in_any_units_and_reports_the_fit(rng):
+def test_the_default_test_sees_a_change_of_sign_in_any_units_and_reports_the_fit(rng):
     z, (e, f) = rng.normal(size=(N, 2)), rng.normal(size=(2, N))
     x, y = 2 * z[:, 1] + e, np.sign(z[:, 0]) * e + 0.3 * f
-    result = front_door(x, y, z)
+    result = default_test(x, y, z)
     assert 0 < result.pvalue < 1e-6
     assert (result.explained_x, result.explained_y) == (near(0.8, abs=0.07), near(0, abs=0.15))
-    assert np.log(front_door(1e12 * x, -1e-12 * y, 100 * z + 1.7e9).pvalue) == near(np.log(result.pvalue), 0.02)
-    assert front_door(np.append(1e12, x[1:]), y, z).pvalue < 1e-5
-    assert front_door(np.ones(N), y, z).pvalue == front_door(z[:, 0], z[:, 0], z).pvalue == 1
+    assert np.log(default_test(1e12 * x, -1e-12 * y, 100 * z + 1.7e9).pvalue) == near(np.log(result.pvalue), 0.02)
+    assert default_test(np.append(1e12, x[1:]), y, z).pvalue < 1e-5
+    assert default_test(np.ones(N), y, z).pvalue == default_test(z[:, 0], z[:, 0], z).pvalue == 1
 
 
-def test_a_constant_or_repeated_column_of_z_is_left_out_of_the_front_door(rng):
+def test_a_constant_or_repeated_column_of_z_is_left_out_of_the_default_test(rng):
     x, y, z = rng.normal(size=(3, N))
-    assert front_door(x, y, np.c_[z, z]).pvalue == near(front_door(x, y, np.c_[np.ones(N), z]).pvalue, 1e-2)
+    assert default_test(x, y, np.c_[z, z]).pvalue == near(default_test(x, y, np.c_[np.ones(N), z]).pvalue, 1e-2)
 
 
 @pytest.mark.slow
-def test_the_front_door_takes_labels_and_several_columns(rng):
+def test_the_default_test_takes_labels_and_several_columns(rng):
     site, (e, f, g) = rng.integers(0, 30, 600), rng.normal(size=(3, 600))
     effect, z = 2 * rng.normal(size=30)[site], pd.DataFrame({"site": [f"site {s}" for s in site], "dose": g})
     x = pd.DataFrame({"kind": np.where(effect + e > 0, "a", "b"), "count": rng.poisson(np.exp(g))})
-    assert front_door(x, effect + g + f, z).pvalue > 0.01
-    assert front_door(x, effect + g + f + e, z).pvalue < 1e-6
+    assert default_test(x, effect + g + f, z).pvalue > 0.01
+    assert default_test(x, effect + g + f + e, z).pvalue < 1e-6

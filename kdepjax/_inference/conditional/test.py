@@ -113,7 +113,7 @@ def verdict_on(x: Side, y: Side, z_scores: Array) -> Verdict:
 
 @core
 def _result(sides: list[Side], z_scores: Array, samples: list[Sample]) -> ConditionalResult:
-    mark, verdict = partial(nan_unless, all_finite(samples)), verdict_on(*sides, z_scores)
+    mark, verdict = partial(nan_unless, all_finite(samples)), verdict_on(sides[0], sides[1], z_scores)
     explained = (
         mark(jnp.stack([block.explained for block in side.residuals[: sample.width]]).mean())
         for side, sample in zip(sides, samples[:2], strict=True)
