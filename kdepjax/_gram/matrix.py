@@ -55,7 +55,7 @@ class Gram(Pytree):
         if len(low := [gram for gram in grams if isinstance(gram, LowRank)]) == len(grams):
             values = Partial(_chained, [gram.values for gram in low])
             return low[0]._replace(values=values, ranks=tuple(gram.ranks[0] for gram in low), scale=scale)
-        entries = Entries.pointwise(_stacked, *(gram.entries() for gram in grams))
+        entries = Entries(_stacked, [gram.entries() for gram in grams])
         return first._replace(_entries=entries, scale=scale) if len(grams) == 1 else Exact(entries, first.n, scale)
 
     @classmethod
@@ -226,7 +226,7 @@ class LowRank(Gram):
 
     def entries(self) -> Entries:
         each = [Entries(Pairs.inner_products, features) for features in self.features()]
-        return Entries.pointwise(_stacked, *each) if self.scale.ndim else each[0]
+        return Entries(_stacked, each) if self.scale.ndim else each[0]
 
     def margins(self) -> tuple[Array, Array]:
         norms = self._row_products(self.values)
@@ -296,9 +296,11 @@ def pick(stack: Array, chosen: int | tuple[int, ...], axis: int = 0) -> Array:
     return jnp.take(stack, np.array(chosen), axis, mode="clip")
 
 
-def _stacked(*blocks: Array) -> Array:
-    """Several are evaluated first: XLA does not vectorise a loop that chooses between formulas."""
-    return jnp.stack(blocks if len(blocks) == 1 else jax.lax.optimization_barrier(blocks))
+def _stacked(pairs: Pairs, each: list[Entries]) -> Array:
+    """In a loop, since XLA would fuse a plain stack of formulas into code that it cannot vectorise."""
+    if len(each) == 1:
+        return each[0](pairs)[None]
+    return jax.lax.map(lambda at: jax.lax.switch(at, [partial(own, pairs) for own in each]), np.arange(len(each)))
 
 
 def _on_rows(feature_map: Partial, sample: Sample | Array, rows: Array) -> list[Array]:

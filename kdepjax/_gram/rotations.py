@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -15,7 +16,7 @@ KernelPairs = tuple[tuple[int, ...], tuple[int, ...]]
 
 # A transform takes time in proportion to its length times the sum of the length's prime factors. Beyond this sum, one
 # of twice the length with small factors is faster.
-_MOST_FACTOR_SUM = 70
+_MOST_FACTOR_SUM = 300
 
 
 def varying_parts_of_rotations(a: Centred, b: Centred, pairs: KernelPairs) -> Array:
@@ -23,10 +24,10 @@ def varying_parts_of_rotations(a: Centred, b: Centred, pairs: KernelPairs) -> Ar
 
     Rotating the rows rotates every wrapped diagonal, so the n statistics are a sum of circular cross-correlations.
     """
-    n, (of_x, of_y), length = a.gram.n, pairs, _transform_length(a.gram.n)
+    n, (of_x, of_y) = a.gram.n, pairs
 
     def cross_spectra(x_series: Array, y_series: Array) -> Array:
-        x, y = (jnp.fft.rfft(series.reshape(len(series), -1, n), length) for series in (x_series, y_series))
+        x, y = (_spectra(series.reshape(len(series), -1, n)) for series in (x_series, y_series))
         return jnp.sum(jnp.conj(pick(x, of_x)) * pick(y, of_y), axis=1)
 
     if (f := a.features) and (g := b.features):
@@ -46,8 +47,17 @@ def varying_parts_of_rotations(a: Centred, b: Centred, pairs: KernelPairs) -> Ar
 
 def _of_features(f: Array, g: Array) -> Array:
     """‖FᵀG‖² for each rotation of G's rows, by one cross-correlation for each pair of features."""
-    of_x, of_y = (jnp.fft.rfft(features.T, _transform_length(len(f))) for features in (f, g))
+    of_x, of_y = _spectra(f.T), _spectra(g.T)
     return sum_over(lambda at: jnp.sum(_correlations(jnp.conj(of_x[at]) * of_y, len(f)) ** 2, axis=0), len(of_x))
+
+
+def _spectra(series: Array) -> Array:
+    *others, n = series.shape
+    if (length := _transform_length(n)) > n:
+        # XLA would fuse a plain `pad` with the kernel's formula, into a loop that it cannot vectorise.
+        zeros = jnp.zeros((*others, length - n), series.dtype)
+        series = jnp.concatenate(jax.lax.optimization_barrier([series, zeros]), axis=-1)
+    return jnp.fft.rfft(series)
 
 
 def _correlations(spectra: Array, n: int) -> Array:

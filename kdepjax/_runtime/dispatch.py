@@ -25,7 +25,7 @@ from kdepjax._runtime.rules import to_jax, to_numpy
 _MODES = ("auto", "always", "never")
 _PATIENCE = 0.8  # the share of the compile time that evaluating may lose. Below 1, since both are rough estimates
 _SECONDS_PER_DISPATCH = 4e-4
-_SLOW_EQUATIONS = 2000  # compiling this many takes about two seconds
+_SLOW_EQUATIONS = 800  # compiling this many takes about two seconds
 
 # What is kept is counted in equations. A compiled program holds about one memory mapping for every six, and Linux
 # allows a process 65,530.

@@ -29,7 +29,7 @@ def rotations(x, y, estimator):
         (4, 1, "unbiased"),
         (11, 2, "biased"),
         (12, 20, "unbiased"),
-        (97, 1, "unbiased"),
+        (307, 1, "unbiased"),
         (1296, 1, "biased"),
         (1301, 2, "biased"),
     ],
@@ -63,3 +63,15 @@ def test_hsic_test_is_exact_by_enumeration(n, n_sets, tied, rng, monkeypatch):
     assert max(excess) < 1e-12
     if not tied:  # only a shuffle that repeats a rotation of another makes a tie
         assert min(excess) > -1e-12 - (n_sets - 1) / (n * n_sets)
+
+
+def test_ties_survive_the_padded_transform_in_float32(rng):
+    """On coins, a rotation's statistic follows from one count, so the exact p-value is known."""
+    x, y = rng.integers(0, 2, (2, 1009)).astype("float32")
+    result = kd.hsic_test(x, y, key=0)
+    gaps = np.abs(np.sqrt(np.asarray(result.null_distribution, float).clip(0)) - np.sqrt(float(result.statistic)))
+    counts = np.abs(np.arange(1010) - x.sum() * y.sum() / 1009)
+    step = np.sqrt(float(result.statistic)) / counts[int(x @ y)]
+    tied = gaps < step / 100
+    assert tied.sum() > 5
+    assert np.all(np.asarray(result.null_distribution)[tied] == result.statistic)
