@@ -50,7 +50,12 @@ def main() -> None:
     parser.add_argument("tables", nargs="*", metavar="table", help=", ".join(TABLES))
     parser.add_argument("--print-only", action="store_true", help="leave the docs as they are")
     parser.add_argument("--sachs", metavar="CSV", help="the Sachs data, with sachs_edges.csv beside it")
+    parser.add_argument("--earlier", metavar="FOLDER", help="only print compile times beside this checkout's")
     arguments = parser.parse_args()
+    if arguments.earlier:
+        for cells in first_calls.compiling(str(Path(arguments.earlier).resolve())):
+            print(" | ".join(cells), flush=True)
+        return
     if unknown := set(arguments.tables) - set(TABLES):
         parser.error(f"no such table: {', '.join(unknown)}")
     warnings.filterwarnings("ignore", "The number of replications is low")  # hyppo is timed on a few

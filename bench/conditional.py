@@ -78,7 +78,7 @@ def speed() -> Table:
         warm(lambda: _peer("rcit", *data)),
     )
     yield speedup("n = 2,000", ours, "KCI", kci, 100)
-    yield speedup("n = 2,000", ours, "RCIT", rcit)
+    yield speedup("n = 2,000", ours, "RCIT", rcit, 1)
     (small, _), (large, peak) = (
         time_and_peak(
             "kd.conditional_independence_test(*data, key=0)", f"data = kd.datasets.conditional(0, {n}, 'product')"

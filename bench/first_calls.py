@@ -4,8 +4,6 @@ import subprocess
 import sys
 from functools import partial
 
-import numpy as np
-
 from bench.core import dcor_energy_test, dcor_test
 from bench.measure import (
     SPEED_HEADER,
@@ -61,6 +59,10 @@ def first_calls() -> Table:
             raise AssertionError(f"the first call of {name} compiled something")
         ours, compiled = side_by_side(_calls(call, 300), _calls(call, 300, mode="always"))
         yield speedup(f"`{name}`, n = 300", ours, "compiled at once", compiled, 6)
+    defaults = list(TESTS)[1:]
+    peer, *ours = side_by_side(dcor_test(*normal_pair(347, 3)), *(_calls(TESTS[name], 347, 3) for name in defaults))
+    for name, own in zip(defaults, ours, strict=True):
+        yield at_most_as_long(f"`{name}`, n = 347, d = 3", own, "dcor", peer, 2)
     peers = dcor_test(*normal_pair(2000)), dcor_energy_test(*normal_pair(2000))
     independence, energy, *ours = side_by_side(*peers, *(_calls(call, 2000) for call in TESTS.values()))
     for name, own in zip(TESTS, ours, strict=True):
@@ -82,8 +84,20 @@ def repeated_calls() -> Table:
             grown,
             against("level", values[1] < 1.15 * values[0]),
         ]
-    cases = [(name, 300, 1000) for name in TESTS] + [("independence_test", 10**6, 1)]
-    for name, n, count in cases:
-        auto, *fixed = (_calls(TESTS[name], n, 5, count, mode)() for mode in ("auto", "always", "never"))
-        better = ("always compiling", "never compiling")[np.argmin(fixed)]
-        yield at_most_as_long(f"`{name}`, n = {n:,}, {count:,} call{'s' * (count > 1)}", auto, better, min(fixed), 2.2)
+    for name, call in TESTS.items():
+        auto, always = (_calls(call, 300, count=1000, mode=mode)() for mode in ("auto", "always"))
+        first, later = in_fresh_process(f"[once(lambda: {call}) for _ in range(2)]", _data(300, 5), mode="never")
+        better = min((always, "always compiling"), (first + 999 * later, "never compiling"))
+        yield at_most_as_long(f"`{name}`, n = 300, 1,000 calls", auto, better[1], better[0], 2.2)
+    auto, always = (_calls(TESTS["independence_test"], 10**6, mode=mode)() for mode in ("auto", "always"))
+    yield at_most_as_long("`independence_test`, n = 1,000,000, one call", auto, "always compiling", always, 2.2)
+
+
+def compiling(earlier: str) -> Table:
+    """Beside an earlier release, from the folder that holds its checkout."""
+    yield SPEED_HEADER
+    for name in list(TESTS)[1:]:
+        build = f"once(lambda: jax.jit(lambda x, y, z: {TESTS[name]}.pvalue).lower(x, y, z).compile())"
+        clocks = (partial(in_fresh_process, build, _data(2000, 5), package=folder) for folder in ("", earlier))
+        ours, theirs = side_by_side(*clocks)
+        yield at_most_as_long(f"`{name}` under `jit`, n = 2,000", ours, "the earlier release", theirs, 0.4)

@@ -70,10 +70,16 @@ def side_by_side(*clocks: Clock, rounds: int = 3) -> list[float]:
     return np.median([[clock() for clock in clocks] for _ in range(rounds)], axis=0).tolist()
 
 
-def in_fresh_process(expression: str, setup: str = "", core: int | None = None, mode: str = "auto") -> Any:
-    """The numbers that an expression gives in a new interpreter, where nothing is compiled or allocated yet."""
+def in_fresh_process(
+    expression: str, setup: str = "", core: int | None = None, mode: str = "auto", package: str = ""
+) -> Any:
+    """The numbers that an expression gives in a new interpreter, where nothing is compiled or allocated yet.
+
+    `package` is a folder from which to import kdepjax instead.
+    """
     pin = "" if core is None else f"import os; os.sched_setaffinity(0, [{core}])"
-    code = f"{pin}{_PRELUDE}\n{setup}\nprint(*np.ravel({expression}))"
+    path = f"\nimport sys; sys.path.insert(0, {package!r}); import kdepjax; del sys.path[0]"
+    code = f"{pin}{path * bool(package)}{_PRELUDE}\n{setup}\nprint(*np.ravel({expression}))"
     done = subprocess.run(
         [sys.executable, "-c", code],
         cwd=Path(__file__).parent.parent,
