@@ -69,6 +69,7 @@ class Centred(Pytree):
         """Two stacks on the same rows, centred as one: that halves what XLA has to compile."""
         x, y, cut = x.shifted(), y.shifted(), len(x.scale)
         margins = jax.tree.map(lambda *own: jnp.hstack(own), x.margins(), y.margins())
+        # Given its margins, the constructor reads only the scales and the number of rows from the matrix.
         joint = cls(x._replace(scale=jnp.hstack([x.scale, y.scale])), estimator, margins)._replace(gram=None)
         a, b = (jax.tree.map(lambda values, own=own: values[..., own], joint) for own in (slice(cut), slice(cut, None)))
         return a._replace(gram=x), b._replace(gram=y)

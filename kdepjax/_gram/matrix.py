@@ -1,4 +1,4 @@
-"""Gram matrices, held exactly or by a few features, behind one interface. Neither kind stores n × n values."""
+"""Gram matrices, held exactly or by a few features, behind one interface. Only small ones are ever stored."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence

@@ -31,7 +31,7 @@ Values = Callable[[Array], list[Array]]
 
 def varying_parts_of_swaps(a: Centred, b: Centred, pairs: KernelPairs, key: Array, n_resamples: int) -> Array:
     """`varying_part` for the observed rows and then for random swaps: shape (1 + n_resamples, pairs)."""
-    swaps = Swaps(key, a.gram.n, tuple_size=32, n_groups=16, has_means=False)
+    swaps = Swaps(key, a.gram.n, tuple_size=32, n_groups=16, drops_means=False)
 
     def with_excess(centred: Centred) -> Values:
         """The diagonal's excess rides along as one more feature."""
@@ -56,7 +56,7 @@ def norms_of_swaps(x: LowRank, y: LowRank, pairs: KernelPairs, key: Array, n_res
     The rows that fill no tuple, and the frequency that holds the means, are left out. So nothing needs centring.
     """
     assert x.whiteners and y.whiteners
-    swaps = Swaps(key, x.n, *((32, 8) if x.n < _MANY_ROWS else (16, 16)), has_means=True)
+    swaps = Swaps(key, x.n, *((32, 8) if x.n < _MANY_ROWS else (16, 16)), drops_means=True)
     terms, signs = swaps.terms(x.values, y.values, pairs, sum(x.ranks)), swaps.signs(n_resamples, x.scale.dtype)
     whitened = [
         einsum("ia,tab,jb->tij", x.whiteners[p], own, y.whiteners[q]) for p, q, own in zip(*pairs, terms, strict=True)
@@ -73,7 +73,7 @@ class Swaps(NamedTuple):
     n: int
     tuple_size: int
     n_groups: int
-    has_means: bool  # frequency 0 holds the features' means, and is then left out
+    drops_means: bool  # leaves out frequency 0, which holds the features' means
 
     def terms(self, xs: Values, ys: Values, pairs: KernelPairs, rank: int) -> list[Array]:
         """The matrices D for each pair of kernels: shape (terms, x's rank, y's rank)."""
@@ -112,7 +112,7 @@ class Swaps(NamedTuple):
     def _waves(self, dtype: jnp.dtype) -> Array:
         places = np.arange(self.tuple_size)
         hadamard = (-1.0) ** np.bitwise_count(places[:, None] & places)
-        return jnp.asarray(hadamard[:, int(self.has_means) :], dtype)
+        return jnp.asarray(hadamard[:, int(self.drops_means) :], dtype)
 
     def _rows_at(self, places: Array) -> Array:
         return pseudo_random_rows(nth_key(self.key, _SHUFFLE_STREAM), places, self.n)

@@ -110,8 +110,9 @@ class Given(Choice):
             raise ValueError(f"null={null!r} needs at least {allows.fewest_rows} rows, got {n}")
         allows.check_size(n, n_resamples, is_low_rank(kernels))
         sweeps = allows.sweeps(n_resamples) if groups is None else n_resamples / 2
-        warn_if_slow(kernels, samples, pooled=not self.is_paired, sweeps=sweeps * 2 / len(sides))
-        key, n_resamples = (as_key(key, f"null={null!r}"), n_resamples) if allows.draws else (None, 0)
+        sweeps *= 1 if self.is_paired else 2  # `warn_if_slow` counts kernels in pairs, and pooled rows have only one
+        warn_if_slow(kernels, samples, pooled=not self.is_paired, sweeps=sweeps)
+        key, n_resamples = (as_key(key, f"null={null!r}"), n_resamples) if allows.needs_key else (None, 0)
         return spread(
             run_test, mesh, self._replace(kernels=kernels), samples, labels, key, null=null, n_resamples=n_resamples
         )
@@ -131,14 +132,11 @@ class Given(Choice):
             from_x, reported = pool(samples, [None, None])[1], tuple(fitted[0])
             grams.append(Gram.stack([membership_gram(from_x, grams[0], self.estimator)]))
         x, y = grams
-        pairs: Any = zip(
-            *(pair for pair in np.ndindex(len(x.scale), len(y.scale)) if not self.zipped or pair[0] == pair[1]),
-            strict=True,
-        )
+        tried = [(i, j) for i, j in np.ndindex(len(x.scale), len(y.scale)) if i == j or not self.zipped]
+        pairs: Any = tuple(zip(*tried, strict=True))
         join = _JOINS[self.aggregate] if self.aggregate else rank_single
-        return Problem(
-            x, y.times(self.factor), self.estimator, tuple(pairs), join, not self.is_paired
-        ), lambda _: reported
+        problem = Problem(x, y.times(self.factor), self.estimator, pairs, join, y_is_fixed=not self.is_paired)
+        return problem, lambda _: reported
 
     def describe(self, n: int, null: str) -> str:
         joined = f", kernels joined by {self.aggregate}" if self.aggregate else ""

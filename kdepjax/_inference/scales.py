@@ -82,7 +82,7 @@ class AllScales(Choice):
             return tuple(jax.tree.map(partial(rows_at, places=places[at]), own) for at, own in enumerate(kernels))
 
         join = partial(join_by_harmonic_mean, np.array(list(weights.values())))
-        return Problem(grams[0], grams[1], pairs=pairs, join=join), strongest
+        return Problem(grams[0], grams[1], pairs=pairs, join=join, y_is_fixed=not self.is_paired), strongest
 
     def describe(self, n: int, null: str) -> str:
         kernels = "exact kernels" if n <= EXACT_ROWS else f"low rank {self._rank(n)}"
@@ -96,9 +96,9 @@ class AllScales(Choice):
         return _TREND_AND_SPREAD + _bands("linear", 4, 0.3, 0.45 / root) + _bands("uniform", 2, 0.2, 0.9 / root)
 
     def _rank(self, n: int) -> int | None:
-        """A row costs rank² if paired and else rank, and what a fine kernel sees of it grows as fast.
+        """The rank that keeps the total cost fixed: a row costs rank² if paired, and otherwise rank.
 
-        So at a fixed cost, power holds as n grows.
+        The signal that a fine kernel collects grows as that cost does, so its power holds as n grows.
         """
         wanted, least, most = (32_000 / math.sqrt(n), 32, 128) if self.is_paired else (4e7 / n, 40, 384)
         return None if n <= EXACT_ROWS else min(max(8 * round(wanted / 8), least), most)

@@ -74,7 +74,7 @@ def _saddlepoint_null(problem: Problem, design: Any, key: None, n_resamples: int
     return law.verdict(s.size * s.statistic, safe_divide(s.statistic - shift, scale))
 
 
-@null("spectral", draws=True, check_size=_check_dense)
+@null("spectral", needs_key=True, check_size=_check_dense)
 def _spectral_null(problem: Problem, design: Any, key: Array, n_resamples: int) -> Verdict:
     s = _Standardised.of(problem)
     weights, degrees, scale = _mixture(s)

@@ -26,6 +26,7 @@ class Design(Pytree):
     """The rearrangements of n rows under which the data is as likely as it was observed.
 
     A subclass writes `draw`. If it knows a faster way to many values of HSIC than one at a time, it writes `draws` too.
+    The `draws` here centres the matrices once, so it is right only for permutations, and exact if those form a group.
     """
 
     def __init__(self, n: int) -> None:
@@ -113,7 +114,7 @@ class MatchedPairs(Design):
 
 
 class WithReplacement(Design):
-    """The bootstrap, for `copies` variables that are drawn apart if that is given."""
+    """The bootstrap, which draws rows of shape (*copies, n), so that each copy has rows of its own."""
 
     def __init__(self, n: int, copies: tuple[int, ...] = ()) -> None:
         self.n, self.copies = n, copies
@@ -141,12 +142,12 @@ def design_for(n: int, groups: Sample | None) -> Design:
     return Exchangeable(n) if groups is None else Strata(groups.identities())
 
 
-@null("permutation", draws=True, is_permutation=True)
+@null("permutation", needs_key=True, is_permutation=True)
 def permutation_null(problem: Problem, design: Design, key: Any, n_resamples: int) -> Verdict:
     return problem.join(design.draws(problem, key, n_resamples))
 
 
-@null("bootstrap", draws=True, sweeps=lambda n_resamples: n_resamples / 2)
+@null("bootstrap", needs_key=True, sweeps=lambda n_resamples: n_resamples / 2)
 def _bootstrap_null(problem: Problem, design: Design, key: Array, n_resamples: int) -> Verdict:
     n, x, y = design.n, problem.x.select(0).stored(), problem.y.select(0).stored()
 

@@ -51,7 +51,7 @@ class Resampled(Law):
 
 
 class PartlyResampled(Resampled):
-    """Resamples of which the data decides some away. Those are NaN, since a traced shape cannot follow the data."""
+    """The shift null's, which leaves out some lags. Those are NaN, since a traced shape cannot follow the data."""
 
     def shown(self) -> Array:
         if not is_concrete(self.values) or self.values.ndim > 1:

@@ -36,7 +36,8 @@ class Problem(NamedTuple):
 
     def draws(self, a: Centred, b: Centred, varying_parts: Array) -> Draws:
         a, b = a.select(self.pairs[0]), b.select(self.pairs[1])
-        # Where all arrangements tie, no statistic is large enough to set the scale of rounding.
+        # Where all arrangements tie, the centred entries are rounding errors, and no statistic sets their scale. Then
+        # each of the n² products is off by about rounding·rounding/ε, and their errors add up as a random walk does.
         noise = 2 * a.n * a.rounding * b.rounding / epsilon_of(a.unit)
         return Draws(varying_parts, nan_unless(jnp.isfinite(a.unit + b.unit), noise), partial(to_statistic, a, b))
 
@@ -45,7 +46,7 @@ class Null(NamedTuple):
     """A way from a problem to a p-value, and what it allows."""
 
     run: Callable[[Problem, Any, Any, int], Verdict]  # of the problem, the design, the key and the number of resamples
-    draws: bool = False  # needs a key
+    needs_key: bool = False
     is_permutation: bool = False  # takes any design, and lists of kernels
     is_for_series: bool = False  # and so not for two samples
     fewest_rows: int = 2

@@ -1,7 +1,7 @@
 """P-values: of a statistic among its resamples, of many kernels together, and of many tests."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ class Draws(NamedTuple):
     values: Array
     noise: Array  # for each pair, how far rounding may part equal values; NaN if the data is not finite
     to_statistics: Callable[[Array], Array] = lambda values: values  # an increasing map to the reported scale
-    is_used: Array | None = None  # for each arrangement, if the data decides some away
+    is_used: Array | None = None  # for each arrangement, where the shift null leaves out some lags
 
 
 def tie_tolerance(values: Array) -> Array:
@@ -53,7 +53,11 @@ def rank_single(draws: Draws) -> Verdict:
 
 
 def join_by_largest(draws: Draws) -> Verdict:
-    return _join(draws, lambda _: draws.to_statistics(draws.values).max(axis=1))
+    """The statistics are ranked less their largest constant part, beside which their changes would be rounded away."""
+    constants, slopes = jax.jvp(draws.to_statistics, (jnp.zeros_like(draws.noise),), (jnp.ones_like(draws.noise),))
+    lowered = draws.values * slopes + (constants - constants.max())
+    noise = (draws.noise * slopes)[jnp.argmax(lowered[0])]
+    return _join(draws, lambda _: lowered.max(axis=1), report=lambda values: values + constants.max(), noise=noise)
 
 
 def join_by_smallest_pvalue(draws: Draws) -> Verdict:
@@ -66,12 +70,12 @@ def join_by_harmonic_mean(weights: np.ndarray, draws: Draws) -> Verdict:
     return _join(draws, lambda surprises: jax.nn.logsumexp(surprises + log_weights, axis=0))
 
 
-def _join(draws: Draws, rule: Callable[[Array], Array]) -> Verdict:
+def _join(draws: Draws, rule: Callable[[Array], Array], **ranking: Any) -> Verdict:
     """Every arrangement gets a score by one rule from the same resamples, so the observed one's rank is uniform."""
     pvalues, leads = jax.vmap(_pvalues_and_leads, (1, 0))(jax.lax.stop_gradient(draws.values), draws.noise)
     finite = jnp.all(jnp.isfinite(draws.noise + draws.values[0]))
     surprises = leads - jnp.log(pvalues)
-    verdict = rank_observed(nan_unless(finite, rule(surprises)))
+    verdict = rank_observed(nan_unless(finite, rule(surprises)), **ranking)
     return verdict._replace(kernel_pvalues=nan_unless(finite, pvalues[:, 0]), strongest=jnp.argmax(surprises[:, 0]))
 
 

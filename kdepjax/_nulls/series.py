@@ -6,10 +6,10 @@ from jax import Array
 
 from kdepjax._gram.centred import Centred, hadamard, inner
 from kdepjax._gram.rotations import varying_parts_of_rotations
-from kdepjax._nulls.designs import Design, permutation_null
+from kdepjax._nulls.designs import Design
 from kdepjax._nulls.laws import Verdict
 from kdepjax._nulls.problem import Problem, null
-from kdepjax._nulls.pvalues import Draws, rank_observed
+from kdepjax._nulls.pvalues import rank_observed, rank_single
 from kdepjax._numerics.arithmetic import einsum, positive_or_one, safe_divide
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.orders import nth_key
@@ -20,28 +20,18 @@ _MOST_LAGS = 512  # each costs a pass over the rows
 _MOST_WEIGHTS = 2**28  # a gigabyte
 
 
-class Series(Design):
-    """Stationary series, of which one may be rotated against the other."""
-
-    def draw(self, key: Array) -> Array:
-        return jnp.roll(self.observed(), jax.random.randint(key, (), 0, self.n))
-
-    def draws(self, problem: Problem, key: Array | None, n_resamples: int) -> Draws:
-        """All rotations of y, but for the lags inside the memory of both series.
-
-        Under dependence those lags look dependent too. But each one left out adds up to 1/n to the level, so they are
-        at most a hundredth of all.
-        """
-        (a, b), lags = problem.centred(lambda gram: gram), jnp.arange(self.n)
-        correlations = (_autocorrelations(side.select(0), min(self.n // 200, _MOST_LAGS)) for side in (a, b))
-        memory = jnp.cumprod(jnp.minimum(*correlations) > _REMEMBERED).sum()
-        draws = problem.draws(a, b, varying_parts_of_rotations(a, b, problem.pairs))
-        return draws._replace(is_used=(lags == 0) | (jnp.minimum(lags, self.n - lags) > memory))
-
-
 @null("shift", is_for_series=True)
 def _shift_null(problem: Problem, design: Design, key: None, n_resamples: int) -> Verdict:
-    return permutation_null(problem, Series(design.n), key, n_resamples)
+    """All rotations of y, but for the lags inside the memory of both series.
+
+    Under dependence those lags look dependent too. But each one left out adds up to 1/n to the level, so they are at
+    most a hundredth of all.
+    """
+    (a, b), n = problem.centred(lambda gram: gram), design.n
+    correlations = (_autocorrelations(side.select(0), min(n // 200, _MOST_LAGS)) for side in (a, b))
+    memory, lags = jnp.cumprod(jnp.minimum(*correlations) > _REMEMBERED).sum(), jnp.arange(n)
+    draws = problem.draws(a, b, varying_parts_of_rotations(a, b, problem.pairs))
+    return rank_single(draws._replace(is_used=(lags == 0) | (jnp.minimum(lags, n - lags) > memory)))
 
 
 def _check_weights(n: int, n_resamples: int, is_low_rank: bool) -> None:
@@ -52,7 +42,7 @@ def _check_weights(n: int, n_resamples: int, is_low_rank: bool) -> None:
         )
 
 
-@null("wild", draws=True, is_for_series=True, fewest_rows=8, sweeps=lambda _: 12, check_size=_check_weights)
+@null("wild", needs_key=True, is_for_series=True, fewest_rows=8, sweeps=lambda _: 12, check_size=_check_weights)
 def _wild_null(problem: Problem, design: Design, key: Array, n_resamples: int) -> Verdict:
     """WᵀMW against ΣM, for M = HKH ∘ HLH and autocorrelated weights W (Chwialkowski et al. 2014)."""
     a, b = problem.single()

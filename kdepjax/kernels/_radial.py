@@ -43,7 +43,7 @@ class Radial(BlockKernel):
 
     def _spectral_scales(self, key: Array, count: int) -> Array:
         """Draws of s, for a profile that is the mean of exp(−s²r²/2)."""
-        return jnp.ones(count, jnp.float32)
+        raise TypeError(f"{type(self).__name__} has no random Fourier features: use nystrom")
 
     def _fit(self, sample: Sample, count: Array | None) -> Self:
         if self._rule:
@@ -83,6 +83,9 @@ class Gaussian(Radial):
 
     def _log_profile(self, squared: Array) -> Array:
         return -squared / 2
+
+    def _spectral_scales(self, key: Array, count: int) -> Array:
+        return jnp.ones(count, jnp.float32)
 
 
 class Laplace(Radial):

@@ -174,3 +174,12 @@ def test_memory_is_linear_in_n():
 def test_bad_options_are_refused(options, error, message):
     with pytest.raises(error, match=message):
         kd.hsic_test(np.arange(9000), np.arange(9000), **options)
+
+
+def test_the_largest_statistic_is_ranked_above_rounding(rng):
+    x, narrow = rng.normal(size=(60, 20)), [kd.kernels.Gaussian(1.0), kd.kernels.Gaussian(0.9)]
+    result = kd.hsic_test(x, x, key=0, kernel_x=narrow, kernel_y=narrow[0], aggregate="max")
+    assert result.pvalue < 0.002
+    assert result.statistic == near(max(kd.hsic(x, x, kernel_x=k, kernel_y=narrow[0]) for k in narrow), 1e-4)
+    odd_row, kernels = np.where(np.arange(60) == 3, 1.7, 0.3), [kd.kernels.Linear(), kd.kernels.Laplace(0.7)]
+    assert kd.hsic_test(odd_row, x[:, 0], key=0, kernel_x=kernels, estimator="unbiased", aggregate="max").pvalue == 1
