@@ -12,6 +12,7 @@ from kdepjax._inference.kci import kci_test
 from kdepjax._inference.power_divergence import power_divergence_test
 from kdepjax._inference.two_sample import energy_test, mmd_test, two_sample_test
 from kdepjax._inputs.labels import labels
+from kdepjax._inputs.options import AssumptionWarning
 from kdepjax._measures.distance import dcor2, dcov2, energy_distance, partial_dcor
 from kdepjax._measures.embeddings import hsic_witness, mean_embedding, mmd_witness
 from kdepjax._measures.hsconic import hsconic
@@ -30,6 +31,7 @@ from kdepjax.operators import RKHSFunction
 __version__ = "0.1.0"
 
 __all__ = [
+    "AssumptionWarning",
     "CausalGraph",
     "DependenceTable",
     "Interval",

@@ -1,5 +1,6 @@
 """What users see: tables of text for terminals and notebooks, and progress bars."""
 
+import math
 import sys
 from collections.abc import Callable, Sequence
 from html import escape
@@ -26,7 +27,11 @@ class Display(NamedTuple):
     def text(self) -> str:
         rows = [self.header, *self._shown()] if self.header and self.rows else self._shown()
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join([self.title, *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)])
+        text = "\n".join([self.title, *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)])
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        if "≤".encode(encoding, "ignore") == b"":  # as on Windows, once the output is redirected
+            text = text.replace("≤", "<=")
+        return text.encode(encoding, "backslashreplace").decode(encoding)
 
     def html(self) -> str:
         def line(tag: str, cells: Sequence[str]) -> str:
@@ -34,7 +39,9 @@ class Display(NamedTuple):
 
         head = f"<thead>{line('th', self.header)}</thead>" if self.header and self.rows else ""
         body = "".join(line("td", row) for row in self._shown())
-        return f"<div><strong>{escape(self.title)}</strong><table>{head}<tbody>{body}</tbody></table></div>"
+        table = f"<strong>{escape(self.title)}</strong><table>{head}<tbody>{body}</tbody></table>"
+        # Some notebooks leave text between dollar signs alone by these classes, and others by the spans.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{table.replace("$", "<span>$</span>")}</div>'
 
     def _shown(self) -> list[Sequence[str]]:
         if len(self.rows) <= _MOST_ROWS:
@@ -53,6 +60,32 @@ class Displayed:
 
     def _repr_html_(self) -> str:
         return self._display().html()
+
+
+def format_pvalue(pvalue: Any, digits: int = 4) -> str:
+    """A closed form stops at the smallest positive float, which is a bound and not a value."""
+    for smallest in (float(np.finfo(dtype).tiny) for dtype in (np.float32, np.float64)):
+        if float(pvalue) == smallest:
+            return f"< 1e{math.ceil(math.log10(smallest))}"
+    return f"{float(pvalue):.{digits}g}"
+
+
+def plain_values(value: Any) -> Any:
+    """Python's own numbers, strings, lists and dicts, as JSON takes them. A number that is not finite becomes None."""
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        return plain_values(np.asarray(value).tolist())
+    if isinstance(value, dict):
+        return {str(name): plain_values(own) for name, own in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(plain_values, value))
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, int | str) else str(value)
+
+
+def fields_of(result: Any, names: str) -> dict[str, Any]:
+    """For `to_dict`: the attributes with these names, between which there are spaces."""
+    return {name: plain_values(getattr(result, name)) for name in names.split()}
 
 
 def to_frame(columns: dict[str, Any]) -> Any:
@@ -91,4 +124,5 @@ def map_in_view(function: Callable[[Any], Any], rounds: np.ndarray, total: int, 
         jax.block_until_ready(results[-2])  # one round ahead keeps the devices busy, and memory bounded
         bar.update(first.size)
     bar.update(total - (len(rounds) - 1) * first.size)
-    return jax.tree.map(lambda *values: jax.device_put(np.ravel(values)[:total]), *results)
+    device = first.device if first.committed and len(first.devices()) == 1 else None
+    return jax.tree.map(lambda *values: jax.device_put(np.ravel(values)[:total], device), *results)

@@ -10,6 +10,7 @@ from types import ModuleType
 from kdepjax._inference.classifier import ClassifierResult
 from kdepjax._inference.conditional.test import ConditionalResult
 from kdepjax._inference.scorer import Encoding, Scorer, apply_towers
+from kdepjax._inputs.gaps import GapsOf
 from kdepjax._inputs.labels import IndexedCodes, Labels
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.user_function import _Snapshot
@@ -27,7 +28,7 @@ _RESULTS = ClassifierResult, ConditionalResult, Conflict, Encoding, Scorer, appl
 _LAWS = Cauchy, ChiSquareMixture, Gamma, HalfNormal, Normal, PartlyResampled, Resampled
 _KERNELS = BandPass, Joint, Nystrom, OnColumns, Product, RandomFourier, Scaled, Sum, _Anchored
 _FUNCTIONS = Basis, ConditionalMean, HSICWitness, RidgePredictor, _Regression
-_DATA = IndexedCodes, Labels, Sample
+_DATA = GapsOf, IndexedCodes, Labels, Sample
 
 # Version 1 pickled each class under the module that defined it. These are the ones that have moved or been renamed.
 _MOVED: dict[str, dict[str, type]] = {

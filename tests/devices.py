@@ -44,6 +44,10 @@ def on_four_devices(x, y):
         lambda x, y, mesh: kd.pairwise_dependence(np.tile(x, 8) * np.tile(y[::-1], 8), key=0, mesh=mesh), auto, x, y
     )
     assert_same(lambda x, y, mesh: jax.jit(kd.mmd2)(x, y), explicit, x, y)  # sharded data, and no mesh given
+    pinned = jax.device_put(x[:50], jax.devices()[1])
+    for result in (kd.hsic(pinned, y[:50]), kd.pairwise_dependence(pinned, y[:50, 0], key=0).pvalue):
+        assert result.devices() == pinned.devices()
+    np.testing.assert_allclose(kd.hsic(pinned, y[:50], mesh=auto), kd.hsic(x[:50], y[:50]), rtol=1e-4)
     with jax.set_mesh(explicit):
         assert_same(kd.mmd2, explicit, x, y)
 

@@ -10,8 +10,9 @@ from jax import Array
 
 from kdepjax._gram.centred import FEWEST_ROWS
 from kdepjax._gram.matrix import Gram
+from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.options import as_count, as_key, check_choice, is_concrete, warn
-from kdepjax._inputs.reading import Names, NanPolicy, Reading, read_paired, read_unpaired
+from kdepjax._inputs.reading import Names, Reading, read_paired, read_unpaired
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data
 from kdepjax._numerics.orders import LANDMARK_STREAMS, nth_key, unmasked_first

@@ -18,7 +18,7 @@ from kdepjax._gram.centred import Centred, varying_part_of_whole
 from kdepjax._gram.matrix import BLOCK_ELEMENTS, LowRank, pick
 from kdepjax._gram.rotations import KernelPairs
 from kdepjax._numerics.arithmetic import einsum, epsilon_of
-from kdepjax._numerics.batching import map_over, sum_over
+from kdepjax._numerics.batching import batched_map, map_over, sum_over
 from kdepjax._numerics.orders import nth_key, pseudo_random_rows
 
 _SHUFFLE_STREAM, _SIGN_STREAM = 0, 1
@@ -41,13 +41,17 @@ def varying_parts_of_swaps(a: Centred, b: Centred, pairs: KernelPairs, key: Arra
     xs, ys = with_excess(a), with_excess(b)
     moving = swaps.terms(xs, ys, pairs, sum(a.gram.ranks))  # type: ignore[attr-defined]
     still_x, still_y = xs(swaps.left_over()), ys(swaps.left_over())
-    signs = jnp.pad(swaps.signs(n_resamples, a.unit.dtype), ((0, 0), (0, 1)), constant_values=1)
-    wholes, of_excess = [], []
-    for p, q, terms in zip(*pairs, moving, strict=True):
-        terms = jnp.vstack([terms, einsum("an,bn->ab", still_x[p], still_y[q])[None]])
-        wholes.append(squared_norms(terms[:, :-1, :-1], signs))
-        of_excess.append(einsum("bt,t->b", signs, terms[:, -1, -1]))
-    return varying_part_of_whole(a.select(pairs[0]), b.select(pairs[1]), jnp.stack(wholes, 1), jnp.stack(of_excess, 1))
+    still = [einsum("an,bn->ab", still_x[p], still_y[q])[None] for p, q in zip(*pairs, strict=True)]
+    terms = [jnp.vstack(both) for both in zip(moving, still, strict=True)]
+    norms = [_squared_norm(own[:, :-1, :-1]) for own in terms]
+
+    def of_signs(signs: Array) -> tuple[Array, Array]:
+        signs = jnp.pad(signs, (0, 1), constant_values=1)
+        of_excess = [einsum("t,t->", signs, own[:, -1, -1]) for own in terms]
+        return jnp.stack([norm(signs) for norm in norms]), jnp.stack(of_excess)
+
+    wholes, of_excess = swaps.map(of_signs, n_resamples, a.unit.dtype)
+    return varying_part_of_whole(a.select(pairs[0]), b.select(pairs[1]), wholes, of_excess)
 
 
 def norms_of_swaps(x: LowRank, y: LowRank, pairs: KernelPairs, key: Array, n_resamples: int) -> tuple[Array, Array]:
@@ -57,13 +61,15 @@ def norms_of_swaps(x: LowRank, y: LowRank, pairs: KernelPairs, key: Array, n_res
     """
     assert x.whiteners and y.whiteners
     swaps = Swaps(key, x.n, *((32, 8) if x.n < _MANY_ROWS else (16, 16)), drops_means=True)
-    terms, signs = swaps.terms(x.values, y.values, pairs, sum(x.ranks)), swaps.signs(n_resamples, x.scale.dtype)
+    terms = swaps.terms(x.values, y.values, pairs, sum(x.ranks))
     whitened = [
         einsum("ia,tab,jb->tij", x.whiteners[p], own, y.whiteners[q]) for p, q, own in zip(*pairs, terms, strict=True)
     ]
     scale = pick(x.scale, pairs[0]) * pick(y.scale, pairs[1])
     noise = _TIED * epsilon_of(scale) * jnp.stack([jnp.sum(own**2) for own in whitened])
-    return scale * jnp.stack([squared_norms(own, signs) for own in whitened], axis=1), scale * noise
+    norms = list(map(_squared_norm, whitened))
+    values = swaps.map(lambda signs: scale * jnp.stack([norm(signs) for norm in norms]), n_resamples, scale.dtype)
+    return values, scale * noise
 
 
 class Swaps(NamedTuple):
@@ -102,12 +108,13 @@ class Swaps(NamedTuple):
         """The rows that fill no tuple, and never move."""
         return self._rows_at(jnp.arange(self.n - self.n % self.tuple_size, self.n))
 
-    def signs(self, n_resamples: int, dtype: jnp.dtype) -> Array:
-        """Shape (1 + n_resamples, terms), with the observed arrangement first."""
+    def map(self, function: Callable[[Array], Any], n_resamples: int, dtype: jnp.dtype) -> Any:
+        """Of the terms' signs: in the observed arrangement, and then under each random swap, a batch at a time."""
         choices = jax.random.randint(
             nth_key(self.key, _SIGN_STREAM), (n_resamples + 1, self.n_groups), 0, self.tuple_size, jnp.int32
         )
-        return self._waves(dtype)[choices.at[0].set(0)].reshape(n_resamples + 1, -1)
+        waves, size = self._waves(dtype), 2 * self.n_groups * self.tuple_size
+        return batched_map(lambda own: function(waves[own].ravel()), choices.at[0].set(0), item_size=size)
 
     def _waves(self, dtype: jnp.dtype) -> Array:
         places = np.arange(self.tuple_size)
@@ -118,9 +125,10 @@ class Swaps(NamedTuple):
         return pseudo_random_rows(nth_key(self.key, _SHUFFLE_STREAM), places, self.n)
 
 
-def squared_norms(terms: Array, signs: Array) -> Array:
-    """‖Σ signs·terms‖², for each row of signs."""
+def _squared_norm(terms: Array) -> Callable[[Array], Array]:
+    """The function from signs to ‖Σ signs·terms‖²."""
     flat = terms.reshape(len(terms), -1)
     if flat.shape[1] <= len(terms):
-        return jnp.sum(einsum("bt,tk->bk", signs, flat) ** 2, axis=1)
-    return jnp.sum(signs * einsum("bt,tu->bu", signs, einsum("tk,uk->tu", flat, flat)), axis=1)
+        return lambda signs: jnp.sum(einsum("t,tk->k", signs, flat) ** 2)
+    products = einsum("tk,uk->tu", flat, flat)
+    return lambda signs: jnp.sum(signs * einsum("t,tu->u", signs, products))

@@ -9,8 +9,9 @@ from jax import Array
 from kdepjax._gram.centred import Centred
 from kdepjax._gram.factors import Factored, Thin, Whole, checked_rank
 from kdepjax._gram.matrix import Gram
+from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.options import is_concrete
-from kdepjax._inputs.reading import Names, NanPolicy, read_conditional, read_paired
+from kdepjax._inputs.reading import Reading, read_conditional, read_paired
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data
 from kdepjax._numerics.orders import ROW_STREAMS, nth_key, scrambled
@@ -85,13 +86,14 @@ def read_variables(
     nan_policy: NanPolicy,
     minimum: int = 2,
     centred: str = "xyz",
-) -> tuple[Variables, list[Names]]:
-    """Reads `{name: (data, kernel)}`. Also returns the tables' column names. `centred` names those that will be."""
+) -> tuple[Variables, Reading]:
+    """Reads `{name: (data, kernel)}`. `centred` names those that will be."""
     values = {name: value for name, (value, _) in data.items()}
     if "z" in data:
-        samples, names, _ = read_conditional(*values.values(), minimum=minimum, nan_policy=nan_policy)
+        reading = read_conditional(*values.values(), minimum=minimum, nan_policy=nan_policy)
     else:
-        samples, names, _ = read_paired(values, minimum=minimum, nan_policy=nan_policy)
+        reading = read_paired(values, minimum=minimum, nan_policy=nan_policy)
+    samples, names, _ = reading
     # With no z to act on, a user's kernel for it need not fit the constant that stands in.
     given = {name: None if name == "z" and value is None else kernel for name, (value, kernel) in data.items()}
     kernels = [resolve_kernel(f"kernel_{name}", given[name], [samples[at]], names[at]) for at, name in enumerate(data)]
@@ -99,7 +101,7 @@ def read_variables(
     for name, kernel, sample in zip(data, kernels, samples, strict=True):
         if given[name] is not None and name in centred:
             _refuse_if_flat(name, kernel, sample)
-    return Variables(kernels, samples, rank, key, default_z="z" in data and given["z"] is None), names
+    return Variables(kernels, samples, rank, key, default_z="z" in data and given["z"] is None), reading
 
 
 def _refuse_if_flat(name: str, kernel: Kernel, sample: Sample) -> None:

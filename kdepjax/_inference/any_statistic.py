@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from kdepjax._inputs.options import Key, as_count, as_key, as_probability, check_choice
-from kdepjax._inputs.reading import NanPolicy, comparable, read_paired, read_unpaired, read_with_groups
+from kdepjax._inputs.gaps import NanPolicy, with_indicators
+from kdepjax._inputs.options import Key, as_key, as_probability, as_resamples, check_choice
+from kdepjax._inputs.reading import comparable, read_paired, read_unpaired, read_with_groups
 from kdepjax._inputs.sample import Sample, all_finite, stack_samples
 from kdepjax._inputs.user_function import UserFunction
 from kdepjax._inputs.variable import Data, read_variable
@@ -67,11 +68,13 @@ def permutation_test(
         if groups is not None:
             raise ValueError("permutation_type='samples' swaps within pairs, so groups= has no meaning for it")
         x, y = comparable([read_variable("x", x), read_variable("y", y)])
+        if nan_policy == "indicator" and x.is_concrete and y.is_concrete:
+            x, y = with_indicators([x, y])
     paired = permutation_type != "independent"
-    (samples, _, _), groups = read_with_groups(x, y, groups, paired=paired, minimum=2, nan_policy=nan_policy)
-    key, n_resamples = as_key(key, "permutation_test"), as_count("n_resamples", n_resamples)
-    call = UserFunction("statistic", statistic, samples, (x, y))
-    return _permutation_test(call, samples, groups, key, permutation_type, n_resamples)
+    reading, groups = read_with_groups(x, y, groups, paired=paired, minimum=2, nan_policy=nan_policy)
+    key, n_resamples = as_key(key, "permutation_test"), as_resamples(n_resamples)
+    call = UserFunction("statistic", statistic, reading.samples, (x, y))
+    return _permutation_test(call, reading.samples, groups, key, permutation_type, n_resamples)._of(reading)
 
 
 def bootstrap(
@@ -105,7 +108,7 @@ def bootstrap(
     checked = reader(data, minimum=2, nan_policy=nan_policy).samples
     key, level = as_key(key, "bootstrap"), as_probability("confidence_level", confidence_level)
     call = UserFunction("statistic", statistic, checked, samples)
-    return _bootstrap(call, checked, key, level, bool(paired), as_count("n_resamples", n_resamples, 2))
+    return _bootstrap(call, checked, key, level, bool(paired), as_resamples(n_resamples, 2))._at(level)
 
 
 @core(static="kind n_resamples")

@@ -9,6 +9,7 @@ from jax import Array
 
 from kdepjax._display import advance_in_view, progress_bar
 from kdepjax._inference.scorer import Encoding, Scorer, Training, apply_towers, init_towers
+from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.labels import Labels, labels
 from kdepjax._inputs.options import (
     Key,
@@ -16,11 +17,12 @@ from kdepjax._inputs.options import (
     as_key,
     as_optimizer,
     as_probability,
+    as_resamples,
     as_static_number,
     is_concrete,
     warn,
 )
-from kdepjax._inputs.reading import Names, NanPolicy, complete_rows, read_paired, read_points
+from kdepjax._inputs.reading import Names, complete_rows, read_paired, read_points
 from kdepjax._inputs.sample import Sample, all_finite
 from kdepjax._inputs.user_function import as_callable, take_rows
 from kdepjax._inputs.variable import Data, as_array, read_variable
@@ -47,6 +49,8 @@ class ClassifierResult(TestResult):
         ranked_rows: the numbers of the held-out rows, from the most strongly related pair down.
         ranked_scores: f on those rows.
     """
+
+    _plain = TestResult._plain + " ranked_rows ranked_scores"
 
     def __init__(self, verdict: Verdict, scorer: Scorer, encodings: list[Encoding], rows: Array, scores: Array) -> None:
         method = "Classifier test, permutation null on held-out rows"
@@ -130,11 +134,11 @@ def classifier_test(
         >>> print(result.pvalue < 0.01, result.predict([-0.9, 0.0], ["inside", "outside"]))
         True ['outside' 'inside']
     """
-    samples, names, _ = read_paired({"x": x, "y": y}, minimum=8, nan_policy=nan_policy)
+    samples, names, _ = reading = read_paired({"x": x, "y": y}, minimum=8, nan_policy=nan_policy)
     key, steps, n_resamples = (
         as_key(key, "classifier_test"),
         as_count("steps", steps),
-        as_count("n_resamples", n_resamples),
+        as_resamples(n_resamples),
     )
     n = len(samples[0])
     n_held_out = n - round(n * float(as_probability("fraction", as_static_number("fraction", fraction))))
@@ -150,7 +154,8 @@ def classifier_test(
         state, losses = advance_in_view(training.advance, training.begin(), steps, bar)
     if is_concrete(losses) and not np.isfinite(losses).all():
         warn(f"training diverged at step {np.argmin(np.isfinite(losses))}; the best scorer before it is tested")
-    result = _test(state.best, encodings, samples, rows, key, n_blocks, n_resamples)._replace(_column_names=names)
+    result = _test(state.best, encodings, samples, rows, key, n_blocks, n_resamples)
+    result = result._replace(_column_names=names)._of(reading)
     if nan_policy == "omit":
         return result._replace(ranked_rows=take(complete_rows({"x": x, "y": y}), result.ranked_rows))
     return result

@@ -44,8 +44,8 @@ class Column(NamedTuple):
         return cls(jnp.pad(leading, ((0, missing), (0, 0))), jnp.pad(largest, (0, missing)), present, below)
 
 
-@core
-def columns_of(sample: Sample, present: Any) -> Column:
+@core(static="gaps_are_values")
+def columns_of(sample: Sample, present: Any, gaps_are_values: bool = False) -> Column:
     """All columns, stacked: numbers under a Gaussian kernel on their normal scores, and labels under δ."""
     sample, rank = jax.lax.stop_gradient(sample), LABEL_RANK if sample.label_columns else NUMBER_RANK
     if present is None:  # behind a barrier, or XLA would fold sums over this constant, slowly
@@ -53,7 +53,11 @@ def columns_of(sample: Sample, present: Any) -> Column:
 
     def of_numbers(values: Array, present: Array) -> Column:
         below = count_below(sort_floats(values), values).clip(0, len(values) - 1)
-        return Column.of(_number_features(below, present, values.dtype), present, below, rank)
+        features = _number_features(below, present, values.dtype)
+        if gaps_are_values:  # the kernel is 1 between two gaps, and 0 between a gap and a number
+            features = jnp.vstack([jnp.where(present[None], features, 0), (~present).astype(values.dtype)])
+            present = jnp.ones_like(present)
+        return Column.of(features, present, below, rank)
 
     def of_labels(keys: Array, present: Array) -> Column:
         return Column.of(class_indicators(Sample.of(keys), rank), present, jnp.full(len(keys), -1, jnp.int32), rank)

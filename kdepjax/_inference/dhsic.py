@@ -12,8 +12,8 @@ from jax import Array
 from kdepjax._gram.arguments import warn_if_slow, with_rank
 from kdepjax._gram.matrix import Gram
 from kdepjax._gram.products import Factor, constant_part, expand, varying_parts
-from kdepjax._inputs.options import Key, as_count, as_key, check_choice
-from kdepjax._inputs.reading import NanPolicy
+from kdepjax._inputs.gaps import NanPolicy
+from kdepjax._inputs.options import Key, as_key, as_resamples, check_choice
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data
 from kdepjax._measures.joint import Kernels, read_variables_with_kernels, to_dhsic
@@ -56,15 +56,16 @@ def dhsic_test(
         False True
     """
     check_choice("null", null, ("permutation", "gamma"))
-    checked, samples = read_variables_with_kernels(variables, kernels, nan_policy)
-    key, n_resamples = as_key(key, None if null == "gamma" else f"null={null!r}"), as_count("n_resamples", n_resamples)
+    checked, reading = read_variables_with_kernels(variables, kernels, nan_policy)
+    samples = reading.samples
+    key, n_resamples = as_key(key, None if null == "gamma" else f"null={null!r}"), as_resamples(n_resamples)
     checked = with_rank(checked, rank, key, for_test=True, centred=len(samples) == 2)
     warn_if_slow(checked, samples, sweeps=n_resamples / 5 if null == "permutation" and len(samples) > 2 else 4)
     if null == "permutation":
-        return _compiled_test(checked, samples, key, n_resamples)
+        return _compiled_test(checked, samples, key, n_resamples)._of(reading)
     if len(samples[0]) < (fewest := 4 * len(samples) - 2):
         raise ValueError(f"null='gamma' needs at least {fewest} rows for these variables, got {len(samples[0])}")
-    return _compiled_test(checked, samples, None, 0)
+    return _compiled_test(checked, samples, None, 0)._of(reading)
 
 
 @core(static="n_resamples")

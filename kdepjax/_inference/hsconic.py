@@ -8,8 +8,8 @@ from jax.typing import ArrayLike
 
 from kdepjax._gram.factors import checked_epsilon, refuse_unresolved
 from kdepjax._gram.variables import Variables, read_variables
-from kdepjax._inputs.options import Key, as_count, as_key, check_choice
-from kdepjax._inputs.reading import NanPolicy
+from kdepjax._inputs.gaps import NanPolicy
+from kdepjax._inputs.options import Key, as_count, as_key, as_resamples, check_choice
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data
 from kdepjax._measures.hsconic import hsconic_of_reordered_y
@@ -60,14 +60,14 @@ def hsconic_test(
     """
     check_choice("null", null, _DESIGNS)
     data = {"x": (x, kernel_x), "y": (y, kernel_y), "z": (z, kernel_z)}
-    variables, _ = read_variables(data, rank, as_key(key, "hsconic_test"), nan_policy)
+    variables, reading = read_variables(data, rank, as_key(key, "hsconic_test"), nan_policy)
     epsilon, counts = (
         checked_epsilon(epsilon, variables.dtype),
-        (as_count("n_resamples", n_resamples), as_count("neighbors", neighbors, 2)),
+        (as_resamples(n_resamples), as_count("neighbors", neighbors, 2)),
     )
     result, least = _compiled_test(variables, epsilon, null, bool(normalize), *counts)
     refuse_unresolved(epsilon, least)
-    return result
+    return result._of(reading)
 
 
 @core(static="null normalize n_resamples neighbors")

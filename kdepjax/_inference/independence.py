@@ -8,8 +8,9 @@ from jax.sharding import Mesh
 from kdepjax._gram.centred import Estimator
 from kdepjax._inference.kernel_test import Given
 from kdepjax._inference.scales import AllScales
+from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.options import Key
-from kdepjax._inputs.reading import NanPolicy, read_paired
+from kdepjax._inputs.reading import read_paired
 from kdepjax._inputs.variable import Data
 from kdepjax._measures.distance import DCOV_PER_HSIC, distance_kernels
 from kdepjax._nulls.result import TestResult
@@ -34,15 +35,15 @@ def independence_test(
     saw the strongest effect, with bandwidths in standard deviations of the scores. Beyond 8,192 rows the
     kernels get a low rank and the time grows as n; `method` says which path ran.
 
-    The rows must be independent of each other: on autocorrelated series, true nulls are rejected far too often.
-    For those, use `hsic_test(null="shift")`.
+    The rows must be independent of each other, and an `AssumptionWarning` says if they look autocorrelated or
+    repeated. For time series, use `hsic_test(null="shift")`.
 
     Args:
         x, y: paired observations of numbers, labels or both, of shape (n,) or (n, ...).
         key: a JAX key or a seed.
         n_resamples: the fewest permutations to draw.
         mesh: spreads the work over its devices.
-        nan_policy: "raise", or "omit" to leave out rows with a missing or infinite value.
+        nan_policy: for missing or infinite values: "raise", "omit" their rows, or read them as values, "indicator".
 
     Example:
         >>> import kdepjax as kd
@@ -50,8 +51,8 @@ def independence_test(
         >>> print(kd.hsic_test(x, y, key=0).pvalue < 0.05, kd.independence_test(x, y, key=0).pvalue < 0.01)
         False True
     """
-    samples = read_paired({"x": x, "y": y}, minimum=2, nan_policy=nan_policy).samples
-    return AllScales(is_paired=True).test(samples, key, n_resamples, mesh)
+    reading = read_paired({"x": x, "y": y}, minimum=2, nan_policy=nan_policy)
+    return AllScales(is_paired=True).test(reading.samples, key, n_resamples, mesh)._of(reading)
 
 
 def hsic_test(
@@ -92,7 +93,7 @@ def hsic_test(
         HSIC test, biased estimator, permutation null (100 rows, 999 resamples)
           null hypothesis: x and y are independent
           statistic:       0.03164
-          pvalue:          0.001
+          pvalue:          p ≤ 0.001, the least that 999 resamples allow
     """
     choice = Given("HSIC", [kernel_x, kernel_y], estimator, aggregate)
     return choice.test(x, y, groups, key, null, n_resamples, rank, mesh, nan_policy)

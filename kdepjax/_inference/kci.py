@@ -9,8 +9,8 @@ from jax.typing import ArrayLike
 
 from kdepjax._gram.factors import Factored, Thin, Whole, checked_epsilon, leave_one_out, refuse_unresolved
 from kdepjax._gram.variables import Variables, read_variables
-from kdepjax._inputs.options import Key, as_count, as_key, check_choice
-from kdepjax._inputs.reading import NanPolicy
+from kdepjax._inputs.gaps import NanPolicy
+from kdepjax._inputs.options import Key, as_key, as_resamples, check_choice
 from kdepjax._inputs.variable import Data
 from kdepjax._nulls.asymptotic import compress_mixture, simulate_mixture
 from kdepjax._nulls.laws import ChiSquareMixture, Gamma
@@ -61,15 +61,15 @@ def kci_test(
     check_choice("null", null, ("saddlepoint", "gamma", "spectral"))
     key, n_resamples = (
         as_key(key, "null='spectral'" if null == "spectral" else None),
-        as_count("n_resamples", n_resamples),
+        as_resamples(n_resamples),
     )
     data = {"x": (x, kernel_x), "y": (y, kernel_y), "z": (z, kernel_z)}
-    variables, _ = read_variables(data, rank, key, nan_policy, minimum=4)
+    variables, reading = read_variables(data, rank, key, nan_policy, minimum=4)
     epsilon = None if epsilon is None else checked_epsilon(epsilon, variables.dtype)
     result, least = _compiled_test(variables, epsilon, null, n_resamples)
     if epsilon is not None:
         refuse_unresolved(epsilon, least)
-    return result
+    return result._of(reading)
 
 
 @core(static="null n_resamples")

@@ -11,7 +11,7 @@ from jax import Array
 from kdepjax._gram.arguments import is_list, is_low_rank, resolve_kernels, warn_if_slow, with_rank
 from kdepjax._gram.centred import FEWEST_ROWS, Estimator
 from kdepjax._gram.matrix import Gram
-from kdepjax._inputs.options import as_count, as_key, check_choice
+from kdepjax._inputs.options import as_key, as_resamples, check_choice
 from kdepjax._inputs.reading import read_with_groups
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.variable import Data
@@ -94,7 +94,7 @@ class Given(Choice):
     ) -> TestResult:
         """Checks a named test's arguments, and runs it."""
         check_choice("null", null, [name for name, own in NULLS.items() if self.is_paired or not own.is_for_series])
-        allows, n_resamples = NULLS[null], as_count("n_resamples", n_resamples)
+        allows, n_resamples = NULLS[null], as_resamples(n_resamples)
         if groups is not None and not allows.is_permutation:
             raise ValueError(f"groups= restricts permutations, so it needs null='permutation', not {null!r}")
         if self.aggregate and not allows.is_permutation:
@@ -113,9 +113,9 @@ class Given(Choice):
         sweeps *= 1 if self.is_paired else 2  # `warn_if_slow` counts kernels in pairs, and pooled rows have only one
         warn_if_slow(kernels, samples, pooled=not self.is_paired, sweeps=sweeps)
         key, n_resamples = (as_key(key, f"null={null!r}"), n_resamples) if allows.needs_key else (None, 0)
-        return spread(
-            run_test, mesh, self._replace(kernels=kernels), samples, labels, key, null=null, n_resamples=n_resamples
-        )
+        choice = self._replace(kernels=kernels)
+        result = spread(run_test, mesh, choice, samples, labels, key, null=null, n_resamples=n_resamples)
+        return result._of(data, are_series=allows.is_for_series)
 
     def pose(self, samples: list[Sample], key: Array) -> tuple[Problem, Callable[[Verdict], tuple[Any, ...]]]:
         sides = samples if self.is_paired else [stack_samples(samples)]

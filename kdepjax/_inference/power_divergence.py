@@ -11,8 +11,18 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from kdepjax._inputs.options import Key, as_count, as_key, as_static_number, check_choice, is_concrete, to_host, warn
-from kdepjax._inputs.reading import NanPolicy, numbered, read_paired
+from kdepjax._inputs.gaps import NanPolicy
+from kdepjax._inputs.options import (
+    Key,
+    as_key,
+    as_resamples,
+    as_static_number,
+    caution,
+    check_choice,
+    is_concrete,
+    to_host,
+)
+from kdepjax._inputs.reading import numbered, read_paired
 from kdepjax._inputs.sample import Sample, all_finite
 from kdepjax._inputs.variable import Data
 from kdepjax._nulls.designs import Exchangeable, Separate, resample
@@ -56,17 +66,17 @@ def power_divergence_test(
         10.0, 0.0016
     """
     check_choice("null", null, ("chi2", "permutation"))
-    samples = read_paired(numbered(variables), minimum=2, nan_policy=nan_policy).samples
+    samples, _, _ = reading = read_paired(numbered(variables), minimum=2, nan_policy=nan_policy)
     if is_concrete(lambda_) and not math.isfinite(as_static_number("lambda_", lambda_)):
         raise ValueError(f"lambda_ must be finite, got {lambda_}")
-    key, n_resamples = as_key(key, None if null == "chi2" else f"null={null!r}"), as_count("n_resamples", n_resamples)
+    key, n_resamples = as_key(key, None if null == "chi2" else f"null={null!r}"), as_resamples(n_resamples)
     power, draws = to_host(lambda_).astype(samples[0].dtype), (None, 0) if null == "chi2" else (key, n_resamples)
     result, sizes = _compiled_test(samples, read_bins(bins, samples), power, *draws)
     if is_concrete(result.statistic) and np.isinf(result.statistic):
         raise ValueError("an empty cell makes the statistic infinite: take fewer bins, or a lambda_ above −1")
     if null == "chi2" and _are_sparse(sizes, power, samples, bins):
-        warn("the cells are too sparse for the chi2 null, so its p-value may be far off: use null='permutation'")
-    return result
+        caution("the cells are too sparse for the chi2 null, so its p-value may be far off: use null='permutation'")
+    return result._of(reading)
 
 
 @core(static="n_resamples")

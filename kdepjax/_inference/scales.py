@@ -14,7 +14,7 @@ from jax.tree_util import Partial
 
 from kdepjax._gram.matrix import Exact, Gram, LowRank, pick, scale_for
 from kdepjax._inference.kernel_test import Choice, run_test
-from kdepjax._inputs.options import Key, as_count, as_key
+from kdepjax._inputs.options import Key, as_key, as_resamples
 from kdepjax._inputs.sample import Sample, join_columns, pooled_rows, stack_samples
 from kdepjax._nulls.laws import Verdict
 from kdepjax._nulls.problem import Problem
@@ -33,6 +33,7 @@ from kdepjax.kernels._geometry import label_mismatches
 EXACT_ROWS = 8192  # beyond them the kernels get a low rank. There the two ways take about as long
 _SAMPLED_PAIRS = 4096  # which set the bandwidths to within a few percent
 _SAMPLED_ROWS = 4096  # which stand for all rows at a low rank
+_MOST_RESAMPLES = 10**7  # each takes some hundreds of bytes, over all kernels
 _PAIR_STREAM, _ROW_STREAM = 1, 2
 
 # A kernel is a kind of scores, its reach, and whether it is balanced (see `band_passes`). Normal scores keep the tails,
@@ -64,7 +65,7 @@ class AllScales(Choice):
             None,
             key,
             null="permutation",
-            n_resamples=as_count("n_resamples", n_resamples),
+            n_resamples=as_resamples(n_resamples, limit=_MOST_RESAMPLES),
         )
 
     def pose(self, samples: list[Sample], key: Array) -> tuple[Problem, Callable[[Verdict], tuple[Any, ...]]]:

@@ -13,8 +13,9 @@ from kdepjax._gram.centred import Estimator
 from kdepjax._gram.matrix import Gram
 from kdepjax._inference.kernel_test import Given
 from kdepjax._inference.scales import AllScales
-from kdepjax._inputs.options import Key, as_count, as_key, check_choice
-from kdepjax._inputs.reading import NanPolicy, read_unpaired
+from kdepjax._inputs.gaps import NanPolicy
+from kdepjax._inputs.options import Key, as_key, as_resamples, check_choice
+from kdepjax._inputs.reading import read_unpaired
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.variable import Data
 from kdepjax._measures.distance import ENERGY_PER_MMD, distance_kernels
@@ -60,8 +61,8 @@ def two_sample_test(
         False True
     """
     data = {"x": x, "y": y} | {f"sample {place}": sample for place, sample in enumerate(more_samples, 3)}
-    samples = read_unpaired(data, minimum=2, nan_policy=nan_policy).samples
-    return AllScales(is_paired=False).test(samples, key, n_resamples, mesh)
+    reading = read_unpaired(data, minimum=2, nan_policy=nan_policy)
+    return AllScales(is_paired=False).test(reading.samples, key, n_resamples, mesh)._of(reading)
 
 
 def mmd_test(
@@ -146,10 +147,10 @@ def _linear_test(
     x: Data, y: Data, kernel: Any, key: Key | None, null: str, n_resamples: int, nan_policy: NanPolicy
 ) -> TestResult:
     check_choice("with estimator='linear', null", null, ("normal", "permutation"))
-    n_resamples, key = as_count("n_resamples", n_resamples), as_key(key, None if null == "normal" else f"null={null!r}")
+    n_resamples, key = as_resamples(n_resamples), as_key(key, None if null == "normal" else f"null={null!r}")
     kernel, data = read_two_samples(x, y, kernel, nan_policy)
     check_linear_rows(data.samples)
-    return _linear_result(kernel, data.samples, key, null, n_resamples)
+    return _linear_result(kernel, data.samples, key, null, n_resamples)._of(data)
 
 
 def _key_from(sample: Sample) -> Array:

@@ -7,10 +7,11 @@ import numbers
 import re
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import narwhals as nw
 import numpy as np
 
-from kdepjax._inputs.options import warn
+from kdepjax._inputs.options import caution
 
 _NUMBER_AS_TEXT = re.compile(r"\s*[-+−]?[$€£]?\s*[.,]?\d[\d.,' \xa0]*([eE][-+]?\d+)?\s*[%$€£]?\s*")
 
@@ -21,6 +22,9 @@ class Columns(NamedTuple):
     values: Any
     are_labels: bool = False
     missing: np.ndarray | None = None
+
+    def gaps(self) -> np.ndarray:
+        return ~np.isfinite(self.values) | (False if self.missing is None else self.missing)
 
 
 def read_series(series: nw.Series, place: str) -> Columns:
@@ -59,7 +63,8 @@ def read_column(values: np.ndarray, place: str) -> Columns:
 def _is_missing(item: Any) -> bool:
     if item is None or item is np.ma.masked or type(item).__name__ in ("NAType", "NaTType"):
         return True
-    return isinstance(item, float | np.floating | decimal.Decimal | np.datetime64) and bool(item != item)
+    may_be_nan = isinstance(item, float | np.floating | decimal.Decimal | np.datetime64 | np.timedelta64)
+    return may_be_nan and bool(item != item)
 
 
 def _with_gaps(present: Columns, missing: np.ndarray) -> Columns:
@@ -78,6 +83,12 @@ def _read_objects(items: list[Any], place: str) -> Columns:
     def all_are(*classes: type) -> bool:
         return all(issubclass(found, classes) for found in types)
 
+    if items and all_are(datetime.timedelta, np.timedelta64):  # first, since NumPy's durations count as integers
+        return Columns(np.array([_in_seconds(item) for item in items])[:, None])
+    if any(issubclass(found, np.timedelta64) for found in types):
+        raise TypeError(f"{place} holds durations beside other values: convert them all to one kind")
+    if items and all(found.__name__ == "Period" for found in types):
+        return _read_objects([item.start_time for item in items], place)
     if all_are(numbers.Integral, np.bool_):
         whole = np.array(items)
         return Columns((whole if whole.dtype.kind in "biu" else whole.astype(float))[:, None])
@@ -85,29 +96,29 @@ def _read_objects(items: list[Any], place: str) -> Columns:
         return Columns(np.array(items, float)[:, None])
     if all_are(datetime.date, np.datetime64):
         return read_column(np.array([_without_zone(item) for item in items], "datetime64[us]"), place)
-    if all_are(datetime.timedelta):
-        return read_column(np.array(items, "timedelta64[us]"), place)
     if not all_are(str, bytes, numbers.Real, np.bool_):
         names = ", ".join(sorted(found.__name__ for found in types))
         raise TypeError(f"{place} holds values of type {names}; only real numbers, dates and labels are supported")
-    _warn_of_unlikely_labels(items, place)
+    _warn_of_numbers_as_text(items, place)
     return _read_labels(np.array(items, object))
+
+
+def _in_seconds(duration: Any) -> float:
+    return duration / np.timedelta64(1, "s") if isinstance(duration, np.timedelta64) else duration.total_seconds()
 
 
 def _without_zone(moment: Any) -> Any:
     return moment.astimezone(datetime.UTC).replace(tzinfo=None) if getattr(moment, "tzinfo", None) else moment
 
 
-def _warn_of_unlikely_labels(items: list[Any], place: str) -> None:
+def _warn_of_numbers_as_text(items: list[Any], place: str) -> None:
     distinct = [str(item) for item in dict.fromkeys(items)]
     numeric = [text for text in distinct if _NUMBER_AS_TEXT.fullmatch(text)]
     if 2 * len(numeric) > len(distinct):
-        warn(
+        caution(
             f"{place} holds numbers as text, such as {numeric[0]!r}, and is read as labels. "
             "Convert it to numbers, or to a categorical if labels are meant."
         )
-    elif len(distinct) == len(items) > 2:
-        warn(f"{place} is text whose values are all distinct: read as labels, it carries no information.")
 
 
 def _read_labels(values: np.ndarray) -> Columns:
@@ -115,6 +126,16 @@ def _read_labels(values: np.ndarray) -> Columns:
     items = (read_column(values, "").values[:, 0] if values.dtype.kind in "Mm" else values).tolist()
     codes = {item: label_code(item) for item in set(items)}
     return Columns(np.array([codes[item] for item in items], np.int64)[:, None], are_labels=True)
+
+
+def as_labels(columns: Columns) -> Columns:
+    """Numbers as labels. Codes must be whole, so other numbers are replaced by their ranks."""
+    values = columns.values
+    if columns.are_labels or not jnp.issubdtype(values.dtype, jnp.floating):
+        return columns._replace(are_labels=True)
+    library: Any = np if isinstance(values, np.ndarray) else jnp
+    ranks = library.stack([library.searchsorted(library.sort(column), column) for column in values.T], axis=1)
+    return Columns(library.where(library.isfinite(values), ranks.astype(values.dtype), np.nan), True, columns.missing)
 
 
 def label_code(label: Any) -> int:

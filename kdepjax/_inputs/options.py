@@ -5,8 +5,10 @@ import inspect
 import numbers
 import os
 import warnings
-from collections.abc import Collection
-from functools import cache
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, reduce
 from typing import Any
 
 import jax
@@ -17,6 +19,8 @@ from jax import Array
 from kdepjax._runtime import core
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
+_IS_CHECKING = ContextVar("is_checking", default=True)
+_THREEFRY = "threefry2x32"
 
 Key = Array | np.ndarray | int
 """A JAX key, old or new style, or a seed."""
@@ -34,12 +38,31 @@ def to_host(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: np.asarray(leaf) if is_concrete(leaf) else leaf, tree)
 
 
-def warn(message: str) -> None:
+class AssumptionWarning(UserWarning):
+    """The data breaks what the method assumes, so its answer may mislead. The text says what to pass instead."""
+
+
+def caution(message: str) -> None:
+    if _IS_CHECKING.get():
+        warn(message, AssumptionWarning)
+
+
+@contextmanager
+def unchecked() -> Iterator[None]:
+    """For the many tests on one table. That was checked once, and their warnings would speak of x and y."""
+    token = _IS_CHECKING.set(False)
+    try:
+        yield
+    finally:
+        _IS_CHECKING.reset(token)
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warns at the user's line, however deep in the package the cause is found."""
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER + os.sep):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, UserWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
 def require(module: str, extra: str) -> Any:
@@ -61,6 +84,12 @@ def as_count(name: str, value: Any, minimum: int = 1) -> int:
     if value < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}")
     return int(value)
+
+
+def as_resamples(value: Any, minimum: int = 1, limit: int = 10**8) -> int:
+    if (count := as_count("n_resamples", value, minimum)) > limit:
+        raise ValueError(f"every resample's statistic is kept, so n_resamples has a limit of {limit:,}; got {count:,}")
+    return count
 
 
 def as_static_number(name: str, value: Any) -> float:
@@ -121,7 +150,7 @@ def _default_optimizer(name: str, rate: float, **settings: float) -> Any:
 
 
 def as_key(key: Any, needed_by: str | None = None) -> Any:
-    """A new-style key. `needed_by` names what cannot do without one; otherwise None stays None."""
+    """A Threefry key. `needed_by` names what cannot do without one; otherwise None stays None."""
     if key is None:
         if needed_by:
             raise ValueError(f"{needed_by} draws random numbers and needs a key: pass key=0, or a jax.random.key")
@@ -129,12 +158,12 @@ def as_key(key: Any, needed_by: str | None = None) -> Any:
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", ())
     if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
         if shape == ():
-            return key
+            return key if jax.random.key_impl(key) == _THREEFRY else _from_words(jax.random.key_data(key))
     elif dtype == np.uint32 and shape in ((2,), (4,)):
-        return jax.random.wrap_key_data(jax.device_put(key))
+        return _from_words(key) if len(key) > 2 else jax.random.wrap_key_data(jax.device_put(key), impl=_THREEFRY)
     elif type(key) is int or (dtype is not None and shape == () and jnp.issubdtype(dtype, jnp.integer)):
         if not is_concrete(key):
-            return jax.random.key(key)
+            return _seeded(key)
         if not 0 <= int(key) < 2**31:
             raise ValueError(f"a seed given as key must lie in [0, 2**31), got {key}")
         return _seeded(np.int32(key))
@@ -143,4 +172,10 @@ def as_key(key: Any, needed_by: str | None = None) -> Any:
 
 @core
 def _seeded(seed: Array | np.int32) -> Array:
-    return jax.random.key(seed)
+    return jax.random.key(seed, impl=_THREEFRY)
+
+
+@core
+def _from_words(words: Array) -> Array:
+    """Other generators give other numbers under `vmap`, so a result would depend on the size of its batch."""
+    return reduce(jax.random.fold_in, words[2:], jax.random.wrap_key_data(words[:2], impl=_THREEFRY))

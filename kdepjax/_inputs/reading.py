@@ -1,27 +1,85 @@
 """Reads a call's data arguments together: their shapes must fit, and their gaps are refused or left out."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+import itertools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kdepjax._inputs.options import check_choice, is_concrete, warn
+from kdepjax._inputs.dependent_rows import Series, warn_of_autocorrelation, warn_of_repeated_rows
+from kdepjax._inputs.gaps import (
+    GapsOf,
+    NanPolicy,
+    check_nan_policy,
+    filled,
+    refuse_gaps,
+    warn_of_losses,
+    with_indicators,
+)
+from kdepjax._inputs.mistakes import (
+    check_same_row_order,
+    warn_if_nothing_moves,
+    warn_if_transposed,
+    warn_of_lone_classes,
+    warn_of_row_numbers,
+)
+from kdepjax._inputs.options import caution, is_concrete, to_host
 from kdepjax._inputs.sample import Sample, stack_samples
-from kdepjax._inputs.variable import Data, Variable, read_variable, to_sample, working_dtype
+from kdepjax._inputs.variable import Data, Variable, on_their_device, read_variable, to_sample, working_dtype
+from kdepjax._numerics.arithmetic import nan_unless
 from kdepjax._numerics.devices import replicated
 
-NanPolicy = Literal["raise", "omit"]
 Names = tuple[Any, ...] | None
 
+_PAIRED_REMEDY = (
+    "For time series, use hsic_test(null='shift'). For repeated measures, test one row per subject, such as its mean."
+)
+_CONDITIONAL_REMEDY = "For time series, add earlier values of y to z. Otherwise test one row per subject."
+OTHER_REMEDY = "Keep only rows that lie far enough apart, or test one row per subject or period, such as its mean."
 
-class Reading(NamedTuple):
+
+@dataclass(frozen=True)
+class Reading:
     """One entry per argument. Column names stay out of the samples, where each new name would recompile."""
 
     samples: list[Sample]
-    column_names: list[Names]
+    variables: list[Variable]  # as they were before rounding
     masks: list[Any]
+    n_dropped: tuple[int, ...]  # by "omit": one count for paired rows, or one for each sample
+    is_paired: bool
+    groups: Series | None = None  # of all rows, if the host can read them
+
+    @property
+    def column_names(self) -> list[Names]:
+        return [variable.column_names for variable in self.variables]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.samples, self.column_names, self.masks))
+
+    def check_rows(self, *, are_series: bool = False, residuals: np.ndarray | None = None) -> None:
+        """Warns if a test cannot take these rows as independent.
+
+        A conditional test that has its own `residuals` of x's and y's columns, of shape (k, n), passes them.
+        """
+        variables = [variable for variable in self.variables if variable.width]
+        if not all(variable.is_concrete for variable in variables):
+            return
+        for variable in variables:
+            warn_of_row_numbers(variable)
+        if self.is_paired:
+            sides = [Series.of(variable) for variable in variables]
+        else:
+            sides = [Series.of(*variables), Series.membership(list(map(len, variables)))]
+        if are_series:
+            return
+        warn_of_repeated_rows(sides)
+        given = sides.pop() if variables[-1].name == "z" else None
+        remedy = _PAIRED_REMEDY if self.is_paired and not given else _CONDITIONAL_REMEDY if given else OTHER_REMEDY
+        warn_of_autocorrelation(sides, remedy, given, self.groups, residuals)
 
 
 def read_paired(
@@ -31,14 +89,23 @@ def read_paired(
     nan_policy: NanPolicy = "raise",
     mask: Any = None,
     may_be_empty: Collection[str] = (),
-    companions: Mapping[str, Data] | None = None,
+    groups: Data = None,
 ) -> Reading:
-    """Variables observed on the same rows, then their companions. Those named in `may_be_empty` need no column."""
-    variables = [read_variable(name, value) for name, value in {**data, **(companions or {})}.items()]
-    shapes = describe_shapes(variables)
+    """Variables observed on the same rows, then their groups if given. Those in `may_be_empty` need no column."""
+    given = {**data} | ({} if groups is None else {"groups": groups})
+    variables = [read_variable(name, value) for name, value in given.items()]
+    shapes, n = describe_shapes(variables), len(variables[0])
+    check_nan_policy(nan_policy, variables)
+    if nan_policy == "indicator":
+        variables = [with_indicators([variable])[0] for variable in variables]
     variables, mask = _usable_rows(variables, "mask", mask, nan_policy, may_be_empty)
     _check_enough_rows(variables[0], mask, minimum, shapes)
-    return _finish(variables, len(companions or ()), [mask] * len(variables))
+    if minimum > 1:
+        for variable in variables[: len(data)]:
+            warn_if_transposed(variable)
+            warn_of_lone_classes([variable])
+    masks, n_dropped = [mask] * len(data), (n - len(variables[0]),)
+    return _finish(variables[: len(data)], variables[len(data) :], masks, n_dropped, minimum, is_paired=True)
 
 
 def numbered(variables: Sequence[Data]) -> dict[str, Data]:
@@ -56,10 +123,12 @@ def complete_rows(data: Mapping[str, Data]) -> np.ndarray:
 def read_conditional(x: Data, y: Data, z: Data, *, minimum: int, nan_policy: NanPolicy) -> Reading:
     """x, y and z, where no z reads as a constant one."""
     data = {"x": x, "y": y} | ({} if z is None else {"z": z})
-    samples, names, masks = read_paired(data, minimum=minimum, nan_policy=nan_policy, may_be_empty={"z"})
-    if z is None:
-        return Reading([*samples, Sample.of(np.zeros(len(samples[0]), samples[0].dtype))], [*names, None], masks)
-    return Reading(samples, names, masks)
+    reading = read_paired(data, minimum=minimum, nan_policy=nan_policy, may_be_empty={"z"})
+    if z is not None:
+        return reading
+    n, dtype = len(reading.samples[0]), reading.samples[0].dtype
+    samples = [*reading.samples, Sample.of(np.zeros(n, dtype))]
+    return replace(reading, samples=samples, variables=[*reading.variables, Variable("z", (n, 0), [])])
 
 
 def read_unpaired(
@@ -68,23 +137,29 @@ def read_unpaired(
     minimum: int,
     nan_policy: NanPolicy = "raise",
     masks: Sequence[Any] | None = None,
-    companions: Sequence[Mapping[str, Data]] | None = None,
+    groups: Sequence[Variable] = (),
     same_columns: bool = True,
 ) -> Reading:
-    """Samples of one variable. Each may have companions on its own rows, which follow all samples in the result."""
+    """Samples of one variable, then the groups of each one's rows if given."""
     samples = [read_variable(name, value) for name, value in data.items()]
-    shapes = describe_shapes(samples)
-    if same_columns:
-        samples = comparable(samples)
-    usable, others, usable_masks = [], [], []
-    for sample, mask, extra in zip(samples, masks or [None] * len(data), companions or [{}] * len(data), strict=True):
-        variables = [sample, *(read_variable(name, value) for name, value in extra.items())]
-        variables, mask = _usable_rows(variables, f"mask_{sample.name}", mask, nan_policy)
+    shapes, sets = describe_shapes(samples), [comparable(samples)] if same_columns else [[own] for own in samples]
+    check_nan_policy(nan_policy, [*samples, *groups])
+    if nan_policy == "indicator":
+        sets, groups = list(map(with_indicators, sets)), groups and with_indicators(groups)
+    usable, usable_masks = [], []
+    for at, sample in enumerate(itertools.chain(*sets)):
+        mask = masks[at] if masks else None
+        variables, mask = _usable_rows([sample, *groups[at : at + 1]], f"mask_{sample.name}", mask, nan_policy)
         _check_enough_rows(variables[0], mask, minimum, shapes)
-        usable.append(variables[0])
-        others.extend(variables[1:])
+        usable.append(variables)
         usable_masks.append(mask)
-    return _finish(usable + others, len(others), usable_masks)
+    variables = [own[0] for own in usable]
+    n_dropped = [len(sample) - len(left) for sample, left in zip(samples, variables, strict=True)]
+    if minimum > 1 and same_columns:
+        warn_if_transposed(max(variables, key=len))
+        warn_of_lone_classes(variables)
+    groups = [own[1] for own in usable if groups]
+    return _finish(variables, groups, usable_masks, tuple(n_dropped), minimum, is_paired=False)
 
 
 def read_with_groups(
@@ -92,18 +167,17 @@ def read_with_groups(
 ) -> tuple[Reading, Sample | None]:
     """Paired variables or two samples, and the groups of their rows. Two samples' come as a pair, or stacked."""
     if paired:
-        extra = {} if groups is None else {"groups": groups}
-        reading = read_paired({"x": x, "y": y}, minimum=minimum, nan_policy=nan_policy, companions=extra)
+        reading = read_paired({"x": x, "y": y}, minimum=minimum, nan_policy=nan_policy, groups=groups)
     else:
         x, y = read_variable("x", x), read_variable("y", y)
-        extras = None if groups is None else [{"groups": part} for part in _groups_of_each(x, y, groups)]
-        reading = read_unpaired({"x": x, "y": y}, minimum=minimum, nan_policy=nan_policy, companions=extras)
+        each = () if groups is None else _groups_of_each(x, y, groups)
+        reading = read_unpaired({"x": x, "y": y}, minimum=minimum, nan_policy=nan_policy, groups=each)
     if groups is None:
         return reading, None
     labels = stack_samples(reading.samples[2:])
-    if isinstance(labels.parts[0], np.ndarray) and len(np.unique(np.hstack(labels.parts), axis=0)) == len(labels):
-        warn("every row is a group of its own, so nothing can be permuted and p = 1. Is groups continuous?")
-    return reading._replace(samples=reading.samples[:2]), labels
+    sides = reading.samples[:2] if paired else [Sample.of(np.repeat([0, 1], [len(own) for own in reading.variables]))]
+    warn_if_nothing_moves(labels, dict(zip("xy" if paired else ["the sample"], sides, strict=True)))
+    return replace(reading, samples=reading.samples[:2]), labels
 
 
 def _groups_of_each(x: Variable, y: Variable, groups: Data) -> list[Variable]:
@@ -118,23 +192,42 @@ def _groups_of_each(x: Variable, y: Variable, groups: Data) -> list[Variable]:
 
 def read_points(name: str, data: Data, like: Sample, column_names: Names) -> Sample:
     """New rows with the columns of a sample that was read before."""
-    known = replace(read_variable("the sample", like), column_names=column_names)
-    variable = comparable([known, read_variable(name, data)])[1]
+    variable, known = read_variable(name, data), replace(read_variable("the sample", like), column_names=column_names)
+    marks = [own for own in column_names or () if isinstance(own, GapsOf)]
+    if marks and variable.checked is None:
+        check_nan_policy("indicator", [variable])
+        width = like.width - len(marks)
+        bare = read_variable("the sample", to_host(like).columns(range(width)))
+        bare = replace(bare, column_names=column_names and column_names[:width])
+        variable = replace(filled(_match_columns(variable, bare), marks), column_names=column_names)
+    variable = comparable([known, variable])[1]
     (variable,), _ = _usable_rows([variable], "mask", None, "raise")
     _check_enough_rows(variable, None, 1, describe_shapes([variable]))
-    return to_sample(variable, working_dtype([variable, known]))
+    return on_their_device(to_sample(variable, working_dtype([variable, known])), [variable])
 
 
-def _finish(variables: list[Variable], n_companions: int, masks: list[Any]) -> Reading:
-    """The last variables are companions, which have no say in the dtype."""
-    dtype = working_dtype(variables[: len(variables) - n_companions])
-    return Reading([to_sample(own, dtype) for own in variables], [own.column_names for own in variables], masks)
+def _finish(
+    variables: list[Variable],
+    groups: list[Variable],
+    masks: list[Any],
+    n_dropped: tuple[int, ...],
+    minimum: int,
+    is_paired: bool,
+) -> Reading:
+    """The groups have no say in the dtype."""
+    warn_of_losses([own.name for own in variables], [len(own) for own in variables[: len(n_dropped)]], n_dropped)
+    dtype = working_dtype(variables)
+    samples = on_their_device([to_sample(own, dtype) for own in (*variables, *groups)], variables)
+    for mask in (mask for mask in masks if not is_concrete(mask)):
+        # Through the data, so that every function's value and gradient are NaN alike.
+        samples = jax.tree.map(partial(nan_unless, jnp.sum(mask) >= minimum), samples)
+    pooled_groups = Series.of(*groups) if groups and all(own.is_concrete for own in groups) else None
+    return Reading(samples, variables, masks, n_dropped, is_paired, pooled_groups)
 
 
 def _usable_rows(
     variables: list[Variable], mask_name: str, mask: Any, nan_policy: NanPolicy, may_be_empty: Collection[str] = ()
 ) -> tuple[list[Variable], Any]:
-    check_choice("nan_policy", nan_policy, ("raise", "omit"))
     if len({len(variable) for variable in variables}) > 1:
         raise ValueError(f"paired data need the same number of rows, but {describe_shapes(variables)}")
     for variable in variables:
@@ -142,8 +235,6 @@ def _usable_rows(
             raise ValueError(f"{variable.name} has no column: its shape is {variable.shape}")
     check_same_row_order([*variables, *([read_variable(mask_name, mask)] if hasattr(mask, "iloc") else [])])
     mask = _read_mask(mask_name, mask, len(variables[0]))
-    if nan_policy == "omit" and not all(variable.is_concrete for variable in variables):
-        raise ValueError("nan_policy='omit' needs concrete values; under jit, vmap or grad leave rows out with mask=")
 
     complete = np.ones(len(variables[0]), bool)
     for variable in variables:
@@ -158,15 +249,6 @@ def _usable_rows(
     if complete.all():
         return variables, mask
     return [variable.rows(complete) for variable in variables], None if mask is None else mask[complete]
-
-
-def refuse_gaps(variable: Variable, gaps: np.ndarray) -> None:
-    if gaps.any():
-        row, column = np.argwhere(gaps)[0]
-        raise ValueError(
-            f"{variable.name} has a missing, NaN or infinite value at row {row}, {variable.describe_column(column)} "
-            f"({gaps.sum()} in all). Measures and tests leave such rows out with nan_policy='omit'."
-        )
 
 
 def _read_mask(name: str, mask: Any, n: int) -> Any:
@@ -217,17 +299,6 @@ def _rounded(variable: Variable, coarse: np.ndarray) -> Variable:
     return replace(variable, blocks=blocks)
 
 
-def check_same_row_order(variables: Sequence[Variable]) -> None:
-    indexed = [variable for variable in variables if variable.index is not None]
-    for other in indexed[1:]:
-        first = indexed[0]
-        if not first.index.equals(other.index) and set(first.index) == set(other.index):
-            raise ValueError(
-                f"the indexes of {first.name} and {other.name} hold the same labels in another order, and rows are "
-                f"paired by position. Align them with {other.name}.loc[{first.name}.index], or reset both indexes."
-            )
-
-
 def _match_columns(variable: Variable, first: Variable) -> Variable:
     """Checks that both have the same columns. Tables with the same names in another order are matched by name."""
     if (variable.shape[1:] or (1,)) != (first.shape[1:] or (1,)):
@@ -240,7 +311,15 @@ def _match_columns(variable: Variable, first: Variable) -> Variable:
             raise ValueError(
                 f"the samples need the same columns, but {first.name} has {wanted}, {variable.name} {names}"
             )
+        elif isinstance(names[0], str) and isinstance(wanted[0], str):
+            caution(
+                f"{first.name} and {variable.name} share no column name, so they are compared by position: "
+                f"{wanted[0]!r} with {names[0]!r}, and so on. Give them the same names, or pass arrays."
+            )
     if unlike := set(variable.label_columns) ^ set(first.label_columns):
         column = variable.describe_column(min(unlike))
-        raise TypeError(f"{column} holds labels in only one of {first.name} and {variable.name}, numbers in the other")
+        raise TypeError(
+            f"{column} holds labels in only one of {first.name} and {variable.name}, numbers in the other. "
+            "Give it one type in both: for labels, convert it with astype(str), or wrap integer codes in kd.labels."
+        )
     return variable

@@ -1,28 +1,48 @@
 """A table whose columns are separate variables, known by name."""
 
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from kdepjax._inputs.columns import Columns
-from kdepjax._inputs.options import check_choice
-from kdepjax._inputs.reading import NanPolicy, check_same_row_order, describe_shapes, refuse_gaps
+from kdepjax._inputs.columns import Columns, as_labels
+from kdepjax._inputs.dependent_rows import Series, warn_of_autocorrelation, warn_of_repeated_rows
+from kdepjax._inputs.gaps import NanPolicy, check_nan_policy, filled, refuse_gaps
+from kdepjax._inputs.mistakes import check_same_row_order, warn_of_lone_classes, warn_of_row_numbers
+from kdepjax._inputs.reading import OTHER_REMEDY, describe_shapes
 from kdepjax._inputs.sample import Sample, join_columns
-from kdepjax._inputs.variable import Data, Variable, read_variable, to_sample, working_dtype
+from kdepjax._inputs.variable import Data, Variable, on_their_device, read_variable, to_sample, working_dtype
 
 
 class Table(NamedTuple):
-    """Gaps hold another value of their column. `present`, (p, n), is None if there are none."""
+    """Gaps hold the median of their column. `present`, (p, n), is None if there are none."""
 
     names: tuple[Any, ...]
     sample: Sample
     present: np.ndarray | None
     given: list[Any]  # each column before rounding
+    gaps_are_values: bool
 
     def position(self, name: Any, argument: str) -> int:
         return position_of(name, self.names, argument)
+
+    def complete_rows(self, columns: Sequence[int]) -> np.ndarray:
+        if self.present is None or self.gaps_are_values:
+            return np.arange(len(self.sample))
+        return np.flatnonzero(self.present[list(columns)].all(axis=0))
+
+    def variable(self, columns: Sequence[int]) -> Sample:
+        """Some columns, and if gaps are values, a label column for the gaps of each that has any."""
+        sample = self.sample.columns(columns)
+        if self.present is None or not self.gaps_are_values:
+            return sample
+        marks = [~self.present[column] for column in columns if not self.present[column].all()]
+        if not marks:
+            return sample
+        labels = Sample([np.transpose(marks).astype(sample.dtype)], (len(marks),), tuple(range(len(marks))))
+        return join_columns(sample, labels)
 
 
 def position_of(name: Any, names: tuple[Any, ...], argument: str) -> int:
@@ -33,35 +53,54 @@ def position_of(name: Any, names: tuple[Any, ...], argument: str) -> int:
 
 def read_table(data: Data, categorical: Any, nan_policy: NanPolicy, minimum: int, target: Data = None) -> Table:
     """A `target` that comes as data is the last column."""
-    check_choice("nan_policy", nan_policy, ("raise", "omit"))
     variables = [_read_columns("data", data), *([] if target is None else [read_variable("target", target)])]
+    check_nan_policy(nan_policy, variables)
     shapes, n = describe_shapes(variables), len(variables[0])
     if len(variables[0].shape) != 2 or any(len(variable) != n or variable.width != 1 for variable in variables[1:]):
-        raise ValueError(f"data needs shape (rows, columns), and a target one value per row; but {shapes}")
+        raise ValueError(
+            f"data needs shape (rows, columns), and a target is one column's name or one value per row; but {shapes}"
+        )
     if n < minimum or variables[0].width + len(variables) < 3:
         raise ValueError(f"at least {minimum} rows and two columns are needed, but {shapes}")
     check_same_row_order(variables)
     names = variables[0].column_names or tuple(range(variables[0].width))
-    if repeated := [name for at, name in enumerate(names) if name in names[:at]]:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise ValueError(f"columns are known by name, but data has two named {repeated[0]!r}")
-    chosen = [categorical] if isinstance(categorical, str) or not isinstance(categorical, Iterable) else categorical
-    as_labels = {position_of(name, names, "categorical") for name in (() if categorical is None else chosen)}
+    is_one = not isinstance(categorical, Iterable) or (isinstance(categorical, str | tuple) and categorical in names)
+    chosen = () if categorical is None else [categorical] if is_one or isinstance(categorical, str) else categorical
+    if positions := {position_of(name, names, "categorical") for name in chosen}:
+        blocks = [as_labels(own) if at in positions else own for at, own in enumerate(variables[0].single_columns())]
+        variables[0] = replace(variables[0], blocks=blocks)
+    if nan_policy == "indicator":
+        variables = [filled(variable, marks=()) for variable in variables]
 
     gaps = [_gaps(variable, nan_policy) for variable in variables]
-    variables = [_filled(variable, own) for variable, own in zip(variables, gaps, strict=True)]
-    first, *rest = (to_sample(variable, working_dtype(variables)) for variable in variables)
-    sample = first._replace(label_columns=tuple(sorted(as_labels | set(first.label_columns))))
+    for variable in variables:
+        warn_of_lone_classes([variable])
+    warn_of_row_numbers(variables[0])
     present = ~np.hstack(gaps).T
+    _check_rows(variables, present)
+    variables = [_with_fillers(variable, own) for variable, own in zip(variables, gaps, strict=True)]
+    sample, *rest = on_their_device([to_sample(own, working_dtype(variables)) for own in variables], variables)
     given = [column for block in variables[0].blocks if variables[0].is_concrete for column in block.values.T]
     if rest:
         names, sample = (*names, *(variables[1].column_names or ["target"])), join_columns(sample, rest[0])
-    return Table(names, sample, None if present.all() else present, given)
+    return Table(names, sample, None if present.all() else present, given, nan_policy == "indicator")
+
+
+def _check_rows(variables: list[Variable], present: np.ndarray) -> None:
+    if all(variable.is_concrete for variable in variables):
+        sides = [Series.of(variable) for variable in variables]
+        rows = np.flatnonzero(present.all(axis=0))
+        sides = [side._replace(values=side.values[:, rows]) for side in sides]
+        warn_of_repeated_rows(sides)
+        warn_of_autocorrelation(sides, OTHER_REMEDY)
 
 
 def as_classes(name: str, data: Data) -> Variable:
     """Any values, numbers too, as labels."""
     variable = read_variable(name, data)
-    return replace(variable, blocks=[block._replace(are_labels=True) for block in variable.blocks])
+    return replace(variable, blocks=list(map(as_labels, variable.blocks)))
 
 
 def _read_columns(name: str, data: Data) -> Variable:
@@ -76,22 +115,22 @@ def _read_columns(name: str, data: Data) -> Variable:
 
 def _gaps(variable: Variable, nan_policy: NanPolicy) -> np.ndarray:
     if not variable.is_concrete:
-        if nan_policy == "omit":
-            raise ValueError("nan_policy='omit' needs concrete values")
         return np.zeros((len(variable), variable.width), bool)
     gaps = variable.gaps()
     if nan_policy == "raise":
         refuse_gaps(variable, gaps)
-    elif (empty := gaps.all(axis=0)).any():
+    elif nan_policy == "omit" and (empty := gaps.all(axis=0)).any():
         raise ValueError(f"{variable.name} has no value in {variable.describe_column(int(empty.argmax()))}")
     return gaps
 
 
-def _filled(variable: Variable, gaps: np.ndarray) -> Variable:
+def _with_fillers(variable: Variable, gaps: np.ndarray) -> Variable:
     if not gaps.any():
         return variable
     ends, blocks = np.cumsum([block.values.shape[1] for block in variable.blocks]), []
     for block, own in zip(variable.blocks, np.split(gaps, ends[:-1], axis=1), strict=True):
-        first_present = np.take_along_axis(block.values, own.argmin(axis=0)[None], axis=0)
-        blocks.append(Columns(np.where(own, first_present, block.values), block.are_labels))
+        order = np.lexsort([block.values.T, own.T]).T  # each column's present values, rising, and then its gaps
+        middle = np.take_along_axis(order, np.maximum(np.sum(~own, axis=0, keepdims=True) - 1, 0) // 2, axis=0)
+        medians = np.where(own.all(axis=0), 0, np.take_along_axis(block.values, middle, axis=0))
+        blocks.append(Columns(np.where(own, medians, block.values), block.are_labels))
     return replace(variable, blocks=blocks)

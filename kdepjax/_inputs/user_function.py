@@ -15,7 +15,7 @@ from jax import Array
 from kdepjax._inputs.labels import Labels
 from kdepjax._inputs.options import is_concrete
 from kdepjax._inputs.sample import Sample
-from kdepjax._inputs.variable import Data, as_array
+from kdepjax._inputs.variable import Data, as_array, native
 from kdepjax._numerics.orders import take
 from kdepjax._numerics.pytree import Pytree
 
@@ -98,7 +98,9 @@ def take_rows(data: Data, sample: Sample, rows: Array) -> Data:
     if not is_concrete(rows):
         sample.warn_if_rounding_hurts("traced code")
         return as_given(jax.tree.map(jnp.asarray, sample)[rows], is_flat(data))
-    table = nw.from_native(data, eager_only=True, allow_series=True, pass_through=True)
+    if hasattr(data, "iloc"):  # pandas allows repeated names, which narwhals refuses
+        return data.iloc[np.asarray(rows)]
+    table = nw.from_native(native(data), eager_only=True, allow_series=True, pass_through=True)
     if isinstance(table, nw.DataFrame | nw.Series):
         return table[np.asarray(rows)].to_native()
     if isinstance(data, jax.Array):

@@ -29,6 +29,7 @@ class Variable:
     blocks: list[Columns]
     column_names: tuple[Any, ...] | None = None
     index: Any = None  # pandas' row labels
+    device: Any = None  # the one device that the user committed the data to, unless that is the default
     checked: Sample | None = None  # stands in for the blocks when a sample comes back through a user's statistic
 
     def __len__(self) -> int:
@@ -57,7 +58,19 @@ class Variable:
 
     def gaps(self) -> np.ndarray:
         """Where a value is missing or infinite: shape (n, width). Needs concrete values."""
-        return np.hstack([~np.isfinite(b.values) | (False if b.missing is None else b.missing) for b in self.blocks])
+        return np.hstack([block.gaps() for block in self.blocks])
+
+    def single_columns(self) -> list[Columns]:
+        return [
+            Columns(b.values[:, at, None], b.are_labels, None if b.missing is None else b.missing[:, at, None])
+            for b in self.blocks
+            for at in range(b.values.shape[1])
+        ]
+
+    def place(self, column: int) -> str:
+        """The variable, or one of its columns, for a message."""
+        is_plain = self.width == 1 and not self.column_names
+        return self.name if is_plain else f"{self.name}, {self.describe_column(column)},"
 
     def describe_column(self, column: int) -> str:
         return f"column {self.column_names[column]!r}" if self.column_names else f"column {column}"
@@ -80,16 +93,34 @@ def read_variable(name: str, data: Data) -> Variable:
     if isinstance(data, Labels):
         return _read_labels(name, data)
     if not isinstance(data, np.ndarray | jax.Array | list | tuple):
+        data = native(data)
         if type(data).__module__.startswith("pandas") and not hasattr(data, "iloc") and hasattr(data, "dtype"):
             data = nw.dependencies.get_pandas().Series(data)  # an index or an extension array
             return replace(_read_table(name, data), index=None)
         if nw.dependencies.is_into_dataframe(data) or nw.dependencies.is_into_series(data):
             return _read_table(name, data)
-    return _read_array(name, data)
+    return replace(_read_array(name, data), device=_own_device(data))
+
+
+def native(data: Data) -> Data:
+    """A table or column in the form that narwhals reads: Arrow's single batches and its own wrappers are not."""
+    if isinstance(data, nw.DataFrame | nw.Series):
+        return data.to_native()
+    if (arrow := nw.dependencies.get_pyarrow()) and isinstance(data, arrow.RecordBatch | arrow.Array):
+        return arrow.table(data) if isinstance(data, arrow.RecordBatch) else arrow.chunked_array([data])
+    return data
+
+
+def _own_device(data: Data) -> Any:
+    if not (isinstance(data, jax.Array) and is_concrete(data) and data.committed and len(data.devices()) == 1):
+        return None
+    return None if data.devices() == {jax.local_devices()[0]} else next(iter(data.devices()))
 
 
 def _read_labels(name: str, labels: Labels) -> Variable:
     codes = labels.codes
+    if not is_concrete(codes) and jnp.issubdtype(codes.dtype, jnp.floating):
+        codes = jnp.where(codes == jnp.round(codes), codes, jnp.nan)
     if labels.n_classes is not None and not is_concrete(codes):
         codes = jnp.where((codes >= 0) & (codes < labels.n_classes), codes.astype(float), jnp.nan)
     variable = _read_array(name, codes)
@@ -149,6 +180,12 @@ def working_dtype(variables: Sequence[Variable]) -> Any:
     return jax.dtypes.canonicalize_dtype(np.float32 if max(sizes, default=8) <= 4 else np.float64)
 
 
+def on_their_device(arrays: Any, variables: Sequence[Variable]) -> Any:
+    """The data is checked on the host, and then goes back to where the user had put it."""
+    device = next((variable.device for variable in variables if variable.device), None)
+    return jax.device_put(arrays, device) if device else arrays
+
+
 def to_sample(variable: Variable, dtype: Any) -> Sample:
     if variable.checked is not None:
         return variable.checked._replace(parts=tuple(part.astype(dtype) for part in to_host(variable.checked.parts)))
@@ -158,7 +195,8 @@ def to_sample(variable: Variable, dtype: Any) -> Sample:
     parts = split[0]
     if len(split) > 1:
         zeros = np.zeros((len(variable), 1), dtype)
-        parts = [np.hstack(level) for level in zip_longest(*split, fillvalue=zeros)]
+        library: Any = np if variable.is_concrete else jnp
+        parts = [library.hstack(level) for level in zip_longest(*split, fillvalue=zeros)]
     return Sample(parts, variable.shape[1:] or (1,), variable.label_columns)
 
 

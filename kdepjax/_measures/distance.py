@@ -9,8 +9,8 @@ from jax.sharding import Mesh
 from kdepjax._gram.arguments import fitted_grams, is_list, read_two_samples, read_with_kernels, warn_if_slow
 from kdepjax._gram.centred import FEWEST_ROWS, Centred, Estimator, correlation
 from kdepjax._gram.matrix import STORED_ROWS
+from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.options import check_choice
-from kdepjax._inputs.reading import NanPolicy
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data
 from kdepjax._measures.hsic import compiled_cka, compiled_hsic

@@ -5,8 +5,9 @@ from jax import Array
 
 from kdepjax._gram.arguments import read_two_samples, read_with_kernels, with_rank
 from kdepjax._gram.matrix import LowRank
+from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.options import Key
-from kdepjax._inputs.reading import NanPolicy, read_paired
+from kdepjax._inputs.reading import read_paired
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.variable import Data
 from kdepjax._numerics.arithmetic import einsum, nan_unless
@@ -127,14 +128,14 @@ def hsic_witness(
     return HSICWitness(*(_sum_of_terms(k, sample, None)._replace(_column_names=names) for k, sample, names in means))
 
 
-@core
-def _embed(kernel: Kernel, sample: Sample, weights: Array | None) -> RKHSFunction:
+@core(static="kind")
+def _embed(kernel: Kernel, sample: Sample, weights: Array | None, kind: str = "mean") -> RKHSFunction:
     f = _sum_of_terms(kernel, sample, weights)
     if not isinstance(f.kernel, Nystrom) or not isinstance(kernel, Approximated):
         return f
     features, basis = LowRank.of_kernel(f.kernel, sample), f.kernel._basis()
     coordinates = features.sum(lambda rows, used: einsum("rn,n->r", features.at(rows), used[0] * f.weights[rows]))
-    return RKHSFunction(basis.kernel, basis.landmarks, basis.weights(coordinates))
+    return RKHSFunction(basis.kernel, basis.landmarks, basis.weights(coordinates))._replace(_projected_from=kind)
 
 
 @core
@@ -147,7 +148,7 @@ def _sum_of_terms(kernel: Kernel, sample: Sample, weights: Array | None) -> RKHS
 def _mmd_witness(kernel: Kernel, samples: list[Sample]) -> RKHSFunction:
     x, y = samples
     weights = jnp.concatenate([jnp.full(len(x), 1 / len(x), x.dtype), jnp.full(len(y), -1 / len(y), x.dtype)])
-    return _embed(kernel, stack_samples(samples), weights)
+    return _embed(kernel, stack_samples(samples), weights, "witness")
 
 
 @core

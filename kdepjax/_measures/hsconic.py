@@ -8,8 +8,8 @@ from jax.typing import ArrayLike
 
 from kdepjax._gram.factors import Factored, Whole, checked_epsilon, refuse_unresolved
 from kdepjax._gram.variables import Variables, read_variables
+from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.options import Key
-from kdepjax._inputs.reading import NanPolicy
 from kdepjax._inputs.variable import Data
 from kdepjax._runtime import core
 from kdepjax.kernels import Kernel

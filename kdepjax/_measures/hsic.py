@@ -7,8 +7,8 @@ from jax.sharding import Mesh
 
 from kdepjax._gram.arguments import fitted_grams, read_with_kernels, warn_if_slow, with_rank
 from kdepjax._gram.centred import Centred, Estimator, correlation, inner
+from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.options import Key
-from kdepjax._inputs.reading import NanPolicy
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data
 from kdepjax._numerics.devices import spread
@@ -40,7 +40,7 @@ def hsic(
         mask: booleans of shape (n,), true for the rows to use. It may be traced.
         rank, key: use this many Nyström features per variable, in time linear in n.
         mesh: spreads the work over its devices.
-        nan_policy: "raise", or "omit" to leave out rows with a missing or infinite value.
+        nan_policy: for missing or infinite values: "raise", "omit" their rows, or read them as values, "indicator".
 
     Example:
         >>> import numpy as np, kdepjax as kd

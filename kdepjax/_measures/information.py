@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from kdepjax._inputs.options import as_count, check_choice, is_concrete, log_of_positive
-from kdepjax._inputs.reading import NanPolicy, read_paired, read_unpaired
+from kdepjax._inputs.gaps import NanPolicy
+from kdepjax._inputs.options import as_count, caution, check_choice, is_concrete, log_of_positive
+from kdepjax._inputs.reading import read_paired, read_unpaired
 from kdepjax._inputs.sample import Sample, all_finite, join_columns, stack_samples
 from kdepjax._inputs.variable import Data
 from kdepjax._measures import knn
@@ -21,6 +22,7 @@ from kdepjax._runtime import core
 from kdepjax._scores.bins import LEAST_EXPECTED, Bins, read_bins, to_cells
 
 Method = Literal["knn", "binned"]
+_FEWEST_CHECKED_ROWS = 40
 
 
 def mutual_information(
@@ -52,6 +54,7 @@ def mutual_information(
     data = {"x": x, "y": y} | ({} if z is None else {"z": z})
     minimum = _fewest_rows(method, neighbors, bins)
     samples = read_paired(data, minimum=minimum, nan_policy=nan_policy, may_be_empty={"z"}).samples
+    _warn_of_small_classes(samples, neighbors if method == "knn" and any(s.number_columns for s in samples) else 1)
     return _mutual_information(samples, *_options(samples, method, neighbors, bins, base))
 
 
@@ -67,7 +70,8 @@ def entropy(
     """H(X) = −E log p(X), for x of shape (n,) or (n, ...). The options are those of `mutual_information`.
 
     Under "knn", p is a density for continuous and rounded columns, and a probability for labels, for columns of up to
-    ten levels and for other repeated values. Under "binned" it is the share of a row's cell.
+    ten levels, for whole numbers or up to 32 levels if each has five rows or more, and for other repeated values. Under
+    "binned" it is the share of a row's cell.
 
     Example:
         >>> import kdepjax as kd
@@ -90,7 +94,7 @@ def kl_divergence(
 ) -> Array:
     """KL(P ‖ Q) = E_P log(p/q), for samples x of P and y of Q, of shapes (m, ...) and (n, ...).
 
-    It is infinite if a label or bin of x holds no row of y. "knn" needs separate samples, may be slightly negative, and
+    It is infinite if a label or bin of x holds no row of y. "knn" ignores copied rows, may be slightly negative, and
     stays below about log m where the true value is larger or infinite. The options are those of `mutual_information`;
     bins come from the pooled rows.
 
@@ -102,6 +106,19 @@ def kl_divergence(
     minimum = _fewest_rows(method, neighbors, bins)
     samples = read_unpaired({"x": x, "y": y}, minimum=minimum, nan_policy=nan_policy).samples
     return _kl_divergence(samples, *_options(samples[:1], method, neighbors, bins, base))
+
+
+def _warn_of_small_classes(samples: list[Sample], neighbors: int) -> None:
+    """Rows are compared only within the joint classes of all labels, and a few rows there can show next to nothing."""
+    labels = [sample.columns(sample.label_columns) for sample in samples if sample.label_columns]
+    if not labels or not isinstance(labels[0].parts[0], np.ndarray) or len(labels[0]) < _FEWEST_CHECKED_ROWS:
+        return
+    sizes = np.unique(np.hstack([part for own in labels for part in own.parts]), axis=0, return_counts=True)[1]
+    if np.average(sizes <= 2 * neighbors, weights=sizes) > 0.5:
+        caution(
+            f"the labels split most rows into classes of {2 * neighbors} or fewer, so the estimate may be far off. "
+            "Merge classes, or subtract each class's mean and leave the labels out."
+        )
 
 
 def _fewest_rows(method: str, neighbors: int, bins: Bins) -> int:

@@ -1,32 +1,65 @@
 """Confidence intervals from the normal limits that hold away from the null."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy.special import ndtri
+from jax.tree_util import GetAttrKey, register_pytree_with_keys
 from jax.typing import ArrayLike
 
+from kdepjax._display import Display, Displayed, fields_of
 from kdepjax._gram.arguments import fitted_grams, read_two_samples, read_with_kernels, warn_if_slow, with_rank
 from kdepjax._gram.centred import FEWEST_ROWS, Centred, Estimator, inner, product_row_sums
 from kdepjax._gram.matrix import Gram
-from kdepjax._inputs.options import Key, as_probability, check_choice
-from kdepjax._inputs.reading import NanPolicy
+from kdepjax._inputs.gaps import NanPolicy
+from kdepjax._inputs.options import Key, as_probability, check_choice, is_concrete
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data
 from kdepjax._measures.mmd import membership_gram, pool
 from kdepjax._numerics.arithmetic import safe_sqrt
 from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
+from kdepjax.kernels._base import describe
 
 
-class Interval(NamedTuple):
-    """An estimate, its standard error, and the ends of a confidence interval."""
-
+class _Ends(NamedTuple):
     estimate: Array
     standard_error: Array
     low: Array
     high: Array
+
+
+class Interval(Displayed, _Ends):
+    """A named tuple of an `estimate`, its `standard_error`, and the ends `low` and `high` of a confidence interval.
+
+    Its `confidence_level` is no part of the tuple, and is None if it was traced.
+    """
+
+    confidence_level: Any = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The interval as plain Python values, fit for JSON."""
+        return fields_of(self, "estimate standard_error low high confidence_level")
+
+    def _at(self, level: Any) -> "Interval":
+        interval = Interval(*self)
+        if level is not None and is_concrete(level) and np.ndim(level) == 0:
+            interval.confidence_level = float(level)
+        return interval
+
+    def _display(self) -> Display:
+        level = "" if self.confidence_level is None else f"{100 * self.confidence_level:g}% "
+        rows = [(f"{name.replace('_', ' ')}:", describe(value)) for name, value in self._asdict().items()]
+        return Display(f"Estimate with its {level}confidence interval", rows)
+
+
+register_pytree_with_keys(
+    Interval,
+    lambda own: (list(zip(map(GetAttrKey, own._fields), own, strict=True)), own.confidence_level),
+    lambda level, values: Interval(*values)._at(level),
+)
 
 
 def hsic_interval(
@@ -56,7 +89,8 @@ def hsic_interval(
     """
     kernels, data = read_with_kernels({"x": x, "y": y}, (kernel_x, kernel_y), estimator, nan_policy)
     warn_if_slow(kernels := with_rank(kernels, rank, key), data.samples)
-    return _hsic_interval(kernels, data.samples, as_probability("confidence_level", confidence_level), estimator)
+    level = as_probability("confidence_level", confidence_level)
+    return _hsic_interval(kernels, data.samples, level, estimator)._at(level)
 
 
 def mmd2_interval(
@@ -86,7 +120,8 @@ def mmd2_interval(
     check_choice("estimator", estimator, FEWEST_ROWS)
     kernel, data = read_two_samples(x, y, kernel, nan_policy)
     warn_if_slow(kernels := with_rank([kernel], rank, key), data.samples, pooled=True)
-    return _mmd2_interval(kernels[0], data.samples, as_probability("confidence_level", confidence_level), estimator)
+    level = as_probability("confidence_level", confidence_level)
+    return _mmd2_interval(kernels[0], data.samples, level, estimator)._at(level)
 
 
 def hsic_and_error(grams: list[Gram], estimator: Estimator) -> tuple[Array, Array]:

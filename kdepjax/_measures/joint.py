@@ -11,8 +11,9 @@ from jax import Array
 from kdepjax._gram.arguments import is_list, warn_if_slow, with_rank
 from kdepjax._gram.matrix import STORED_ROWS, LowRank
 from kdepjax._gram.products import Factor, constant_part, varying_parts
+from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.options import Key, as_count, as_key
-from kdepjax._inputs.reading import NanPolicy, numbered, read_paired
+from kdepjax._inputs.reading import Reading, numbered, read_paired
 from kdepjax._inputs.sample import Sample, join_columns, stack_samples
 from kdepjax._inputs.variable import Data
 from kdepjax._numerics.arithmetic import einsum, nan_unless
@@ -50,7 +51,7 @@ def dhsic(
         >>> print(f"{kd.dhsic(a, b, [0, 1, 1, 0], kernels=kd.kernels.Delta()):.3f}")
         0.125
     """
-    checked, samples = read_variables_with_kernels(variables, kernels, nan_policy)
+    checked, (samples, _, _) = read_variables_with_kernels(variables, kernels, nan_policy)
     warn_if_slow(checked := with_rank(checked, rank, key, centred=False), samples)
     return _dhsic(checked, samples)
 
@@ -96,12 +97,12 @@ def joint_mmd2(
 
 def read_variables_with_kernels(
     variables: Sequence[Data], kernels: Any, nan_policy: NanPolicy
-) -> tuple[list[Kernel], list[Sample]]:
-    samples, names, _ = read_paired(numbered(variables), minimum=2, nan_policy=nan_policy)
+) -> tuple[list[Kernel], Reading]:
+    samples, names, _ = reading = read_paired(numbered(variables), minimum=2, nan_policy=nan_policy)
     kernels = kernels if is_list(kernels) else [kernels] * len(samples)
     if len(kernels) != len(samples):
         raise ValueError(f"kernels must hold one kernel for each of the {len(samples)} variables, got {len(kernels)}")
-    return [resolve_kernel("kernels", k, [s], own) for k, s, own in zip(kernels, samples, names, strict=True)], samples
+    return [resolve_kernel("kernels", k, [s], own) for k, s, own in zip(kernels, samples, names, strict=True)], reading
 
 
 def to_dhsic(factors: Sequence[Factor], varying: Array) -> Array:

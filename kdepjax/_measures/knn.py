@@ -1,11 +1,15 @@
 """Nearest-neighbour estimates of information, in NumPy and in nats."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 import scipy
 
 _FEW_LEVELS = 10  # a column with no more distinct values is discrete, not rounded
+_MOST_LEVELS = 32  # nor is one with up to this many, if none of them is rare
+_LARGE_CLASS = 20  # rows
+_DITHERS = 8
 _MOST_COPIES = 16  # more equal rows than this are a point mass, even among duplicates
 
 
@@ -16,6 +20,11 @@ class Neighbours:
         ordered = points[np.lexsort(points.T[::-1])] if points.shape[1] > 1 else np.sort(points, axis=0)
         starts = np.flatnonzero(np.append(True, np.any(ordered[1:] != ordered[:-1], axis=1)))
         self.distinct, self.copies = ordered[starts], np.diff(starts, append=len(points))
+
+    def drop_copies(self) -> None:
+        """Counts each point once, and a point mass in proportion."""
+        is_mass = self.copies > max(_MOST_COPIES, 2 * np.median(self.copies))
+        self.copies = np.where(is_mass, self.copies // round(np.median(self.copies)), 1)
 
     def nearest(self, centres: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The distances to the `count` nearest distinct points, and their copies: each of shape (centres, count)."""
@@ -62,6 +71,7 @@ class Space(NamedTuple):
     units: np.ndarray  # 0 for labels and constants
     horizon: float
     slack: float  # distances whose ratio is this near 1 are equal but for rounding
+    are_whole: np.ndarray  # for each column, whether it holds whole numbers
 
     @classmethod
     def of(cls, parts: np.ndarray, label_columns: tuple[int, ...], slack: float) -> "Space":
@@ -76,7 +86,35 @@ class Space(NamedTuple):
             codes = np.unique(parts[:, :, column], axis=1, return_inverse=True)[1]
             points[:, column] = 2 * horizon * codes.ravel()
         # XLA calls this with denormals off, and SciPy's tree then recurses for ever on a split just above 0.
-        return cls(np.where(points == 0, 1e-200, points), units, horizon, slack)
+        return cls(np.where(points == 0, 1e-200, points), units, horizon, slack, np.all(parts % 1 == 0, axis=(0, 1)))
+
+    def with_classes(self, variables: list[np.ndarray]) -> "Space":
+        """Variables of few distinct rows as labels, as long as the classes of all labels together stay large.
+
+        In units of its spread, a 0/1 column would be too near to keep apart rows that have many other columns.
+        """
+        points, units, n = self.points.copy(), self.units.copy(), len(self.points)
+        for columns in sorted(variables, key=lambda own: _count_rows(points[:, own])):
+            codes, n_levels = _row_codes(points[:, columns]), _count_rows(points[:, columns])
+            n_classes = _count_rows(np.c_[points[:, units == 0], codes])
+            if len(columns) and n_classes * (_LARGE_CLASS if n_levels > _FEW_LEVELS else _LARGE_CLASS / 2) <= n:
+                points[:, columns], units[columns] = (2 * self.horizon * codes + 1e-200)[:, None], 0
+        return self._replace(points=points, units=units)
+
+    def dithered(self, seed: int) -> "Space":
+        """Each tied value spread evenly over its own stretch of the line, which keeps all information."""
+        points, rng = self.points[np.lexsort(self.points.T)], np.random.RandomState(seed)
+        for column in self.tied_columns():
+            values, level = np.unique(points[:, column], return_inverse=True)
+            gaps = np.diff(values)
+            widths = np.minimum(np.r_[gaps, np.inf], np.r_[np.inf, gaps])
+            points[:, column] += widths[level] * (rng.rand(len(points)) - 0.5)
+        return self._replace(points=points)
+
+    def tied_columns(self) -> list[int]:
+        """The number columns whose typical value is repeated."""
+        counts = {at: np.unique(self.points[:, at], return_counts=True)[1] for at in np.flatnonzero(self.units)}
+        return [int(at) for at, own in counts.items() if np.median(own) > 2]
 
     def balls(self, k: int) -> tuple[Neighbours, np.ndarray, np.ndarray]:
         """For each distinct row, a radius just short of its k-th neighbour, and the rows inside, itself included.
@@ -84,22 +122,33 @@ class Space(NamedTuple):
         Without ties those are k. With more than k equal rows the radius is 0, and they are all (Gao et al. 2017).
         """
         rows = Neighbours(self.points)
-        if self._are_copies(rows):
-            rows.copies = np.where(rows.copies > _MOST_COPIES, rows.copies // round(np.median(rows.copies)), 1)
+        if self.are_copies(rows):
+            rows.drop_copies()
         distances, copies = rows.nearest(rows.distinct, k + 1)
         # In a class of k rows or fewer, the farthest one sets the radius.
         in_class = np.sum(copies * (distances < self.horizon), axis=1, keepdims=True)
         radii = np.minimum(reach(distances, copies, in_class.clip(2, k + 1)) * (1 - self.slack), self.horizon)
         return rows, radii, np.sum(copies * (distances <= radii[:, None]), axis=1)
 
-    def _are_copies(self, rows: Neighbours) -> bool:
+    def are_copies(self, rows: Neighbours) -> bool:
         """Whether a continuous column repeats only where whole rows do, as after a join or a bootstrap."""
         n = len(rows.distinct)
         if n == len(self.points) or n <= 2 * _FEW_LEVELS or np.median(rows.copies) > _MOST_COPIES / 2:
             return False
         gaps = np.diff(np.sort(rows.distinct[:, self.units > 0], axis=0), axis=0)
-        on_grid = np.isclose(gaps[1:], gaps[:-1], rtol=0.02, atol=0).mean(axis=0) > 0.15
-        return bool(np.any((np.mean(gaps > 0, axis=0) > 0.98) & ~on_grid))
+        return bool(np.any((np.mean(gaps > 0, axis=0) > 0.98) & ~_on_grid(gaps, 0.15)))
+
+
+def _row_codes(points: np.ndarray) -> np.ndarray:
+    codes = np.zeros(len(points), int)
+    for column in points.T:
+        if codes.max() + 1 < len(points):
+            codes = np.unique(codes * len(points) + np.unique(column, return_inverse=True)[1], return_inverse=True)[1]
+    return codes
+
+
+def _count_rows(points: np.ndarray) -> int:
+    return int(_row_codes(points).max()) + 1
 
 
 def _scales(points: np.ndarray) -> np.ndarray:
@@ -112,9 +161,21 @@ def _scales(points: np.ndarray) -> np.ndarray:
 
 def mutual_information(space: Space, k: int, widths: tuple[int, ...]) -> float:
     """Kraskov et al. (2004) for columns x and y, and Frenzel and Pompe (2007) if z follows."""
+    variables = np.split(np.arange(space.points.shape[1]), np.cumsum(widths[:2]))
+    if space.tied_columns():
+        space = space.with_classes(variables)
+    if not (tied := space.tied_columns()) or len(tied) < np.count_nonzero(space.units):
+        return _kraskov(space, k, *variables)
+    # On a lattice with sparse cells many rows lie at exactly a ball's radius, which biases the counts.
+    rows = Neighbours(space.points)
+    if space.are_copies(rows) or np.average(rows.copies > 4 * k, weights=rows.copies) > 0.9:
+        return _kraskov(space, k, *variables)
+    return float(np.mean([_kraskov(space.dithered(seed), k, *variables) for seed in range(_DITHERS)]))
+
+
+def _kraskov(space: Space, k: int, x: np.ndarray, y: np.ndarray, z: np.ndarray) -> float:
     rows, radii, inside = space.balls(k)
     points = rows.distinct.repeat(rows.copies, axis=0)
-    x, y, z = np.split(np.arange(space.points.shape[1]), np.cumsum(widths[:2]))
 
     def log_count(columns: np.ndarray) -> np.ndarray:
         if not len(columns):
@@ -129,12 +190,17 @@ def entropy(space: Space, k: int) -> float:
     """Kozachenko and Leonenko (1987): the mean of log(volume/mass) over the rows' balls."""
     rows, radii, inside = space.balls(k)
     terms = scipy.special.digamma(rows.copies.sum()) - scipy.special.digamma(inside)
+    levels = [np.unique(own) for own in rows.distinct.T]
+    is_lattice = math.prod(map(len, levels)) == len(rows.distinct) and np.ptp(rows.copies) == 0
+    if is_lattice and all(len(own) < 3 or _on_grid(np.diff(own)[:, None], 0.9)[0] for own in levels):
+        terms = np.log(rows.copies.sum() / inside)  # the counts on a full grid are not random, and need no correction
     for column in np.flatnonzero(space.units):
         centres = rows.distinct[:, column]
         values, counts = np.unique(centres.repeat(rows.copies), return_counts=True)
-        if len(values) <= min(_FEW_LEVELS, rows.copies.sum() // 2):
+        if _is_discrete(counts, space.are_whole[column]):
             continue
-        if len(values) > _FEW_LEVELS and np.mean(counts > 1) > 0.1:  # rounded: a value stands for those nearest to it
+        # On a grid, whether by rounding or by design, a value stands for those nearest to it.
+        if len(values) > _FEW_LEVELS and (np.mean(counts > 1) > 0.1 or _on_grid(np.diff(values)[:, None], 0.9)[0]):
             middles = (values[1:] + values[:-1]) / 2
             edges = np.r_[2 * values[0] - middles[0], middles, 2 * values[-1] - middles[-1]]
             sides = (
@@ -147,12 +213,31 @@ def entropy(space: Space, k: int) -> float:
     return float(np.average(terms, weights=rows.copies))
 
 
+def _is_discrete(counts: np.ndarray, is_whole: bool) -> bool:
+    """From how often each value occurs. Rounded measurements have rare values in their tails."""
+    if len(counts) <= min(_FEW_LEVELS, counts.sum() // 2):
+        return True
+    return bool(counts.min() >= _LARGE_CLASS / 4 and (is_whole or len(counts) <= _MOST_LEVELS))
+
+
+def _on_grid(gaps: np.ndarray, share: float) -> np.ndarray:
+    """For each column of gaps between sorted values, whether more than this share equal the one before."""
+    return np.isclose(gaps[1:], gaps[:-1], rtol=0.02, atol=0).mean(axis=0) > share
+
+
 def kl_divergence(space: Space, k: int, m: int) -> float:
     """The first m rows against the rest, by counts in balls that reach k rows of each (after Wang et al. 2009)."""
     own, other = Neighbours(space.points[:m]), Neighbours(space.points[m:])
-    radii = np.maximum(own.radius(own.distinct, k + 1), other.radius(own.distinct, k))
+    is_shared = np.zeros(len(own.distinct), bool)
+    if space.are_copies(Neighbours(space.points)):
+        own.drop_copies()
+        other.drop_copies()
+        # A row that both samples hold is left out of both, as a row is left out of its own sample.
+        is_shared = other.radius(own.distinct, 1) == 0
+    reaches = np.where(is_shared, other.radius(own.distinct, k + 1), other.radius(own.distinct, k))
+    radii = np.maximum(own.radius(own.distinct, k + 1), reaches)
     radii = np.minimum(radii * (1 - space.slack), space.horizon)
-    in_own, in_other = own.within(own.distinct, radii), other.within(own.distinct, radii)
+    in_own, in_other = own.within(own.distinct, radii), other.within(own.distinct, radii) - is_shared
     is_unseen_label = (radii == space.horizon) & (other.radius(own.distinct, 1) > space.horizon)
     terms = np.where(is_unseen_label, np.inf, scipy.special.digamma(in_own) - scipy.special.digamma(in_other + 1))
-    return float(np.average(terms, weights=own.copies) + np.log((len(space.points) - m) / (m - 1)))
+    return float(np.average(terms, weights=own.copies) + np.log(other.copies.sum() / max(own.copies.sum() - 1, 1)))

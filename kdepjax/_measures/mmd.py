@@ -1,7 +1,9 @@
 """The maximum mean discrepancy, as HSIC between the pooled rows and the sample that each came from."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
@@ -9,8 +11,8 @@ from jax.sharding import Mesh
 from kdepjax._gram.arguments import drop_masked, read_two_samples, warn_if_slow, with_rank
 from kdepjax._gram.centred import Centred, Estimator, inner
 from kdepjax._gram.matrix import Gram
-from kdepjax._inputs.options import Key, as_key, check_choice
-from kdepjax._inputs.reading import NanPolicy
+from kdepjax._inputs.gaps import NanPolicy
+from kdepjax._inputs.options import Key, as_key, caution, check_choice, is_concrete
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.variable import Data
 from kdepjax._numerics.arithmetic import nan_unless
@@ -20,6 +22,7 @@ from kdepjax._numerics.pairs import Matched
 from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
 from kdepjax.kernels._base import fit_kernel
+from kdepjax.kernels._features import has_bandwidth_rule
 
 MMDEstimator = Literal["biased", "unbiased", "linear"]
 
@@ -48,7 +51,7 @@ def mmd2(
         key: shuffles the rows before the linear estimator pairs them. Pass one unless they are in random order.
         mask_x, mask_y: booleans of shapes (m,) and (n,), true for the rows to use. They may be traced.
         rank, mesh: as in `hsic`. `rank` needs the key.
-        nan_policy: "raise", or "omit" to leave out rows with a missing or infinite value.
+        nan_policy: for missing or infinite values: "raise", "omit" their rows, or read them as values, "indicator".
 
     Example:
         >>> import kdepjax as kd
@@ -57,11 +60,27 @@ def mmd2(
     """
     check_choice("estimator", estimator, ("biased", "unbiased", "linear"))
     kernel, data = read_two_samples(x, y, kernel, nan_policy, (mask_x, mask_y))
+    if has_bandwidth_rule(kernel) and not all(map(is_concrete, jax.tree.leaves(data.samples))):
+        data = replace(data, samples=_warning_if_differentiated(data.samples))
     if estimator == "linear":
         refuse_options_of_linear(rank=rank, mesh=mesh)
         return _linear_mmd2(kernel, data.samples, data.masks, as_key(key))
     warn_if_slow(kernels := with_rank([kernel], rank, key), data.samples, pooled=True)
     return spread(compiled_mmd2, mesh, kernels[0], data.samples, data.masks, estimator=estimator)
+
+
+@jax.custom_jvp
+def _warning_if_differentiated(samples: list[Sample]) -> list[Sample]:
+    return samples
+
+
+@_warning_if_differentiated.defjvp
+def _warn_and_differentiate(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
+    caution(
+        "mmd2 is differentiated through the median of the pooled rows. As a loss it can then fall by spreading "
+        "the rows, which widens the kernel. Pass a fixed one, such as Gaussian().fit(target) + Distance()."
+    )
+    return primals[0], tangents[0]
 
 
 def refuse_options_of_linear(**options: Any) -> None:

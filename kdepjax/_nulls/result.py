@@ -1,17 +1,21 @@
 """What every test returns."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from kdepjax._display import Display, Displayed
-from kdepjax._inputs.options import as_probability
+from kdepjax._display import Display, Displayed, fields_of, format_pvalue
+from kdepjax._inputs.options import as_probability, is_concrete
+from kdepjax._inputs.reading import Reading
 from kdepjax._nulls.laws import Law, Resampled, Verdict
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
+from kdepjax.kernels._band_pass import BandPass
 from kdepjax.kernels._base import describe
 
 INDEPENDENT = "x and y are independent"
@@ -21,12 +25,15 @@ SAME_DISTRIBUTION = "the samples have the same distribution"
 
 
 class TestResult(Displayed, Pytree):
-    """The outcome of a test, as a pytree. Under `vmap` its arrays gain a leading axis.
+    """The outcome of a test, which unpacks as `statistic, pvalue`. Under `vmap` its arrays gain a leading axis.
 
     Attributes:
         statistic: the observed value; large ones speak against the null hypothesis.
         pvalue: NaN if traced data was not finite.
+        tested: false if z so nearly determines x or y that a conditional test had nothing left to test.
         n_used: the number of rows tested, over all samples.
+        n_dropped: the rows that nan_policy="omit" left out: a tuple with a count for each sample, or one count for
+            paired data. It is empty if none were.
         kernels: a tuple of the kernels as used, bandwidths filled in: x's and y's, each a tuple if a list was given,
             or those of the pooled samples. The default tests give the ones that saw the strongest effect.
         kernel_pvalues: where several kernels were joined, each one's own p-value, uncorrected; otherwise None.
@@ -42,6 +49,9 @@ class TestResult(Displayed, Pytree):
     """
 
     __test__ = False  # not for pytest to collect
+    _plain = "method null_hypothesis statistic pvalue tested n_used n_dropped n_resamples kernels kernel_pvalues"
+    n_dropped: tuple[int, ...] = ()
+    tested: Any = True
 
     def __init__(
         self, verdict: Verdict, *, method: str, null_hypothesis: str, n_used: int, kernels: tuple[Any, ...] = ()
@@ -66,14 +76,49 @@ class TestResult(Displayed, Pytree):
         """The test rejects at level alpha if the statistic exceeds this. Infinite if resamples are too few for that."""
         return _critical_value(self._law, self.pvalue, as_probability("alpha", alpha).astype(self.pvalue.dtype))
 
-    def _details(self) -> dict[str, Any]:
-        details = {"statistic": self.statistic, "pvalue": self.pvalue}
-        return details if self.kernel_pvalues is None else details | {"kernels": self.kernels}
+    def to_dict(self) -> dict[str, Any]:
+        """The result as plain Python values, fit for JSON. The resamples are left out."""
+        return fields_of(self, self._plain)
+
+    def __iter__(self) -> Iterator[Array]:
+        """`statistic, pvalue = result`, as in SciPy."""
+        return iter((self.statistic, self.pvalue))
+
+    def _of(self, reading: Reading, **checks: Any) -> Self:
+        """The last step of every test. A compiled test is still running by then, which hides the checks' time."""
+        reading.check_rows(**checks)
+        return self._replace(n_dropped=reading.n_dropped) if any(reading.n_dropped) else self
+
+    def _details(self) -> dict[str, str]:
+        details = {"statistic": describe(self.statistic), "pvalue": self._described_pvalue()}
+        if is_concrete(self.tested) and not np.asarray(self.tested).all():
+            details["not tested"] = "z nearly determines x or y, so this p-value is no evidence of independence"
+        if self.kernel_pvalues is not None:
+            is_default = all(isinstance(kernel, BandPass) for kernel in self.kernels)
+            details |= {"strongest": _in_words(self.kernels)} if is_default else {"kernels": describe(self.kernels)}
+        return details
+
+    def _described_pvalue(self) -> str:
+        if not is_concrete(self.pvalue) or np.ndim(self.pvalue):
+            return describe(self.pvalue)
+        text = format_pvalue(self.pvalue)
+        if self.n_resamples and float(self.pvalue) * (self.n_resamples + 1) < 1.5:
+            return f"p ≤ {text}, the least that {self.n_resamples} resamples allow"
+        return "p " * text.startswith("<") + text
 
     def _display(self) -> Display:
         resamples = f", {self.n_resamples} resamples" if self.n_resamples else ""
-        details = {"null hypothesis": self.null_hypothesis} | {k: describe(v) for k, v in self._details().items()}
+        details = {"null hypothesis": self.null_hypothesis} | self._details()
+        if any(self.n_dropped):
+            names = ["x", "y", *(f"sample {place}" for place in range(3, len(self.n_dropped) + 1))]
+            each = (f"{count} of {name}" for count, name in zip(self.n_dropped, names, strict=False))
+            details["rows omitted"] = ", ".join(each) if len(self.n_dropped) > 1 else str(self.n_dropped[0])
         return Display(f"{self.method} ({self.n_used} rows{resamples})", [(f"{k}:", v) for k, v in details.items()])
+
+
+def _in_words(kernels: tuple[BandPass, ...]) -> str:
+    patterns = [kernel.pattern() for kernel in kernels]
+    return patterns[0] if len(set(patterns)) == 1 else f"{patterns[0]} in x, against {patterns[1]} in y"
 
 
 @core

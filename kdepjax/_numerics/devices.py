@@ -25,7 +25,15 @@ def spread(function: Callable[..., Any], mesh: Mesh | None, *arguments: Any, **s
     if not any(own.explicit_axes for own in meshes):
         # Explicit axes would stay in the result's type, which `grad` refuses outside `jax.set_mesh`.
         mesh = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+    arguments = jax.tree.map(lambda leaf: _on_mesh(leaf, mesh), arguments)
     return _spread(function, mesh, tuple(static.items()), arguments)
+
+
+def _on_mesh(leaf: Any, mesh: Mesh) -> Any:
+    """`jit` refuses an array that is committed to one device beside a mesh of several."""
+    is_plain = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+    is_pinned = is_plain and leaf.committed and len(leaf.sharding.device_set) == 1
+    return jax.device_put(leaf, NamedSharding(mesh, PartitionSpec())) if is_pinned else leaf
 
 
 def check_mesh(mesh: Any) -> None:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kdepjax._numerics.arithmetic import einsum
+from kdepjax._numerics.arithmetic import einsum, safe_divide
 
 
 def _unbatched(function: Callable[..., Any], *arrays: Array) -> Any:
@@ -25,6 +25,35 @@ def _unbatched(function: Callable[..., Any], *arrays: Array) -> Any:
 def eigh(matrix: Array) -> tuple[Array, Array]:
     """Rising eigenvalues, and their vectors. No gradient passes."""
     return _unbatched(lambda square: tuple(jnp.linalg.eigh(square)), jax.lax.stop_gradient(matrix))
+
+
+@jax.custom_jvp
+def eigh_with_gradient(matrix: Array) -> tuple[Array, Array]:
+    return eigh(matrix)
+
+
+@eigh_with_gradient.defjvp
+def _eigh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
+    values, vectors = eigh_with_gradient(*primals)
+    change = einsum("ai,ab,bj->ij", vectors, (tangents[0] + tangents[0].T) / 2, vectors)
+    turns = change * safe_divide(jnp.ones_like(change), values[None] - values[:, None])
+    return (values, vectors), (jnp.diag(change), einsum("ai,ij->aj", vectors, turns))
+
+
+def svd(matrix: Array) -> tuple[Array, Array, Array]:
+    """U, the falling singular values, and Vᵀ. No gradient passes."""
+    return _unbatched(lambda own: tuple(jnp.linalg.svd(own, full_matrices=False)), jax.lax.stop_gradient(matrix))
+
+
+@jax.custom_jvp
+def singular_values(matrix: Array) -> Array:
+    return _unbatched(partial(jnp.linalg.svd, compute_uv=False), matrix)
+
+
+@singular_values.defjvp
+def _singular_values_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    left, values, right = svd(*primals)
+    return values, einsum("ak,ab,kb->k", left, tangents[0], right)
 
 
 def eigvalsh(matrix: Array) -> Array:

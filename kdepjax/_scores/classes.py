@@ -51,6 +51,6 @@ def without_repeats(sample: Sample) -> Sample:
 
 def label_keys(sample: Sample) -> Array:
     """One float per label that is equal where the labels are, and otherwise all but never."""
-    codes = sample.columns(sample.label_columns).for_user()
-    bits = (codes ^ (codes >> 30)) & (2**30 - 1)
+    codes = sample.columns(sample.label_columns).for_user().astype(jnp.uint32)
+    bits = (codes ^ (codes >> 30)) & (2**30 - 1)  # unsigned, or the shift would fold c onto −c − 1
     return jax.lax.bitcast_convert_type(bits + 2**23, jnp.float32).astype(sample.dtype)

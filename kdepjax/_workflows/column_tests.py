@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from kdepjax._inference.conditional.evidence import Side, pvalue_of
+from kdepjax._inference.conditional.features import Features, features_of
 from kdepjax._inference.conditional.residuals import Conditioner
 from kdepjax._inference.conditional.test import (
     FEWEST_ROWS,
     conditional_independence_test,
-    features_of,
     plain_side,
     residual_sides,
-    verdict_on,
 )
 from kdepjax._inputs.labels import Labels
-from kdepjax._inputs.options import as_key, warn
+from kdepjax._inputs.options import as_key, caution, unchecked
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.table import Table
 from kdepjax._runtime import core
@@ -49,23 +49,25 @@ class ColumnTests:
     def warn_of_copies(self) -> None:
         if self.test is not None and not getattr(self.test, "__module__", "").startswith("kdepjax"):
             return
-        for column, fingerprint in enumerate(self.fingerprints):
-            first, given = self.fingerprints.index(fingerprint), self.table.given[column]
+        for column, given in enumerate(self.table.given):
+            alike = self.fingerprints[column], _fingerprint(self.table, column, reverse=True)
+            first = next(at for at, own in enumerate(self.fingerprints) if own in alike)
             if first < column and np.any(given != given[0]):
                 a, b = self.table.names[first], self.table.names[column]
-                warn(f"columns {a!r} and {b!r} determine each other, so each hides the other's edges: drop one")
+                caution(f"columns {a!r} and {b!r} determine each other, so their edges cannot be told apart: drop one")
 
     def order(self, column: int) -> tuple[bytes, str]:
         return self.fingerprints[column], str(self.table.names[column])
 
-    def pvalues(self, queries: Sequence[Query]) -> Iterator[tuple[Query, float]]:
-        """In no particular order."""
-        for query, pvalue in self._by_default_test(queries) if self.test is None else self._by_users_test(queries):
+    def pvalues(self, queries: Sequence[Query]) -> Iterator[tuple[Query, float | None]]:
+        """In no particular order. The p-value is None if the given columns left nothing to test."""
+        outcomes = self._by_default_test(queries) if self.test is None else self._by_users_test(queries)
+        for query, pvalue, tested in outcomes:
             if not 0 <= pvalue <= 1:
                 raise ValueError(f"{self._describe(query)}, the p-value is {pvalue}")
-            yield query, pvalue
+            yield query, pvalue if tested else None
 
-    def _by_users_test(self, queries: Sequence[Query]) -> Iterator[tuple[Query, float]]:
+    def _by_users_test(self, queries: Sequence[Query]) -> Iterator[tuple[Query, float, bool]]:
         assert self.test is not None
         for query in queries:
             (x, y), given, rows = (
@@ -75,13 +77,15 @@ class ColumnTests:
             )
             data = self._as_given([x], rows), self._as_given([y], rows), self._as_given(given, rows, flat=False)
             try:
-                pvalue = _pvalue_of(self.test(*data, key=self._key_of([x, y, *given])))
+                with unchecked():
+                    result = self.test(*data, key=self._key_of([x, y, *given]))
+                pvalue = _pvalue_in(result)
             except (TypeError, ValueError) as error:
                 kind = TypeError if isinstance(error, TypeError) else ValueError
                 raise kind(f"{self._describe(Query(x, y, query.given))}: {error}") from error
-            yield query, pvalue
+            yield query, pvalue, bool(getattr(result, "tested", True))
 
-    def _by_default_test(self, queries: Sequence[Query]) -> Iterator[tuple[Query, float]]:
+    def _by_default_test(self, queries: Sequence[Query]) -> Iterator[tuple[Query, float, bool]]:
         """Tests with the same z share its preparation, and each column's regression on it."""
         batches = defaultdict(list)
         for query in queries:
@@ -91,37 +95,43 @@ class ColumnTests:
                 )
             batches[frozenset(query.given), own.tobytes()].append(query)
         for (given, rows), batch in batches.items():
-            columns = list({column for query in batch for column in query[:2]})
-            features = [self._features(column, rows) for column in columns]
-            z = self._padded(sorted(given, key=self.order), np.frombuffer(rows, int))
-            if given:
-                conditioner = Conditioner.of(z, self._key_of(sorted(given, key=self.order)))
-                sides, scores = residual_sides(conditioner, features), conditioner.scores
-            else:
-                sides, scores = [plain_side(*own) for own in features], z.parts[0].T
-            side_of = dict(zip(columns, sides, strict=True))
-            pairs = (sorted(query[:2], key=self.order) for query in batch)
-            verdicts = [verdict_on(side_of[x], side_of[y], scores) for x, y in pairs]
-            yield from zip(batch, (float(verdict.pvalue) for verdict in verdicts), strict=True)
+            z, sides, is_determined = self._padded(sorted(given, key=self.order), np.frombuffer(rows, int)), {}, {}
+            conditioner = Conditioner.of(z, self._key_of(sorted(given, key=self.order))) if given else None
+            for column in {column for query in batch for column in query[:2]}:
+                sides[column], is_determined[column] = self._side(column, rows, conditioner)
+            scores = conditioner.scores if conditioner else z.parts[0].T
+            pairs = [sorted(query[:2], key=self.order) for query in batch]
+            outcomes = [pvalue_of(sides[x], sides[y], scores) for x, y in pairs]
+            for query, (pvalue, tested) in zip(batch, outcomes, strict=True):
+                yield query, float(pvalue), bool(tested) and not (is_determined[query.x] or is_determined[query.y])
 
-    def _features_of(self, column: int, rows: bytes) -> Any:
-        return features_of(self.table.sample.columns([column])[np.frombuffer(rows, int)])
+    def _side(self, column: int, rows: bytes, conditioner: Conditioner | None) -> tuple[Side, bool]:
+        """And whether the column is a linear function of z."""
+        sample, features = self._features(column, rows)
+        if conditioner is None:
+            return plain_side(features), False
+        rest, shares = conditioner.less_lines(sample)
+        (side,) = residual_sides(conditioner, [features if np.all(np.asarray(shares) == 1) else features_of(rest)])
+        return side, not np.any(np.asarray(shares))
+
+    def _features_of(self, column: int, rows: bytes) -> tuple[Sample, Features]:
+        sample = self.table.variable([column])[np.frombuffer(rows, int)]
+        return sample, features_of(sample)
 
     def _padded(self, given: list[int], rows: np.ndarray) -> Sample:
         """z with its labels first, and constant columns up to one of a few widths."""
-        z = self.table.sample.columns(sorted(given, key=lambda c: c not in self.table.sample.label_columns))[rows]
-        width = max(len(given), 1) if len(rows) > _PADDED_ROWS and len(given) < 5 else 3 * max(-(-len(given) // 3), 1)
+        z = self.table.variable(given)[rows]
+        z = z.columns(z.label_columns + z.number_columns)
+        width = max(z.width, 1) if len(rows) > _PADDED_ROWS and z.width < 5 else 3 * max(-(-z.width // 3), 1)
         return Sample([np.pad(part, ((0, 0), (0, width - z.width))) for part in z.parts], (width,), z.label_columns)
 
     def _rows(self, query: Query) -> np.ndarray:
-        if self.table.present is None:
-            return np.arange(len(self.table.sample))
-        return np.flatnonzero(self.table.present[[query.x, query.y, *query.given]].all(axis=0))
+        return self.table.complete_rows([query.x, query.y, *query.given])
 
     def _as_given(self, columns: list[int], rows: np.ndarray, flat: bool = True) -> Any:
         if not columns:
             return None
-        sample = self.table.sample.columns(columns)
+        sample = self.table.variable(columns)
         if sample.label_columns and sample.number_columns:
             return sample[rows]
         values = [self.table.given[column][rows] for column in columns]
@@ -146,16 +156,17 @@ def _folded_in(key: jax.Array, number: np.uint32) -> jax.Array:
     return jax.random.fold_in(key, number)
 
 
-def _pvalue_of(result: Any) -> float:
+def _pvalue_in(result: Any) -> float:
     pvalue = np.asarray(getattr(result, "pvalue", result))
     if pvalue.size != 1 or pvalue.dtype.kind not in "fiu":
         raise TypeError(f"test must return a TestResult or one p-value, got {result!r}")
     return float(pvalue.item())
 
 
-def _fingerprint(table: Table, column: int) -> bytes:
+def _fingerprint(table: Table, column: int, reverse: bool = False) -> bytes:
     """Of the column's ranks, or of its classes by first appearance: units and names do not change it."""
     values = table.given[column] if table.present is None else table.given[column][table.present[column]]
     _, first, ranks = np.unique(values, return_index=True, return_inverse=True)
+    ranks = len(first) - 1 - ranks if reverse and column not in table.sample.label_columns else ranks
     codes = first[ranks] if column in table.sample.label_columns else ranks
     return hashlib.blake2b(codes.astype("<i8").tobytes(), digest_size=8).digest()

@@ -1,12 +1,12 @@
 """What `pc` returns."""
 
-import json
+import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from kdepjax._display import Display, Displayed
+from kdepjax._display import Display, Displayed, fields_of, format_pvalue, plain_values
 from kdepjax._inputs.options import require
 
 Edge = tuple[Any, Any]
@@ -73,14 +73,23 @@ class CausalGraph(Displayed):
     def to_dot(self) -> str:
         """The graph in Graphviz's language. Edges with a conflict are dashed."""
 
-        def quoted(name: Any) -> str:
-            return json.dumps(str(name), ensure_ascii=False)
-
-        lines, undirected = [f"{quoted(name)};" for name in self.names], self.undirected_edges
+        nodes, lines, undirected = {}, [], self.undirected_edges
+        for at, name in enumerate(self.names):
+            # Graphviz reads %, & and \ as its own, and would merge names that print alike.
+            is_safe = re.fullmatch(r"[\w .-]+", str(name)) and list(map(str, self.names)).count(str(name)) == 1
+            nodes[name] = f'"{name}"' if is_safe else f'"#{at}"'
+            label = str(name).replace("&", "&amp;").replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+            lines.append(nodes[name] + f' [label="{label}"]' * (not is_safe) + ";")
         for a, b in self.edges:
             styles = ["dir=none"] * ((a, b) in undirected) + ["style=dashed"] * bool(self._reasons((a, b)))
-            lines.append(f"{quoted(a)} -> {quoted(b)}" + f" [{', '.join(styles)}]" * bool(styles) + ";")
+            lines.append(f"{nodes[a]} -> {nodes[b]}" + f" [{', '.join(styles)}]" * bool(styles) + ";")
         return "\n  ".join(["digraph {", *lines]) + "\n}\n"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The graph as plain Python values, fit for JSON. Separating sets become a list of [a, b, given]."""
+        separating = [(*pair, given) for pair, given in self.separating_sets.items() if pair == by_name(pair)]
+        fields = fields_of(self, "names directed_edges undirected_edges adjacency pvalues conflicts n_tests screened")
+        return fields | {"separating_sets": plain_values(separating)}
 
     def _reasons(self, edge: Edge) -> list[str]:
         return [conflict.reason for conflict in self.conflicts if set(conflict.edge) == set(edge)]
@@ -94,9 +103,9 @@ class CausalGraph(Displayed):
             conflict.edge for conflict in self.conflicts if {conflict.edge, conflict.edge[::-1]}.isdisjoint(edges)
         ]
         for a, b in sorted(absent + edges, key=lambda edge: not self._reasons(edge)):
-            link = "→" if (a, b) in directed else "(no edge)" if (a, b) in absent else "—"
+            link = "->" if (a, b) in directed else "(no edge)" if (a, b) in absent else "--"
             pvalue = self.pvalues[self.names.index(a), self.names.index(b)]
-            rows.append([f"{a} {link} {b}", f"{pvalue:.2g}", "; ".join(self._reasons((a, b)))])
+            rows.append([f"{a} {link} {b}", format_pvalue(pvalue, 2), "; ".join(self._reasons((a, b)))])
         counts = f"edges: {len(edges)}, conflicts: {len(self.conflicts)}, tests: {self.n_tests:,}"
         title = f"Causal graph of {len(self.names)} columns ({counts}{', screened' * self.screened})"
         return Display(title, rows, ["edge", "largest p-value", "conflict" * bool(self.conflicts)])

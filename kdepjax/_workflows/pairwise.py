@@ -1,6 +1,6 @@
 """Which columns of a table depend on which."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from kdepjax._display import Display, Displayed, map_in_view, progress_bar, to_frame
+from kdepjax._display import Display, Displayed, fields_of, format_pvalue, map_in_view, progress_bar, to_frame
 from kdepjax._inference.column_pairs import FEWEST_ROWS, Column, columns_of, on_shared_rows, strength_and_pvalue
+from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.options import Key, as_key, check_choice, is_concrete, warn
-from kdepjax._inputs.reading import NanPolicy
 from kdepjax._inputs.table import read_table
 from kdepjax._inputs.variable import Data
 from kdepjax._nulls.pvalues import ADJUSTMENTS, adjusted
@@ -37,7 +37,7 @@ class DependenceTable(Displayed, Pytree):
 
     Example:
         >>> import kdepjax as kd
-        >>> table = kd.pairwise_dependence({"a": range(50), "b": range(50), "c": [0, 1] * 25}, key=0)
+        >>> table = kd.pairwise_dependence({"a": [1, 2, 4] * 8, "b": [3, 5, 6] * 8, "c": [0, 1] * 12}, key=0)
         >>> table.to_frame()[["x", "y"]].values[0].tolist(), table.strength.shape
         (['a', 'b'], (3, 3))
     """
@@ -52,6 +52,10 @@ class DependenceTable(Displayed, Pytree):
         """One row per pair, from the smallest p-value up, as a pandas table, or a polars one if only that is there."""
         return to_frame(self._columns())
 
+    def to_dict(self) -> dict[str, Any]:
+        """The names and the arrays as plain Python values, fit for JSON."""
+        return fields_of(self, " ".join(["names target adjust", *_FIELDS]))
+
     def _columns(self) -> dict[str, Any]:
         p = len(self.names)
         at = np.triu_indices(p, 1) if self.target is None else (np.arange(p),)
@@ -65,8 +69,11 @@ class DependenceTable(Displayed, Pytree):
         title = f"Dependence of {len(self.names)} columns{against}, with {ADJUSTMENTS[self.adjust]} adjustment"
         if not is_concrete(self.pvalue) or self.pvalue.ndim != 1 + (self.target is None):
             return Display(title, [])
-        columns, formats = self._columns(), ("{}", "{}", "{:.3f}", "{:.2g}", "{:.2g}", "{}")
-        rows = [list(map(str.format, formats, row)) for row in zip(*columns.values(), strict=True)]
+        columns = self._columns()
+        rows = [
+            [str(x), str(y), f"{strength:.3f}", format_pvalue(pvalue, 2), format_pvalue(adjusted, 2), str(n_used)]
+            for x, y, strength, pvalue, adjusted, n_used in zip(*columns.values(), strict=True)
+        ]
         return Display(title, rows, list(columns))
 
 
@@ -93,7 +100,7 @@ def pairwise_dependence(
         adjust: "bh" and "by" bound the false discovery rate, "by" under any dependence between the tests; "holm"
             bounds the chance of any false discovery.
         categorical: the names of number columns to read as labels.
-        nan_policy: "raise", or "omit" to drop for each pair the rows that either column lacks.
+        nan_policy: "raise"; "omit" to drop for each pair the rows that it lacks; or "indicator" to read gaps as values.
         mesh: spreads the pairs over its devices.
         progress: shows a bar; by default only at a terminal or in a notebook.
 
@@ -107,7 +114,8 @@ def pairwise_dependence(
     as_key(key, "pairwise_dependence")
     check_choice("adjust", adjust, ADJUSTMENTS)
     check_mesh(mesh)
-    is_named = isinstance(target, str | int | np.integer)
+    known = data if isinstance(data, Mapping) else getattr(data, "columns", ())
+    is_named = isinstance(target, str | int | np.integer) or (isinstance(target, tuple) and target in list(known))
     table = read_table(data, categorical, nan_policy, FEWEST_ROWS, None if is_named else target)
     p, own = len(table.names), None if target is None else table.position(target, "target") if is_named else -1
     if own is None:
@@ -115,9 +123,10 @@ def pairwise_dependence(
     else:
         pairs = np.c_[np.delete(np.arange(p), own), np.full(p - 1, own % p)]
 
-    columns = columns_of(table.sample, table.present)
-    strength, pvalue, n_used = _all_pairs(columns, pairs.astype(np.int32), table.present is not None, mesh, progress)
-    if table.present is not None and np.asarray(n_used).min() < FEWEST_ROWS:
+    columns = columns_of(table.sample, table.present, table.gaps_are_values)
+    has_gaps = table.present is not None and not table.gaps_are_values
+    strength, pvalue, n_used = _all_pairs(columns, pairs.astype(np.int32), has_gaps, mesh, progress)
+    if has_gaps and np.asarray(n_used).min() < FEWEST_ROWS:
         x, y = (table.names[column] for column in pairs[np.asarray(n_used).argmin()])
         warn(f"columns {x!r} and {y!r} share fewer than {FEWEST_ROWS} rows; such pairs are NaN")
     if own is None:

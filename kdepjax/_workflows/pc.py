@@ -5,18 +5,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import scipy
 
 from kdepjax._display import progress_bar
+from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.options import Key, as_count, as_probability, as_static_number, is_concrete
-from kdepjax._inputs.reading import NanPolicy
 from kdepjax._inputs.table import read_table
 from kdepjax._inputs.variable import Data
 from kdepjax._workflows.column_tests import ColumnTests, Query
 from kdepjax._workflows.graph import CausalGraph, Conflict, Edge, by_name
-from kdepjax._workflows.orientation import Pair, orient, read_knowledge
+from kdepjax._workflows.orientation import Dispute, Pair, orient, read_knowledge
 from kdepjax._workflows.screen import Screen
 
 _SCREENED_VALUES = 50_000  # rows times columns, beyond which testing every set takes many minutes
+_CLEAR_DEPENDENCE = 0.01  # over the number of pairs: chance gives such a p-value in one table of 200
 
 
 def pc(
@@ -52,7 +54,7 @@ def pc(
         categorical: the names of number columns to read as labels.
         screen: tests only the conditioning sets that an additive model finds most promising, which may keep an edge
             that another set would remove. By default it is on for the default test beyond 50,000 values.
-        nan_policy: "raise", or "omit" to drop for each test the rows that it lacks.
+        nan_policy: "raise"; "omit" to drop for each test the rows that it lacks; or "indicator" to read gaps as values.
         progress: shows a bar; by default only at a terminal or in a notebook.
 
     Example:
@@ -79,6 +81,7 @@ def pc(
     conflicts += [
         ((i, j), "required, but tested as independent") for i, j in np.argwhere(needed & (search.pvalues > alpha))
     ]
+    conflicts += search.doubts()
     return CausalGraph(
         names,
         adjacency,
@@ -105,6 +108,19 @@ class _Search:
         self.columns = sorted(range(len(allowed)), key=tests.order)
         self.skeleton, self.pvalues, self.n_tests = ~np.eye(len(allowed), dtype=bool), np.zeros(allowed.shape), 0
         self.separating: dict[Pair, tuple[int, ...]] = {}
+        self.untested: dict[Pair, tuple[int, ...]] = {}
+        self.clearly_dependent: list[Pair] = []
+
+    def doubts(self) -> list[Dispute]:
+        """Edges that stay for want of a test, and dependence that the skeleton cannot explain."""
+        names, component = self.tests.table.names, scipy.sparse.csgraph.connected_components(self.skeleton)[1]
+        doubts: list[Dispute] = [
+            (frozenset(pair), f"nothing was left to test given {', '.join(map(str, by_name(names[k] for k in given)))}")
+            for pair, given in self.untested.items()
+            if self.skeleton[pair]
+        ]
+        apart = ((i, j) for i, j in self.clearly_dependent if component[i] != component[j])
+        return doubts + [(frozenset(pair), "clearly dependent, but no path joins them") for pair in apart]
 
     def remove_edges(self, size: int, progress: bool | None) -> bool:
         """Returns whether any set of this size was left. All are listed before any edge goes, which makes it stable."""
@@ -133,9 +149,14 @@ class _Search:
         sets = dict.fromkeys(given for own in parents for given in itertools.combinations(own, size))
         return [Query(x, y, given) for given in sets]
 
-    def _record(self, query: Query, pvalue: float) -> None:
+    def _record(self, query: Query, pvalue: float | None) -> None:
         """Of several separating sets, the one with the largest p-value is kept."""
         self.n_tests += 1
+        if pvalue is None:
+            self.untested.setdefault(query[:2], query.given)
+            return
+        if not query.given and pvalue * self.pvalues.size < _CLEAR_DEPENDENCE:
+            self.clearly_dependent.append(query[:2])
         if pvalue > self.pvalues[query[:2]]:
             for pair in query[:2], query[1::-1]:
                 self.pvalues[pair] = pvalue

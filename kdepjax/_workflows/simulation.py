@@ -13,7 +13,7 @@ from jax.scipy.special import ndtri
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from kdepjax._display import Display, Displayed, map_in_view, progress_bar, to_frame
+from kdepjax._display import Display, Displayed, fields_of, map_in_view, progress_bar, to_frame
 from kdepjax._inputs.options import Key, as_count, as_key, as_probability, is_concrete, warn
 from kdepjax._inputs.user_function import as_callable
 from kdepjax._measures.intervals import Interval
@@ -56,7 +56,11 @@ class Study(Displayed, Pytree):
     def rejection_rate(self, alpha: float = 0.05, *, confidence_level: ArrayLike = 0.95) -> Interval:
         """The share of runs with p ≤ alpha at each point of the grid, with Wilson's binomial interval."""
         level = as_probability("confidence_level", confidence_level)
-        return _wilson_interval(self.pvalues, as_probability("alpha", alpha), level)
+        return _wilson_interval(self.pvalues, as_probability("alpha", alpha), level)._at(level)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The grid and all p-values as plain Python values, fit for JSON."""
+        return fields_of(self, "grid pvalues n_nan")
 
     def to_frame(self, alpha: float = 0.05) -> Any:
         """One row per point of the grid, as a pandas table, or a polars one if only that is installed."""

@@ -1,11 +1,14 @@
 """Our conditional independence test inside causal-learn's PC, FCI and CD-NOD."""
 
+import hashlib
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import jax
 import numpy as np
 
-from kdepjax._inputs.options import Key, as_key, require
+from kdepjax._inputs.options import Key, as_key, require, unchecked
 from kdepjax._inputs.table import read_table
 from kdepjax._workflows.column_tests import ColumnTests, Query
 
@@ -17,7 +20,8 @@ def register(name: str = "kdepjax", *, key: Key, test: Callable[..., Any] | None
 
     Args:
         test: as in `pc`; by default `conditional_independence_test`. causal-learn passes on the keywords
-            `categorical=` and `nan_policy=`, which mean what they do in `pc`.
+            `categorical=` and `nan_policy=`, which mean what they do in `pc`. Where nothing is left to test, the
+            p-value is 0, so that the edge stays.
 
     Example:
         >>> import numpy as np, kdepjax as kd
@@ -28,20 +32,54 @@ def register(name: str = "kdepjax", *, key: Key, test: Callable[..., Any] | None
         2
     """
     cit, key = require("causallearn.utils.cit", "interop"), as_key(key, "register")
+    cit.register_ci_test(name, _test_class(name, key, test))
+    return name
 
-    class Test(cit.CIT_Base):  # type: ignore[name-defined]
+
+def _test_class(name: str, key: Any, test: Callable[..., Any] | None) -> type:
+    class Test(require("causallearn.utils.cit", "interop").CIT_Base):  # type: ignore[misc]
         def __init__(
             self, data: np.ndarray, categorical: Any = None, nan_policy: Any = "raise", cache_path: Any = None
         ) -> None:
             super().__init__(data, cache_path)
-            self.check_cache_method_consistent(name, cit.NO_SPECIFIED_PARAMETERS_MSG)
+            self.options = categorical, nan_policy
             self.tests = ColumnTests(read_table(data, categorical, nan_policy, minimum=2), key, test)
+            # causal-learn's own check never compares these, and it hashes only the printed corners of the data.
+            settings = _describe(test), np.asarray(jax.random.key_data(key)), self.options, self.tests.table.given
+            source = {"method_name": name, "parameters_hash": _digest(settings)}
+            if any(self.pvalue_cache.get(entry, own) != own for entry, own in source.items()):
+                raise ValueError(
+                    f"{cache_path} holds p-values of another test, key or data set, written by "
+                    f"{self.pvalue_cache.get('method_name')!r}. Pass another cache_path, or delete that file."
+                )
+            self.check_cache_method_consistent(*source.values())
 
         def __call__(self, X: int, Y: int, condition_set: Iterable[int] | None = None) -> float:
             (x,), (y,), given, cache_key = self.get_formatted_XYZ_and_cachekey(X, Y, condition_set)
             if cache_key not in self.pvalue_cache:
-                ((_, self.pvalue_cache[cache_key]),) = self.tests.pvalues([Query(x, y, tuple(given))])
+                ((_, pvalue),) = self.tests.pvalues([Query(x, y, tuple(given))])
+                self.pvalue_cache[cache_key] = 0.0 if pvalue is None else pvalue
             return self.pvalue_cache[cache_key]
 
-    cit.register_ci_test(name, Test)
-    return name
+        def __reduce__(self) -> tuple[Any, ...]:
+            state = {"pvalue_cache": self.pvalue_cache, "cache_path": self.cache_path}
+            return _restored, (name, np.asarray(jax.random.key_data(key)), test, self.data, self.options), state
+
+    return Test
+
+
+def _restored(name: str, key_data: np.ndarray, test: Any, data: np.ndarray, options: tuple[Any, ...]) -> Any:
+    """Pickles name this function, since the class exists only once causal-learn is imported."""
+    with unchecked():
+        return _test_class(name, as_key(key_data), test)(data, *options)
+
+
+def _describe(test: Any) -> str:
+    """With no address in memory, so that it is the same in every process."""
+    return re.sub(r" at 0x\w+", "", repr(test))
+
+
+def _digest(settings: Any) -> str:
+    leaves = jax.tree.leaves(settings)
+    parts = (leaf.tobytes() if isinstance(leaf, np.ndarray) else repr(leaf).encode() for leaf in leaves)
+    return hashlib.blake2b(b"".join(parts), digest_size=16).hexdigest()

@@ -1,13 +1,17 @@
 """Score functions for scikit-learn's `SelectKBest`, `SelectFdr` and their kin."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import scipy
 
 from kdepjax._inputs.table import as_classes
 from kdepjax._workflows.pairwise import pairwise_dependence
 
 __all__ = ["hsic_classif", "hsic_regression"]
+
+_DENSE_VALUES = 2**21  # of a sparse matrix, this many are made dense at a time
 
 
 def hsic_regression(X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -20,8 +24,14 @@ def hsic_regression(X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
         >>> print(SelectKBest(kd.interop.sklearn.hsic_regression, k=1).fit(X, X[:, 2] ** 2).get_support(indices=True))
         [2]
     """
-    table = pairwise_dependence(X.toarray() if hasattr(X, "toarray") else X, y, key=0, adjust="none", progress=False)
-    return np.array(table.strength, float), np.array(table.pvalue, float)
+    _check_target(y)
+    blocks: Iterable[Any] = [X]
+    if scipy.sparse.issparse(X):
+        columns, step = X.tocsc(), max(_DENSE_VALUES // X.shape[0], 1)
+        blocks = (columns[:, start : start + step].toarray() for start in range(0, X.shape[1], step))
+    tables = [pairwise_dependence(block, y, key=0, adjust="none", progress=False) for block in blocks]
+    strength, pvalue = np.hstack([np.array([table.strength, table.pvalue], float) for table in tables])
+    return strength, pvalue
 
 
 def hsic_classif(X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -33,4 +43,10 @@ def hsic_classif(X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
         >>> print(kd.interop.sklearn.hsic_classif(X, abs(X[:, 1]) > 1)[1].argmin())
         1
     """
+    _check_target(y)
     return hsic_regression(X, as_classes("y", y))
+
+
+def _check_target(y: Any) -> None:
+    if y is None:
+        raise ValueError("this score requires y to be passed, but the target y is None: call fit(X, y)")

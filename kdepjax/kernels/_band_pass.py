@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kdepjax._inputs.options import is_concrete
 from kdepjax._inputs.sample import Sample
 from kdepjax._numerics.arithmetic import einsum, epsilon_of, from_logarithm, positive_or_one, rows_at
 from kdepjax._numerics.pairs import Entries
@@ -16,6 +17,12 @@ from kdepjax.kernels._geometry import squared_distances
 # The bandwidths that are tried, as logarithms of their ratio to the root mean squared distance. They are close enough
 # to interpolate between.
 _LOG_TRIED = np.linspace(-8, 1.5, 48)
+# What a balanced kernel responds to, by the least reach that counts as such.
+_PATTERNS = (
+    (0.5, "a curve or a change of spread"),
+    (0.25, "a coarse pattern"),
+    (0.0, "a fine pattern"),
+)
 _TIED = 1e-10  # a squared distance between scores of variance 1. Compiled code may leave equal ones a rounding apart
 
 
@@ -25,13 +32,24 @@ class BandPass(BlockKernel):
     A narrow Gaussian responds to every coarser pattern too, and those add noise. The factor removes them.
     """
 
-    def __init__(self, log_bandwidth: Array, balance: Array) -> None:
+    _reach: Any = np.nan  # for kernels that were pickled without it
+
+    def __init__(self, log_bandwidth: Array, balance: Array, reach: Array) -> None:
+        self._reach = reach
         self.log_bandwidth = log_bandwidth
         self.balance = balance
 
     @property
     def bandwidth(self) -> Array:
         return from_logarithm(self.log_bandwidth)
+
+    def pattern(self) -> str:
+        """What it responds to, in words."""
+        if not is_concrete(self.balance) or np.ndim(self.balance):
+            return "one pattern for each run"
+        if float(self.balance) == 0:
+            return "a trend"
+        return next((words for least, words in _PATTERNS if float(self._reach) >= least), "a pattern")
 
     def __getitem__(self, index: Any) -> "BandPass":
         """One or some of a stack of kernels."""
@@ -69,4 +87,4 @@ def band_passes(squared: Array, sources: np.ndarray, reaches: np.ndarray, balanc
     gaussians = jnp.exp(-r2 / 2)
     plain, damping = einsum("mkp,kp->mk", jnp.stack([gaussians, r2 * gaussians]), rows_at(weights, sources))
     balance = balanced.astype(r2.dtype) * plain / positive_or_one(damping)
-    return BandPass(log_ratios + rows_at(jnp.log(typical[:, 0]), sources) / 2, balance)
+    return BandPass(log_ratios + rows_at(jnp.log(typical[:, 0]), sources) / 2, balance, jnp.asarray(reaches, r2.dtype))

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kdepjax._inputs.reading import NanPolicy, read_paired
+from kdepjax._inputs.gaps import NanPolicy
+from kdepjax._inputs.reading import read_paired
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data
 from kdepjax._numerics.arithmetic import nan_unless, positive_or_one, safe_sqrt

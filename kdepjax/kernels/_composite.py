@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -33,6 +34,12 @@ class Deep(BlockKernel):
             raise TypeError(f"apply must be a function of (params, rows), got {apply!r}")
         if not isinstance(base, Kernel):
             raise TypeError(f"base must be a kernel such as Gaussian(), got {base!r}")
+        others = [leaf for leaf in jax.tree.leaves(params) if callable(leaf) or isinstance(leaf, str)]
+        if others and any(hasattr(leaf, "shape") for leaf in jax.tree.leaves(params)):
+            raise TypeError(
+                f"params must hold only arrays and numbers, but holds {others[0]!r}. For an Equinox module, pass the "
+                "arrays of eqx.partition(model, eqx.is_array), and call eqx.combine inside apply."
+            )
         self.apply = apply
         self.params = params
         self.base = base

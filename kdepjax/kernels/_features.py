@@ -178,6 +178,11 @@ def contains(kernels: Any, classes: Any) -> bool:
     return any(isinstance(kernel, classes) or contains(kernel._attributes(), classes) for kernel in kernels_in(kernels))
 
 
+def has_bandwidth_rule(kernels: Any) -> bool:
+    """Whether any of the kernels, or one that it is built on, still has to be fitted."""
+    return any(getattr(own, "_rule", None) or has_bandwidth_rule(own._attributes()) for own in kernels_in(kernels))
+
+
 def refuse_distorted(kernels: Any) -> None:
     if contains(kernels, Distance):
         raise ValueError("rank= would distort the value under a Distance kernel, whose eigenvalues fall slowly")

@@ -34,6 +34,7 @@ class RKHSFunction(Pytree):
     """
 
     __array_ufunc__ = None  # makes NumPy leave `number * f` to __rmul__
+    _projected_from: str | None = None  # "mean" or "witness", if `rank=` replaced the rows by landmarks
 
     def __init__(self, kernel: Kernel, sample: Sample, weights: Array, column_names: Names = None) -> None:
         self.kernel = kernel
@@ -106,6 +107,7 @@ def check_same_kernel(first: Kernel, second: Kernel) -> Any:
     """Raises if the kernels are known to differ. If that depends on traced values, returns the condition."""
     same: Any = layout_of(first) == layout_of(second)
     for a, b in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True) if same else ():
+        a, b = (jax.random.key_data(own) if _is_key(own) else own for own in (a, b))
         library = np if is_concrete(a) and is_concrete(b) else jnp
         same = same & library.allclose(a, b, rtol=1e-6, atol=1e-6, equal_nan=True)
     if is_concrete(same) and not same:
@@ -114,6 +116,10 @@ def check_same_kernel(first: Kernel, second: Kernel) -> Any:
             "Fit one kernel first, as in kernel.fit(pooled_rows), and use it for both."
         )
     return same
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 @core

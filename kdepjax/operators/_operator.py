@@ -14,6 +14,7 @@ from kdepjax._inputs.options import as_number, as_static_number, is_concrete
 from kdepjax._inputs.reading import Names
 from kdepjax._inputs.sample import stack_samples
 from kdepjax._numerics.arithmetic import einsum, nan_unless, safe_sqrt
+from kdepjax._numerics.linalg import eigh_with_gradient, singular_values
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
 from kdepjax.kernels._base import Kernel
@@ -137,7 +138,7 @@ class Operator(Pytree):
 
 def shifted_power(covariance: Array, epsilon: Array, p: float) -> tuple[Array, Array]:
     """(Σ + εI)^p − ε^p·I, and the least ε for which that is accurate."""
-    values, vectors = jnp.linalg.eigh(covariance)
+    values, vectors = eigh_with_gradient(covariance)
     values = jnp.maximum(values, 0)
     least = Thin(jnp.sqrt(values)[None]).least_epsilon() * (p < 0)
     changes = nan_unless(epsilon >= least, epsilon**p * jnp.expm1(p * jnp.log1p(values / epsilon)))
@@ -176,7 +177,7 @@ def _frobenius_norm(matrix: Array) -> Array:
 
 @core
 def _singular_values(matrix: Array) -> Array:
-    return jnp.linalg.svd(matrix, compute_uv=False)
+    return singular_values(matrix)
 
 
 def _spanning(first: Basis, second: Basis) -> Basis:

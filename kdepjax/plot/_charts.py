@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from kdepjax._display import format_pvalue
 from kdepjax._inputs.options import to_host
 from kdepjax._nulls.result import TestResult
 from kdepjax._workflows.pairwise import DependenceTable
@@ -40,7 +41,7 @@ def null_distribution(result: TestResult, *, alpha: float = 0.05, ax: Any = None
     if np.isfinite(critical):
         ax.axvline(critical, color=GREY, linestyle="--", label=f"critical value at α = {alpha:g}")
     low, high = ax.get_xlim()
-    label = f"observed: {statistic:.3g}, p = {float(result.pvalue):.2g}"
+    label = f"observed: {statistic:.3g}, p = {format_pvalue(result.pvalue, 2)}".replace("= <", "<")
     if statistic < high + 4 * (high - low):
         ax.axvline(statistic, color=VERMILION, linewidth=2, label=label)
     else:  # in its place, it would flatten the null to a line
@@ -56,7 +57,7 @@ def dependence_matrix(table: DependenceTable, *, alpha: float = 0.05, ax: Any = 
 
     Example:
         >>> import kdepjax as kd
-        >>> table = kd.pairwise_dependence({"a": range(50), "b": range(50), "c": [0, 1] * 25}, key=0)
+        >>> table = kd.pairwise_dependence({"a": [1, 2, 4] * 8, "b": [3, 5, 6] * 8, "c": [0, 1] * 12}, key=0)
         >>> [label.get_text() for label in kd.plot.dependence_matrix(table).get_yticklabels()]
         ['a', 'b', 'c']
     """
@@ -124,11 +125,11 @@ def power_curve(
     if not ax.containers:
         ax.axhline(alpha, color=GREY, linestyle=":", linewidth=1)
     for point, rate, low, high in zip(itertools.product(*grid.values()), rates, lows, highs, strict=True):
-        varying = [f"{name} = {value}" for name, value in zip(grid, point, strict=True) if len(grid[name]) > 1]
+        varying = [plain(f"{name} = {own}") for name, own in zip(grid, point, strict=True) if len(grid[name]) > 1]
         at, text = len(ax.containers), ", ".join([label, *varying] if label else varying)
         style = {"color": COLOURS[at % 6], "marker": "osD^vPX"[at % 7], "markersize": 4, "label": text or None}
         ax.errorbar(places, rate[order], [(rate - low)[order], (high - rate)[order]], elinewidth=1, **style)
-    ax.set(xlabel=along, ylabel=f"rejection rate at α = {alpha:g}", ylim=(-0.02, 1.02))
+    ax.set(xlabel=plain(along), ylabel=f"rejection rate at α = {alpha:g}", ylim=(-0.02, 1.02))
     if ax.get_legend_handles_labels()[1]:
         ax.legend(fontsize="small")
     return ax
@@ -158,6 +159,6 @@ def selection(selection: Selection, *, values: Any = None, label: str | None = N
     ax.set(xlabel=label or "candidate or step", ylabel="criterion", xscale="linear" if values is None else "log")
     if values is None:
         ax.xaxis.get_major_locator().set_params(integer=True)
-    ax.set_title(textwrap.fill(textwrap.shorten(repr(selection.kernels), 130), 66), fontsize="small")
+    ax.set_title(plain(textwrap.fill(textwrap.shorten(repr(selection.kernels), 130), 66)), fontsize="small")
     ax.legend()
     return ax

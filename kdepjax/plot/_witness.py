@@ -32,7 +32,10 @@ def witness(function: RKHSFunction | HSICWitness, x: Data = None, y: Data = None
         meaning, signs = "witness: above 0, more pairs than by chance", np.ones(len(axes[0].places))
     else:
         axes, signs = _axes_of(function, "value", [x, y]), np.sign(function.weights)
-        meaning = "witness: above 0, x has more mass" if signs.min() < 0 else "kernel mean"
+        is_witness = signs.min() < 0
+        if function._projected_from:  # its terms are landmarks, whose signs do not tell x's rows from y's
+            is_witness, signs = function._projected_from == "witness", 0 * signs
+        meaning = "witness: above 0, x has more mass" if is_witness else "kernel mean"
     if len(axes) > 2:
         raise ValueError(f"a witness can be drawn over one or two columns, and this has {len(axes)}: call it on points")
     ax, dots = axes_for(ax), np.unique(np.linspace(0, len(signs) - 1, _MOST_DOTS).astype(int))
@@ -103,7 +106,8 @@ def _draw_curve(ax: Any, axis: _Axis, values: np.ndarray, signs: np.ndarray, dot
             ax.plot(own, np.full(len(own), height), "|", color=colour, transform=ax.get_xaxis_transform(), label=name)
     ax.margins(y=0.12)
     ax.set_xlim(axis.ticks[[0, -1]])
-    ax.legend(fontsize="small")
+    if signs.any():
+        ax.legend(fontsize="small")
 
 
 def _draw_map(

@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 
 from kdepjax._gram.arguments import read_two_samples
 from kdepjax._gram.matrix import Gram
+from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.options import as_probability, is_concrete
-from kdepjax._inputs.reading import NanPolicy
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.variable import Data, as_array
 from kdepjax._measures.mmd import check_linear_rows, linear_terms

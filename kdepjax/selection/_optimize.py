@@ -13,8 +13,8 @@ from jax import Array
 
 from kdepjax._display import advance_in_view, progress_bar
 from kdepjax._gram.arguments import is_list
+from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.options import Key, as_count, as_key, as_optimizer, is_concrete, warn
-from kdepjax._inputs.reading import NanPolicy
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.user_function import UserFunction
 from kdepjax._inputs.variable import Data

@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kdepjax._display import fields_of
 from kdepjax._gram.arguments import is_list
+from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.options import Key, as_key, as_probability, as_static_number, is_concrete
-from kdepjax._inputs.reading import NanPolicy, Reading, read_paired, read_unpaired
+from kdepjax._inputs.reading import Reading, read_paired, read_unpaired
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.user_function import UserFunction, take_rows
 from kdepjax._inputs.variable import Data
@@ -36,6 +38,10 @@ class Selection(NamedTuple):
     def diverged(self) -> Array:
         """Whether any candidate or step was not finite. `kernels` is then the best of those that were."""
         return _any_not_finite(self.history)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The selection as plain Python values, fit for JSON. The kernels become text."""
+        return fields_of(self, "kernels value history diverged")
 
 
 def search(

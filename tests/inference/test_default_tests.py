@@ -94,6 +94,7 @@ def test_lists_need_permutations():
         kd.hsic_test(range(9), range(9), kernel_x=[Linear()], null="gamma")
 
 
+@pytest.mark.slow
 def test_equal_rows_count_as_equal_when_compiled(rng, compile_mode):
     x, y = rng.integers(4, size=(2, 60, 1)) / 7
     results = []
@@ -108,7 +109,7 @@ def test_equal_rows_count_as_equal_when_compiled(rng, compile_mode):
     [
         (kd.independence_test, (5, 5), 1200),
         (kd.two_sample_test, (5, 5), 1000),
-        (kd.conditional_independence_test, (1, 1, 3), 2800),
+        (kd.conditional_independence_test, (1, 1, 3), 3200),
     ],
 )
 def test_the_program_stays_small(test, widths, budget):

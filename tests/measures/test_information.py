@@ -100,6 +100,7 @@ def test_copies_outliers_and_small_classes_do_not_mislead(rng):
         assert kd.mutual_information(x[rows], e[rows]) == near(0, abs=2 * NOISE)
     assert kd.mutual_information(np.append(1e12, x[1:]), x + e) == near(math.log(2) / 2, abs=NOISE)
     subjects = np.arange(N) // 3
-    assert kd.mutual_information(kd.labels(subjects), subjects + e / 100) == near(math.log(N / 3), rel=0.1)
+    with pytest.warns(kd.AssumptionWarning, match="classes of 6 or fewer"):
+        assert kd.mutual_information(kd.labels(subjects), subjects + e / 100) == near(math.log(N / 3), rel=0.1)
     for rounded in (np.append(0.123, x[1:].round(1)), np.float32(x.round(2) + 1000), x.astype(np.float16)):
         assert kd.entropy(rounded) == near(NORMAL_ENTROPY, abs=NOISE)

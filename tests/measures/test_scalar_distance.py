@@ -21,6 +21,7 @@ def test_offset_tied_and_masked_data_match_the_dense_formula(estimator, rng):
 
 
 @pytest.mark.parametrize("measure", [kd.dcov2, kd.dcor2])
+@pytest.mark.slow
 def test_gradients_match_those_of_the_quadratic_path_also_at_ties(measure, rng, float64):
     x, y = rng.normal(size=(2, N)).cumsum(0).round(2)
     expected = jax.grad(lambda x, y: measure(x[:, None] * np.array([1.0, 0]), y), (0, 1))(x, y)

@@ -90,6 +90,7 @@ def test_hsic_is_symmetric_and_ignores_rotations_and_row_order(seed):
 @pytest.mark.parametrize(
     ("measure", "n"), [(kd.hsic, 30), (kd.cka, 30), (kd.dcov2, 30), (kd.dcor2, 30), (kd.hsic, 1100)]
 )
+@pytest.mark.slow
 def test_masked_rows_are_left_out_whatever_they_hold(measure, n, rng):
     x, y = dependent(rng, n)
     mask = rng.permutation(n) < 20
@@ -109,6 +110,7 @@ def test_masks_of_two_samples(estimator, rng):
     assert np.isnan(masked(np.arange(20) == 3, mask_y))
 
 
+@pytest.mark.slow
 def test_gradient_memory_is_linear_in_n():
     x = jax.ShapeDtypeStruct((20_000, 5), jnp.float32)
     compiled = jax.jit(jax.value_and_grad(kd.hsic)).lower(x, x).compile()

@@ -87,6 +87,7 @@ def test_the_far_tail_holds_on_skewed_and_rare_values(shape, rng):
         assert np.sum(pvalues <= alpha) <= stats.binom.ppf(0.999, len(pvalues), alpha)
 
 
+@pytest.mark.slow
 def test_under_vmap_a_gap_spoils_only_its_column(rng):
     data = np.tile(rng.normal(size=(40, 3)).astype(np.float32), (2, 1, 1))
     data[1, 0, 2] = np.nan

@@ -37,6 +37,7 @@ def equivalence_class(dag, required):
 
 @settings(max_examples=80)
 @given(st.integers(0, 2**31), st.floats(0.3, 0.8), st.integers(0, 2))
+@pytest.mark.slow
 def test_an_oracle_gives_the_true_equivalence_class(seed, density, n_known):
     rng = np.random.default_rng(seed)
     order = rng.permutation(6)

@@ -21,6 +21,7 @@ from kdepjax._numerics.batching import map_axis
 from kdepjax._numerics.linalg import cholesky, solve_lower
 from kdepjax._numerics.orders import nth_key, some_rows
 from kdepjax._numerics.pairs import Tile
+from kdepjax._numerics.sorting import cell_sizes
 from kdepjax._runtime import core
 from kdepjax._scores.classes import classes
 from kdepjax._scores.numbers import orthonormal, smooth_score, smooth_scores, standardised
@@ -30,7 +31,13 @@ _MOST_COLUMNS = 12  # beyond them z gets the lowest band only, and no products
 _JOINT_BANDWIDTHS = (1.0, 0.4)  # times the root of z's number of columns
 _TREE_DEPTH = 3
 _FEW_LEVELS = 8  # the cosines follow any function of so few
+_CLEAR_ARCH = 2.6  # in standard errors: one set of codes in 200 has sizes that rise and fall so by chance
 _UNDERSMOOTHING = 3.0  # bias breaks the level and variance does not, so the last fit is rougher than predicts best
+
+_CLOSE_FIT = 0.3  # the typical residual over the typical deviation, so that R² is above 0.9
+_LEAST_SIZE = 0.1  # of a deviation, over its residual: values that tie with the median have none
+_ROUNDING_SHARE = 1e-9
+_ROWS_PER_LINE = 20  # the fit's own degrees of freedom are not counted, so they must be few
 
 _Groups = tuple[Array, list[int]]  # features, (p, n), and how many of them in turn share a penalty
 
@@ -45,6 +52,7 @@ class Conditioner(NamedTuple):
     """z, prepared for many regressions."""
 
     scores: Array  # (d, n)
+    lines: Array  # (number columns, n): those of z, orthonormal or 0
     sorted: SortedColumns
     cells: Cells
     ridge: GroupRidge
@@ -56,9 +64,37 @@ class Conditioner(NamedTuple):
         in_order = SortedColumns.of(scores)
         cells = Cells.of(_cell_index(z, in_order), scores)
         # A duration hides in the last digits of a start and an end time.
-        linear = orthonormal(z.centred_numbers(), least=1e-10).T if len(z.number_columns) > 1 else scores[:0]
+        lines = orthonormal(z.centred_numbers(), least=1e-10).T if z.number_columns else scores[:0]
+        linear = lines if len(lines) > 1 else lines[:0]
         ridge = GroupRidge.of(*_stacked([_smooth_features(scores, linear, nth_key(key, 0))], cells))
-        return Conditioner(scores, in_order, cells, ridge)
+        return Conditioner(scores, lines, in_order, cells, ridge)
+
+    @core
+    def less_lines(self, sample: Sample) -> tuple[Sample, Array]:
+        """Each number column less its linear fit on z, where that fit is close; and the share of its variance left.
+
+        Subtracting a function of z keeps the hypothesis. Without it, the scores of such a column would bend the line,
+        and the regression's error on that curve would drown the little noise that there is.
+        """
+        shares, numbers = jnp.ones(sample.width, sample.dtype), np.array(sample.number_columns, int)
+        if not len(numbers):
+            return sample, shares
+        values = jax.lax.stop_gradient(sample.centred_numbers())
+        values /= positive_or_one(jnp.abs(values).max(axis=0, keepdims=True))
+        left = centred = values - values.mean(axis=0, keepdims=True)
+        for _ in range(2):  # the second pass removes the first one's rounding
+            left = left - einsum("dn,dk->nk", self.lines, einsum("dn,nk->dk", self.lines, left) / len(left))
+        share = safe_divide(jnp.sum(left**2, axis=0), jnp.sum(centred**2, axis=0))
+        share = jnp.where(share < _ROUNDING_SHARE, 0, share)
+        # By geometric means, which outliers leave alone.
+        sizes = jnp.abs(left) + 1e-30
+        shrinkage = jnp.mean(jnp.log(sizes / (jnp.abs(values) + _LEAST_SIZE * sizes)), axis=0)
+        has_rows = _ROWS_PER_LINE * jnp.sum(jnp.any(self.lines != 0, axis=1)) <= len(left)
+        is_close = (has_rows & (shrinkage < math.log(_CLOSE_FIT))) & jnp.any(values != 0, axis=0)
+        is_replaced, (first, *lost) = jnp.zeros(sample.width, bool).at[numbers].set(is_close)[None], sample.parts
+        replaced = jnp.asarray(first).at[:, numbers].set(jnp.where(share[None] > 0, left, 0))
+        parts = jnp.where(is_replaced, replaced, first), *(jnp.where(is_replaced, 0, part) for part in lost)
+        return sample._replace(parts=parts), shares.at[numbers].set(jnp.where(is_close, share, 1))
 
     @core
     def residuals(self, targets: Array, importance: Array) -> Residuals:
@@ -146,6 +182,7 @@ def _cell_index(z: Sample, in_order: SortedColumns) -> Array:
     n = len(z)
     levels = jnp.cumsum(in_order.ordered != jnp.roll(in_order.ordered, 1, axis=1), axis=1, dtype=jnp.int32)
     is_code = (levels[:, -1] > _FEW_LEVELS) & (4 * levels[:, -1] <= n) & np.isin(np.arange(z.width), z.number_columns)
+    is_code &= ~jax.vmap(_is_rounded_measurement)(levels)
     column = jnp.argmax(jnp.where(is_code, levels[:, -1], 0))
     codes = jnp.zeros(n, jnp.int32).at[in_order.order[column]].set(jnp.where(is_code[column], levels[column], 0))
     if not z.label_columns:
@@ -153,6 +190,18 @@ def _cell_index(z: Sample, in_order: SortedColumns) -> Array:
     labels = classes(z.columns(z.label_columns))
     both = classes(Sample.of(jnp.stack([labels, codes], axis=1)))
     return jnp.where(3 * both.max() < n, both, labels)
+
+
+def _is_rounded_measurement(levels: Array) -> Array:
+    """Whether the counts of the levels, which run from 1 up, rise towards the middle. Those of codes have no order.
+
+    A mean for each millimetre would leave only the rows that tie to be compared.
+    """
+    n_levels, places = levels[-1], jnp.arange(len(levels) // 4, dtype=jnp.float32)
+    is_level, heights = places < n_levels, jnp.sqrt(cell_sizes(levels - 1)[: len(places)].astype(jnp.float32))
+    arch = (places + 0.5) * (n_levels - places - 0.5)
+    a, b = (jnp.where(is_level, own - jnp.mean(own, where=is_level), 0) for own in (heights, arch))
+    return jnp.sum(a * b) * jnp.sqrt(n_levels - 1.0) > _CLEAR_ARCH * jnp.sqrt(jnp.sum(a**2) * jnp.sum(b**2))
 
 
 def _stacked(groups: list[_Groups], cells: Cells) -> tuple[Array, np.ndarray]:

@@ -1,0 +1,174 @@
+"""From the residuals of x's and y's features to one p-value."""
+
+import math
+from functools import reduce
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.special import ndtr
+
+from kdepjax._inference.conditional.features import CLASSES, Features
+from kdepjax._inference.conditional.residuals import Residuals
+from kdepjax._numerics.arithmetic import einsum, positive_or_one, safe_divide, safe_sqrt
+from kdepjax._numerics.linalg import eigh
+from kdepjax._runtime import core
+from kdepjax._scores.numbers import standardised
+
+_UNWEIGHTED, _ODD, _EVEN = 0.8, 0.15, 0.05  # the shares of the level for each kind of weighting by z
+# The weights of the further tests, where the covariances of single features together have 1.
+_CONTRASTS, _ALL_COLUMNS, _MANY_CLASSES, _RARE_DOUBT = 0.8, 0.4, 1.0, 1.0
+_LARGEST_PVALUE = 0.99  # in the Cauchy combination, one of 1 would outweigh all others
+
+# Shares of a feature's variance that z leaves.
+_ROUNDING_LEFT, _TRACE_LEFT, _LITTLE_LEFT = 1e-8, 1e-3, 0.1
+_FEW_ROWS_IN_DOUBT = 15  # a test on fewer has little power, however strong the effect
+_CLEAR_PVALUE = 0.01
+
+
+class Side(NamedTuple):
+    """A variable's features, and the residuals of each of their blocks."""
+
+    features: Features
+    residuals: list[Residuals]
+
+
+class _Left(NamedTuple):
+    """What z leaves of a side's k features."""
+
+    values: Array  # (n, k)
+    leverage: Array
+    priors: Array  # (k,), and 0 for constant features
+    shares: Array  # (k,), of their variance
+    rows_in_doubt: Array  # (k,): on about how many rows the residuals rest
+    levels: Array  # (n, columns): the residuals of each column's first feature
+
+    @classmethod
+    def of(cls, side: Side) -> "_Left":
+        values, width = jnp.hstack([block.values for block in side.residuals]), len(side.features.are_levels)
+        varies = jnp.any(jnp.hstack(side.features.blocks) != 0, axis=0)
+        leverage = reduce(jnp.maximum, [block.leverage for block in side.residuals])
+        priors = jnp.where(varies, side.features.priors.ravel(), 0)
+        shares, fourths = jnp.mean(jnp.stack([values**2, values**4]), axis=1)
+        rows_in_doubt = safe_divide(len(values) * shares**2, fourths)
+        return cls(values, leverage, priors, shares, rows_in_doubt, values[:, : 4 * width : 4])
+
+    def rest_on_few_rows(self) -> Array:
+        """For each feature, whether z determines it on all but a few rows, as it may a class."""
+        return (self.priors > 0) & (self.shares < _LITTLE_LEFT) & (self.rows_in_doubt < len(self.values) / 10)
+
+
+@core
+def pvalue_of(x: Side, y: Side, z_scores: Array) -> tuple[Array, Array]:
+    """The p-value, and whether anything was left to test."""
+    a, b = _Left.of(x), _Left.of(y)
+    # Directions that both regressions fitted make the residuals look less variable than their sum is.
+    inflation = 1 / jnp.maximum(1 - jnp.minimum(a.leverage, b.leverage), 0.1)
+    weightings, shares = _weightings(z_scores)
+    scores = jax.lax.map(lambda own: _covariance_scores(a.values, b.values, inflation, own), weightings)
+    # Where z determines one side and nearly the other, their products are the regressions' errors.
+    less, more = jnp.minimum(a.shares[:, None], b.shares), jnp.maximum(a.shares[:, None], b.shares)
+    can_test = (less >= _ROUNDING_LEFT) & ((less >= _TRACE_LEFT) | (more >= _LITTLE_LEFT))
+    priors = jnp.where(can_test & (scores != 0), einsum("w,a,b->wab", shares, a.priors, b.priors), 0)
+    tests = [(2 * ndtr(-jnp.abs(scores)), safe_divide(priors, priors.sum()))]
+    if a.levels.shape[1] * b.levels.shape[1] > 1:
+        tests += _joint_tests(a.levels, b.levels, inflation)
+    for labels, own, other in ((x.features.classes, a, b), (y.features.classes, b, a)):
+        if len(labels):
+            tests.append(_test_rows_in_doubt(own, other, inflation))
+            pvalues, weights = jax.vmap(_test_between_classes, (0, None))(labels, other)
+            tests.append((pvalues, weights * _MANY_CLASSES * jnp.any(own.shares > _LITTLE_LEFT) / own.levels.shape[1]))
+    pvalue = _cauchy_combination(*(jnp.concatenate([own.ravel() for own in part]) for part in zip(*tests, strict=True)))
+
+    is_constant = (a.priors.sum() == 0) | (b.priors.sum() == 0)
+    open_x, open_y = _open_columns(x, a), _open_columns(y, b)
+    is_left = jnp.any(open_x[:, None] & open_y & can_test[: 4 * len(open_x) : 4, : 4 * len(open_y) : 4])
+    return pvalue, is_left | is_constant | (pvalue <= _CLEAR_PVALUE)
+
+
+def _open_columns(side: Side, left: _Left) -> Array:
+    """For each column, whether z leaves its value, or each of its commonest classes, in doubt on enough rows."""
+    are_levels = side.features.are_levels
+    is_settled = left.rest_on_few_rows() & (left.rows_in_doubt < _FEW_ROWS_IN_DOUBT)
+    return ~jnp.any(are_levels & is_settled[: are_levels.size].reshape(-1, 4), axis=1)
+
+
+def _weightings(scores: Array) -> tuple[Array, Array]:
+    """The constant, and an odd and an even function of each column of z, with their shares of the level."""
+    odd, even = (standardised(values.T).T for values in (jnp.tanh(scores), jnp.exp(-(scores**2) / 2)))
+    per_column = jnp.full(len(scores), safe_divide(jnp.ones((), scores.dtype), jnp.sum(jnp.mean(odd**2, axis=1))))
+    shares = jnp.concatenate([jnp.full(1, _UNWEIGHTED, scores.dtype), _ODD * per_column, _EVEN * per_column])
+    return jnp.vstack([jnp.ones_like(scores[:1]), odd, even]), shares
+
+
+def _covariance_scores(r_x: Array, r_y: Array, inflation: Array, weighting: Array) -> Array:
+    """Σ weighting · r_x · r_y over its standard error, for each pair of features."""
+    inflation = inflation * weighting**2
+    observed = einsum("na,nb->ab", inflation[:, None] * r_x**2, r_y**2)
+    # Two rare events may never coincide in the sample, and the observed variance then misses most of the true one.
+    if_independent = jnp.outer(einsum("n,na->a", inflation, r_x**2), einsum("n,nb->b", inflation, r_y**2))
+    variance = jnp.maximum(observed, safe_divide(if_independent, inflation.sum()))
+    return safe_divide(einsum("na,nb->ab", weighting[:, None] * r_x, r_y), safe_sqrt(variance))
+
+
+def _joint_tests(r_x: Array, r_y: Array, inflation: Array) -> list[tuple[Array, Array]]:
+    """For columns that act only together: on their principal components, one pair at a time and all at once."""
+    of_x, of_y = _principal_components(r_x), _principal_components(r_y)
+    scores = _covariance_scores(of_x, of_y, inflation, jnp.ones_like(inflation))
+    counts = (scores != 0).astype(scores.dtype)
+    contrasts = counts.at[-1, -1].set(0)  # single columns already show the two leading components
+    each = 2 * ndtr(-jnp.abs(scores)), _CONTRASTS * safe_divide(contrasts, contrasts.sum())
+    return [each, (_chi_square_tail(jnp.sum(scores**2), counts.sum()), _ALL_COLUMNS * jnp.sign(contrasts.sum()))]
+
+
+def _principal_components(residuals: Array) -> Array:
+    """Those with so little variance that they may be the regressions' errors are 0."""
+    variances, directions = eigh(einsum("na,nb->ab", residuals, residuals) / len(residuals))
+    return einsum("na,ab->nb", residuals, jnp.where(variances > 10 * _TRACE_LEFT, directions, 0))
+
+
+def _test_rows_in_doubt(label: _Left, other: _Left, inflation: Array) -> tuple[Array, Array]:
+    """The slope of the other side's residuals on those of a class that z nearly determines, by Wald's test.
+
+    The usual score cannot exceed the root of the number of rows in doubt, since its variance includes the effect.
+    """
+    a, b = label.values[:, :, None], other.levels[:, None]
+    covariances, sizes = jnp.sum(a * b, axis=0), jnp.sum(a**2, axis=0)
+    errors = inflation[:, None, None] * (b - safe_divide(covariances, sizes) * a) ** 2
+    variances = jnp.maximum(jnp.sum(a**2 * errors, axis=0), sizes * errors.mean(axis=0))
+    is_spread = (other.rows_in_doubt > len(a) / 10)[: 4 * b.shape[2] : 4]
+    counts = (label.rest_on_few_rows() & (label.shares > _TRACE_LEFT))[:, None] & is_spread
+    pvalues = 2 * ndtr(-jnp.abs(safe_divide(covariances, safe_sqrt(variances))))
+    return pvalues, _RARE_DOUBT * counts.astype(a.dtype) / jnp.maximum(counts.sum(), 1).astype(a.dtype)
+
+
+def _test_between_classes(classes: Array, other: _Left) -> tuple[Array, Array]:
+    """Whether the other side's residuals agree within classes, by Σ rᵢrⱼ over the pairs of rows in one class.
+
+    It is for a label with more classes than indicators. Returns a p-value and a weight for each feature.
+    """
+    sums, squares, fourths = (jnp.zeros_like(other.values).at[classes].add(other.values**power) for power in (1, 2, 4))
+    variances = jnp.maximum(squares**2 - fourths, 0)  # half those of each class's term
+    variance = variances.sum(axis=0)
+    # The χ² law with the skewness of this sum.
+    degrees = safe_divide(variance, jnp.sum(safe_divide(variances, variance) * safe_sqrt(variances), axis=0) ** 2)
+    scaled = degrees + jnp.sum(sums**2 - squares, axis=0) * safe_sqrt(safe_divide(degrees, variance))
+    priors = other.priors * ((other.shares > _TRACE_LEFT) & (variance > 1e-4 * fourths.sum(axis=0)))
+    return _chi_square_tail(scaled, degrees), safe_divide(priors, priors.sum()) * (classes.max() >= CLASSES)
+
+
+def _chi_square_tail(value: Array, degrees: Array) -> Array:
+    """By Wilson and Hilferty's cube root, which errs on the large side far out."""
+    variance = 2 / (9 * positive_or_one(degrees))
+    root = (jnp.maximum(value, 0) / positive_or_one(degrees)) ** (1 / 3)
+    return ndtr((1 - variance - root) / jnp.sqrt(variance))
+
+
+def _cauchy_combination(pvalues: Array, weights: Array) -> Array:
+    """A weighted mean of Cauchy variables has Cauchy's tail, however they depend on each other (Liu and Xie 2020)."""
+    tiny = jnp.finfo(pvalues.dtype).tiny
+    mean = jnp.sum(safe_divide(weights, weights.sum()) / jnp.tan(math.pi * jnp.clip(pvalues, tiny, _LARGEST_PVALUE)))
+    is_at_floor = jnp.any((pvalues <= tiny) & (weights > 0))
+    pvalue = jnp.where(is_at_floor, tiny, jnp.arctan2(jnp.ones_like(mean), mean) / math.pi)
+    return jnp.where(weights.sum() > 0, jnp.maximum(pvalue, tiny), 1)

@@ -1,0 +1,68 @@
+"""The features of x and of y that are regressed on z."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kdepjax._inputs.sample import Sample
+from kdepjax._numerics.arithmetic import einsum
+from kdepjax._runtime import core
+from kdepjax._scores.classes import class_indicators, classes
+from kdepjax._scores.numbers import orthonormal, smooth_scores, standardised
+
+CLASSES = 8  # indicators per label column; further classes share them
+_ORDERS = np.array([1.0, 0.6, 0.06, 0.04])  # the prior weights of a column's level, spread, skew and tails
+_COMMON_CLASSES, _RARER_CLASSES = np.array([1.0, 0.6, 0.4, 0.3]), np.full(4, 0.2)  # those of a label's indicators
+_MOST_PAIRED_COLUMNS = 4
+_MOST_COLUMNS = 64  # each takes a regression of its own
+
+
+class Features(NamedTuple):
+    """Blocks of four features, each of shape (n, 4), with their prior weights. The first blocks are the columns."""
+
+    blocks: list[Array]
+    priors: Array  # (blocks, 4)
+    are_levels: Array  # (columns, 4): the features that hold a number's value or a label's class
+    classes: Array  # (label columns, n)
+
+
+@core
+def features_of(sample: Sample) -> Features:
+    sample = _leading_components(sample) if sample.width > _MOST_COLUMNS else sample
+    scores = smooth_scores(sample)
+    blocks: list[tuple[Any, np.ndarray]] = []
+    later: list[tuple[Any, np.ndarray]] = []
+    for column, score in enumerate(scores):
+        if column not in sample.label_columns:
+            damping = jnp.exp(-(score**2) / 12)  # keeps the higher powers from resting on a few rows
+            blocks.append(([score, *(score**power * damping for power in (2, 3, 4))], _ORDERS))
+            continue
+        # Not orthogonalised: that would mix a class which z nearly determines with the noise of the others.
+        indicators = standardised(class_indicators(sample.columns([column]), CLASSES).T)
+        blocks.append((indicators[:, :4], _COMMON_CLASSES))
+        later.append((indicators[:, 4:], _RARER_CLASSES))
+    if sample.width <= _MOST_PAIRED_COLUMNS:
+        for a, b in itertools.combinations(jnp.tanh(scores), 2):
+            later.append(([a * b, a * b**2, a**2 * b, (a * b) ** 2], _ORDERS / 4))
+    blocks += later
+    together = [jnp.stack(block, axis=1) for block, _ in blocks if isinstance(block, list)]
+    made = iter(jax.vmap(orthonormal)(jnp.stack(together)) if together else ())
+    are_levels = np.isin(np.arange(sample.width), sample.label_columns)[:, None] | (np.arange(4) == 0)
+    return Features(
+        [next(made) if isinstance(block, list) else block for block, _ in blocks],
+        jnp.asarray(np.array([priors for _, priors in blocks]), sample.dtype),
+        jnp.asarray(are_levels),
+        jnp.array([classes(sample.columns([at])) for at in sample.label_columns], jnp.int32).reshape(-1, len(sample)),
+    )
+
+
+def _leading_components(sample: Sample) -> Sample:
+    """Sums of the columns' scores that span about their leading principal components, by one power iteration."""
+    scores = smooth_scores(sample)
+    start = np.random.RandomState(0).choice([-1, 1], (sample.width, _MOST_COLUMNS)).astype(sample.dtype)
+    loadings = einsum("dn,nk->dk", scores, orthonormal(einsum("dn,dk->nk", scores, start)))
+    return Sample.of(orthonormal(einsum("dn,dk->nk", scores, loadings)))

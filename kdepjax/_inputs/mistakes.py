@@ -1,0 +1,119 @@
+"""Warnings about input that is valid, and yet is unlikely to be what the user meant."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kdepjax._inputs.options import caution
+from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.variable import Variable
+
+_FEWEST_ROWS = 20  # on fewer, chance makes many classes of one row, and columns of unequal spread
+_FEW_ROWS, _COLUMNS_PER_ROW = 8, 10  # so few rows with so many columns are more often variables than observations
+_ROWS_FOR_SPREAD = 128
+_DOMINANT_SHARE = 0.98  # of the squared distance. Of two columns, one then has seven times the other's spread
+
+
+def warn_if_transposed(variable: Variable) -> None:
+    n, width = len(variable), variable.width
+    if len(variable.shape) == 2 and variable.checked is None and n <= _FEW_ROWS and width >= _COLUMNS_PER_ROW * n:
+        caution(
+            f"{variable.name} has {n} rows of {width:,} columns, which looks transposed. Observations go in rows: "
+            "join variables with np.column_stack."
+        )
+
+
+def warn_of_lone_classes(samples: Sequence[Variable]) -> None:
+    """Of label columns in which few rows share a class, and of those in which the samples share none."""
+    first = samples[0]
+    if not first.label_columns or not all(sample.is_concrete for sample in samples):
+        return
+    columns = [sample.single_columns() for sample in samples]
+    for at in first.label_columns:
+        each = [own[at].values[~own[at].gaps()] for own in columns]
+        sizes = np.unique(np.concatenate(each), return_counts=True)[1]
+        n, n_lone = sizes.sum(), np.sum(sizes == 1)
+        if n_lone == n > 2 or (n >= _FEWEST_ROWS and 2 * n_lone > n):
+            extent = "its values are all distinct" if n_lone == n else "most rows are classes of their own"
+            caution(
+                f"{first.place(at)} is read as labels, but {extent}, so it carries little information. "
+                "Convert dates and measurements to numbers, and drop identifiers."
+            )
+        elif len(samples) > 1 and len(sizes) == sum(len(np.unique(codes)) for codes in each):
+            caution(
+                f"the samples share no class in {first.describe_column(at)}, so that alone tells them apart. "
+                "Check the labels for spaces and capitals, or drop the column if it names the sample."
+            )
+
+
+def warn_of_row_numbers(variable: Variable) -> None:
+    """Of an integer column, beside others, that numbers the rows."""
+    if variable.width < 2 or len(variable) < _FEWEST_ROWS or not variable.is_concrete:
+        return
+    if not any(block.values.dtype.kind in "iu" for block in variable.blocks):
+        return
+    for at, column in enumerate(variable.single_columns()):
+        values, n = column.values, len(variable)
+        if column.are_labels or values.dtype.kind not in "iu":
+            continue
+        if n - 1 <= int(values.max()) - int(values.min()) < 10 * n and _count_repeats(values) <= n // 100:
+            caution(f"{variable.place(at)} looks like an identifier or a row number, and is tested as data: drop it.")
+
+
+def _count_repeats(values: np.ndarray) -> int:
+    ordered = np.sort(values, axis=None)
+    return int(np.sum(ordered[1:] == ordered[:-1]))
+
+
+def check_same_row_order(variables: Sequence[Variable]) -> None:
+    first, *others = [variable for variable in variables if variable.index is not None] or variables[:1]
+    for other in (other for other in others if not first.index.equals(other.index)):
+        labels, other_labels = set(first.index), set(other.index)
+        if labels == other_labels:
+            raise ValueError(
+                f"the indexes of {first.name} and {other.name} hold the same labels in another order, and rows are "
+                f"paired by position. Align them with {other.name}.loc[{first.name}.index], or reset both indexes."
+            )
+        if any(a != b and a in other_labels for a, b in zip(first.index, other.index, strict=True)):
+            caution(
+                f"the indexes of {first.name} and {other.name} share labels at different positions, and rows are "
+                "paired by position. Pass whole columns with nan_policy='omit', or .to_numpy() if the shift is meant."
+            )
+
+
+def warn_if_nothing_moves(groups: Sample, sides: dict[str, Sample]) -> None:
+    """Of groups within which a side never varies, so that every permutation gives the same statistic."""
+    if not all(isinstance(sample.parts[0], np.ndarray) for sample in (groups, *sides.values())):
+        return
+    _, first, group = np.unique(np.hstack(groups.parts), axis=0, return_index=True, return_inverse=True)
+    rows = {name: np.hstack(side.parts) for name, side in sides.items()}
+    fixed = [name for name, own in rows.items() if np.all(own == own[first[group.ravel()]]) and np.any(own != own[0])]
+    if len(first) == len(groups):
+        caution("every row is a group of its own, so nothing can be permuted and p = 1. Is groups continuous?")
+    elif fixed:
+        caution(
+            f"{fixed[0]} never varies within a group, and groups= permutes only within them, so p = 1. Such groups "
+            "are clusters. No test takes clusters= yet: pass one row per group instead, such as its mean."
+        )
+
+
+def warn_if_one_column_dominates(samples: Sequence[Sample], column_names: tuple[Any, ...] | None) -> None:
+    """For a kernel on the plain distance between rows."""
+    numbers = samples[0].number_columns
+    if len(numbers) < 2 or sum(map(len, samples)) < _FEWEST_ROWS:
+        return
+    if not all(isinstance(sample.parts[0], np.ndarray) for sample in samples):
+        return
+    few = [sample[:: max(len(sample) // _ROWS_FOR_SPREAD, 1)] for sample in samples]
+    rows = np.sort(np.vstack([np.sum(own.parts, axis=0, dtype=float) for own in few])[:, numbers], axis=0)
+    # The median of the positive distances from the median, which outliers and ties leave alone.
+    distances = np.sort(np.abs(rows - rows[len(rows) // 2]), axis=0)
+    counts = np.sum(distances > 0, axis=0)
+    squares = distances[len(rows) - 1 - counts // 2, range(len(numbers))] ** 2 * counts
+    if np.sum(counts >= _FEWEST_ROWS // 2) > 1 and squares.max() > _DOMINANT_SHARE * squares.sum():
+        column = numbers[squares.argmax()]
+        caution(
+            f"column {(column_names[column] if column_names else column)!r} makes nearly all the distance between "
+            "rows, so the others hardly count. Standardise them, use Gaussian('per_column'), or take a default test."
+        )
