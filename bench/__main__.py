@@ -8,7 +8,7 @@ from importlib.metadata import version
 from os import cpu_count
 from pathlib import Path
 
-from bench import conditional, core, defaults, first_calls, methods, scale, selection, tables
+from bench import assumptions, conditional, core, defaults, first_calls, methods, scale, selection, tables
 
 TABLES = {
     "first-calls": first_calls.first_calls,
@@ -18,6 +18,9 @@ TABLES = {
     "default-speed": defaults.speed,
     "default-level": defaults.level,
     "default-power": defaults.power,
+    "clean": assumptions.clean,
+    "broken": assumptions.broken,
+    "checks-cost": assumptions.cost,
     "conditional": conditional.level_and_power,
     "conditional-large": conditional.level_at_5000,
     "conditional-held-out": conditional.level_held_out,
@@ -33,6 +36,7 @@ TABLES = {
     "table-speed": tables.speed,
     "false-discoveries": tables.false_discoveries,
     "graphs": tables.random_graphs,
+    "linear-graphs": tables.linear_graphs,
     "sachs": tables.sachs,
 }
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"

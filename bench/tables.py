@@ -78,6 +78,29 @@ def random_graphs() -> Table:
         yield [name, f"{f1:.3f}", f"{right:.0f} of {n_true:.0f}", f"{wrong:.0f}", target]
 
 
+def _linear_graph(seed: int, noise: float, n: int = 500, nodes: int = 6) -> tuple[np.ndarray, np.ndarray]:
+    rng = np.random.default_rng(seed)
+    arrows, data = np.triu(rng.random((nodes, nodes)) < 0.4, 1), rng.normal(size=(n, nodes))
+    weights = arrows * rng.uniform(0.5, 1.5, arrows.shape) * rng.choice([-1, 1], arrows.shape)
+    for node in np.flatnonzero(arrows.any(axis=0)):
+        data[:, node] = data @ weights[:, node] + noise * data[:, node]
+    return data, arrows
+
+
+def linear_graphs() -> Table:
+    def score(noise: float, test: Any) -> float:
+        scores = []
+        for data, truth in (_linear_graph(seed, noise) for seed in range(10)):
+            found = kd.pc(data, key=0, test=test).adjacency
+            scores.append(2 * np.sum((found | found.T) & truth) / (np.sum(found | found.T) / 2 + truth.sum()))
+        return float(np.mean(scores))
+
+    yield ["noise", "skeleton F1", "with Fisher's z", "target"]
+    for noise in (1, 0.3, 0.1, 0.05):
+        ours, fisher = score(noise, None), score(noise, kd.fisher_z_test)
+        yield [str(noise), f"{ours:.3f}", f"{fisher:.3f}", against("0.03 below at most", ours >= fisher - 0.03)]
+
+
 def sachs(file: str) -> Table:
     path = Path(file).resolve()
     data, edges = np.log(pd.read_csv(path)), pd.read_csv(path.with_name("sachs_edges.csv"))
