@@ -58,10 +58,13 @@ CLEAN_PAIRS: dict[str, Draw] = {
     "a grid, and a noisy wave": lambda rng, n: (x := np.linspace(-1, 1, n), np.sin(3 * x) + rng.normal(size=n) / 3),
     "grouped by 3 classes": _by_class,
     "grouped by classes of 10 rows": partial(_by_class, size=10),
+    "grouped by 3 classes that are not passed": lambda rng, n: 3 * (3 * np.arange(n) // n) + rng.normal(size=(2, n)),
     "coins": lambda rng, n: rng.integers(0, 2, (2, n)),
     "95% zeros": lambda rng, n: rng.normal(size=(2, n)) * (rng.random((2, n)) < 0.05),
     "dependent counts": lambda rng, n: (x := rng.poisson(30, n), x + rng.poisson(1, n)),
     "dependent, rounded to 0.1": lambda rng, n: np.round(_pair(rng, n, noise=0.3), 1),
+    "alternating arms, with an effect": lambda rng, n: (arm := np.arange(n) % 2, 2 * arm + rng.normal(size=n)),
+    "price against price times quantity": lambda rng, n: (p := rng.integers(5, 25, n), p * rng.integers(1, 9, n)),
     "only x is autocorrelated": lambda rng, n: (_series(rng, n, 0.9)[0], rng.normal(size=n)),
 }
 CLEAN_SAMPLES: dict[str, Draw] = {
@@ -83,6 +86,9 @@ BROKEN_PAIRS: dict[str, Draw] = {
 }
 BROKEN_SAMPLES: dict[str, Draw] = {
     "samples from AR(0.8)": partial(_series, coefficient=0.8),
+    "samples of 10 donors each": lambda rng, n: (
+        rng.normal(size=(2, 10)).repeat(n // 10, axis=1) + rng.normal(size=(2, n)) / 2
+    ),
     "samples with each row twice": lambda rng, n: rng.normal(size=(2, n // 2, 2)).repeat(2, axis=1),
     "samples with an identifier": lambda rng, n: [
         pd.DataFrame({"id": start + rng.permutation(n), "value": rng.normal(size=n)}) for start in (0, n)

@@ -38,3 +38,10 @@ def compilations():
 def compile_mode(monkeypatch):
     """Call it with a value for KDEPJAX_COMPILE."""
     return partial(monkeypatch.setenv, "KDEPJAX_COMPILE")
+
+
+@pytest.fixture
+def strict_promotion():
+    """As for users who forbid JAX to broadcast ranks and to mix dtypes."""
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        yield

@@ -2,8 +2,10 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -114,7 +116,8 @@ class Given(Choice):
         warn_if_slow(kernels, samples, pooled=not self.is_paired, sweeps=sweeps)
         key, n_resamples = (as_key(key, f"null={null!r}"), n_resamples) if allows.needs_key else (None, 0)
         choice = self._replace(kernels=kernels)
-        result = spread(run_test, mesh, choice, samples, labels, key, null=null, n_resamples=n_resamples)
+        with jax.debug_nans(False) if allows.is_for_series else nullcontext():  # lags that are left out are NaN
+            result = spread(run_test, mesh, choice, samples, labels, key, null=null, n_resamples=n_resamples)
         return result._of(data, are_series=allows.is_for_series)
 
     def pose(self, samples: list[Sample], key: Array) -> tuple[Problem, Callable[[Verdict], tuple[Any, ...]]]:

@@ -5,6 +5,7 @@ import decimal
 import hashlib
 import numbers
 import re
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -14,6 +15,9 @@ import numpy as np
 from kdepjax._inputs.options import caution
 
 _NUMBER_AS_TEXT = re.compile(r"\s*[-+−]?[$€£]?\s*[.,]?\d[\d.,' \xa0]*([eE][-+]?\d+)?\s*[%$€£]?\s*")
+_WITH_UNIT_OR_DATE = re.compile(r"\s*([-+−]?[\d.,]+\s?[^\d\s]{1,5}|\d{1,4}[-/.]\w{1,3}[-/.]\d{1,4}([ T].*)?)\s*")
+_FEW_CLASSES = 12  # so few doses or dates may well be meant as labels
+_SHORT_CODE = 3  # in codes of up to so many letters, as in genotypes, capitals matter
 
 
 class Columns(NamedTuple):
@@ -36,7 +40,7 @@ def read_series(series: nw.Series, place: str) -> Columns:
     values = present.to_numpy()
     if values.ndim != 1:
         raise TypeError(f"{place} holds arrays ({series.dtype}); pass them as one array of shape (n, d)")
-    categorical = series.dtype in (nw.Categorical, nw.Enum)
+    categorical = series.dtype in (nw.Categorical, nw.Enum) or (series.dtype == nw.String and not len(values))
     return _with_gaps(_read_labels(values) if categorical else read_column(values, place), missing)
 
 
@@ -99,7 +103,7 @@ def _read_objects(items: list[Any], place: str) -> Columns:
     if not all_are(str, bytes, numbers.Real, np.bool_):
         names = ", ".join(sorted(found.__name__ for found in types))
         raise TypeError(f"{place} holds values of type {names}; only real numbers, dates and labels are supported")
-    _warn_of_numbers_as_text(items, place)
+    _warn_of_unlikely_labels(items, place)
     return _read_labels(np.array(items, object))
 
 
@@ -111,14 +115,25 @@ def _without_zone(moment: Any) -> Any:
     return moment.astimezone(datetime.UTC).replace(tzinfo=None) if getattr(moment, "tzinfo", None) else moment
 
 
-def _warn_of_numbers_as_text(items: list[Any], place: str) -> None:
+def _warn_of_unlikely_labels(items: list[Any], place: str) -> None:
     distinct = [str(item) for item in dict.fromkeys(items)]
     numeric = [text for text in distinct if _NUMBER_AS_TEXT.fullmatch(text)]
+    measured = [text for text in distinct if _WITH_UNIT_OR_DATE.fullmatch(text)] if len(distinct) > _FEW_CLASSES else []
+    spellings = defaultdict(list)
+    for text in distinct:
+        spellings[text.strip().casefold() if len(text.strip()) > _SHORT_CODE else text.strip()].append(text)
     if 2 * len(numeric) > len(distinct):
         caution(
             f"{place} holds numbers as text, such as {numeric[0]!r}, and is read as labels. "
             "Convert it to numbers, or to a categorical if labels are meant."
         )
+    elif 2 * len(measured) > len(distinct):
+        caution(
+            f"{place} holds dates or measurements as text, such as {measured[0]!r}, and is read as labels. "
+            "Convert it to dates or numbers, or to a categorical if labels are meant."
+        )
+    elif alike := next((own for own in spellings.values() if len(own) > 1), None):
+        caution(f"{place} holds {alike[0]!r} and {alike[1]!r}, which are read as two classes. Spell them alike.")
 
 
 def _read_labels(values: np.ndarray) -> Columns:

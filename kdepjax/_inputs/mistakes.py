@@ -10,7 +10,8 @@ from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Variable
 
 _FEWEST_ROWS = 20  # on fewer, chance makes many classes of one row, and columns of unequal spread
-_FEW_ROWS, _COLUMNS_PER_ROW = 8, 10  # so few rows with so many columns are more often variables than observations
+_FEW_ROWS, _COLUMNS_PER_ROW = 5, 5  # so few rows with so many columns are more often variables than observations
+_EXPECTED_REPEATS = 7  # a measurement that should have so many has none in one case of 1,000
 _ROWS_FOR_SPREAD = 128
 _DOMINANT_SHARE = 0.98  # of the squared distance. Of two columns, one then has seven times the other's spread
 
@@ -48,17 +49,22 @@ def warn_of_lone_classes(samples: Sequence[Variable]) -> None:
 
 
 def warn_of_row_numbers(variable: Variable) -> None:
-    """Of an integer column, beside others, that numbers the rows."""
+    """Of a column of whole numbers, beside others, that numbers the rows."""
     if variable.width < 2 or len(variable) < _FEWEST_ROWS or not variable.is_concrete:
         return
-    if not any(block.values.dtype.kind in "iu" for block in variable.blocks):
-        return
-    for at, column in enumerate(variable.single_columns()):
-        values, n = column.values, len(variable)
-        if column.are_labels or values.dtype.kind not in "iu":
-            continue
-        if n - 1 <= int(values.max()) - int(values.min()) < 10 * n and _count_repeats(values) <= n // 100:
-            caution(f"{variable.place(at)} looks like an identifier or a row number, and is tested as data: drop it.")
+    first_row = np.hstack([block.values[:1] for block in variable.blocks], dtype=float)[0]
+    whole = set(np.flatnonzero(first_row == np.round(first_row)).tolist()) - set(variable.label_columns)
+    columns = variable.single_columns() if whole else []
+    for at in sorted(whole):
+        values = columns[at].values[~columns[at].gaps()].astype(float)
+        n, span = len(values), np.ptp(values) if len(values) else 0
+        expected = n * (n - 1) / 2 / (span + 1)  # equal pairs, among so many values drawn at random
+        most_repeats = min(n // 100, expected / _EXPECTED_REPEATS - 1) if span >= 0.9 * n else -1
+        if most_repeats >= 0 and np.all(values == np.round(values)) and _count_repeats(values) <= most_repeats:
+            caution(
+                f"{variable.place(at)} looks like an identifier or a row number, and is tested as data. "
+                "Drop it unless that is meant."
+            )
 
 
 def _count_repeats(values: np.ndarray) -> int:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kdepjax._inputs.dependent_rows import Series, warn_of_autocorrelation, warn_of_repeated_rows
+from kdepjax._inputs.autocorrelation import Series, warn_of_autocorrelation
 from kdepjax._inputs.gaps import (
     GapsOf,
     NanPolicy,
@@ -28,6 +28,7 @@ from kdepjax._inputs.mistakes import (
     warn_of_row_numbers,
 )
 from kdepjax._inputs.options import caution, is_concrete, to_host
+from kdepjax._inputs.repeated_rows import warn_of_repeated_rows
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.variable import Data, Variable, on_their_device, read_variable, to_sample, working_dtype
 from kdepjax._numerics.arithmetic import nan_unless
@@ -36,7 +37,7 @@ from kdepjax._numerics.devices import replicated
 Names = tuple[Any, ...] | None
 
 _PAIRED_REMEDY = (
-    "For time series, use hsic_test(null='shift'). For repeated measures, test one row per subject, such as its mean."
+    "For time series, use hsic_test(null='shift'). For repeated measures or batches, test the mean of each."
 )
 _CONDITIONAL_REMEDY = "For time series, add earlier values of y to z. Otherwise test one row per subject."
 OTHER_REMEDY = "Keep only rows that lie far enough apart, or test one row per subject or period, such as its mean."
@@ -52,6 +53,7 @@ class Reading:
     n_dropped: tuple[int, ...]  # by "omit": one count for paired rows, or one for each sample
     is_paired: bool
     groups: Series | None = None  # of all rows, if the host can read them
+    z_was_filled: bool = False
 
     @property
     def column_names(self) -> list[Names]:
@@ -76,7 +78,7 @@ class Reading:
             sides = [Series.of(*variables), Series.membership(list(map(len, variables)))]
         if are_series:
             return
-        warn_of_repeated_rows(sides)
+        warn_of_repeated_rows(sides, self.is_paired)
         given = sides.pop() if variables[-1].name == "z" else None
         remedy = _PAIRED_REMEDY if self.is_paired and not given else _CONDITIONAL_REMEDY if given else OTHER_REMEDY
         warn_of_autocorrelation(sides, remedy, given, self.groups, residuals)
@@ -96,6 +98,7 @@ def read_paired(
     variables = [read_variable(name, value) for name, value in given.items()]
     shapes, n = describe_shapes(variables), len(variables[0])
     check_nan_policy(nan_policy, variables)
+    z_was_filled = nan_policy == "indicator" and any(v.name == "z" and v.width and v.gaps().any() for v in variables)
     if nan_policy == "indicator":
         variables = [with_indicators([variable])[0] for variable in variables]
     variables, mask = _usable_rows(variables, "mask", mask, nan_policy, may_be_empty)
@@ -105,7 +108,8 @@ def read_paired(
             warn_if_transposed(variable)
             warn_of_lone_classes([variable])
     masks, n_dropped = [mask] * len(data), (n - len(variables[0]),)
-    return _finish(variables[: len(data)], variables[len(data) :], masks, n_dropped, minimum, is_paired=True)
+    reading = _finish(variables[: len(data)], variables[len(data) :], masks, n_dropped, minimum, is_paired=True)
+    return replace(reading, z_was_filled=z_was_filled)
 
 
 def numbered(variables: Sequence[Data]) -> dict[str, Data]:

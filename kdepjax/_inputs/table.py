@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kdepjax._inputs.autocorrelation import Series, warn_of_autocorrelation
 from kdepjax._inputs.columns import Columns, as_labels
-from kdepjax._inputs.dependent_rows import Series, warn_of_autocorrelation, warn_of_repeated_rows
 from kdepjax._inputs.gaps import NanPolicy, check_nan_policy, filled, refuse_gaps
 from kdepjax._inputs.mistakes import check_same_row_order, warn_of_lone_classes, warn_of_row_numbers
 from kdepjax._inputs.reading import OTHER_REMEDY, describe_shapes
+from kdepjax._inputs.repeated_rows import warn_of_repeated_rows
 from kdepjax._inputs.sample import Sample, join_columns
 from kdepjax._inputs.variable import Data, Variable, on_their_device, read_variable, to_sample, working_dtype
 
@@ -24,6 +25,7 @@ class Table(NamedTuple):
     present: np.ndarray | None
     given: list[Any]  # each column before rounding
     gaps_are_values: bool
+    filled_columns: list[int]  # those with gaps that are read as values
 
     def position(self, name: Any, argument: str) -> int:
         return position_of(name, self.names, argument)
@@ -71,7 +73,9 @@ def read_table(data: Data, categorical: Any, nan_policy: NanPolicy, minimum: int
     if positions := {position_of(name, names, "categorical") for name in chosen}:
         blocks = [as_labels(own) if at in positions else own for at, own in enumerate(variables[0].single_columns())]
         variables[0] = replace(variables[0], blocks=blocks)
+    filled_columns = []
     if nan_policy == "indicator":
+        filled_columns = np.flatnonzero(variables[0].gaps().any(axis=0)).tolist()
         variables = [filled(variable, marks=()) for variable in variables]
 
     gaps = [_gaps(variable, nan_policy) for variable in variables]
@@ -85,7 +89,7 @@ def read_table(data: Data, categorical: Any, nan_policy: NanPolicy, minimum: int
     given = [column for block in variables[0].blocks if variables[0].is_concrete for column in block.values.T]
     if rest:
         names, sample = (*names, *(variables[1].column_names or ["target"])), join_columns(sample, rest[0])
-    return Table(names, sample, None if present.all() else present, given, nan_policy == "indicator")
+    return Table(names, sample, None if present.all() else present, given, nan_policy == "indicator", filled_columns)
 
 
 def _check_rows(variables: list[Variable], present: np.ndarray) -> None:

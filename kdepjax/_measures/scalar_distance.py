@@ -41,7 +41,8 @@ def _value_jvp(
 
     x, y, used = primals
     in_x, in_y = (on_host(gradient, [a, b, used], used.shape) for a, b in ((x, y), (y, x)))
-    return _value(*primals, estimator, normalised), jnp.sum(in_x * tangents[0]) + jnp.sum(in_y * tangents[1])
+    change = jnp.sum(in_x[None] * tangents[0]) + jnp.sum(in_y[None] * tangents[1])
+    return _value(*primals, estimator, normalised), change
 
 
 def _value_and_slopes(

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from kdepjax._display import Display, Displayed, fields_of, format_pvalue
-from kdepjax._inputs.options import as_probability, is_concrete
+from kdepjax._inputs.options import as_probability, caution, is_concrete
 from kdepjax._inputs.reading import Reading
 from kdepjax._nulls.laws import Law, Resampled, Verdict
 from kdepjax._numerics.pytree import Pytree
@@ -22,6 +22,7 @@ INDEPENDENT = "x and y are independent"
 MUTUALLY_INDEPENDENT = "the variables are mutually independent"
 CONDITIONALLY_INDEPENDENT = "x and y are independent given z"
 SAME_DISTRIBUTION = "the samples have the same distribution"
+_NOTABLE = 0.1  # up to this p-value, someone may report an effect
 
 
 class TestResult(Displayed, Pytree):
@@ -30,7 +31,8 @@ class TestResult(Displayed, Pytree):
     Attributes:
         statistic: the observed value; large ones speak against the null hypothesis.
         pvalue: NaN if traced data was not finite.
-        tested: false if z so nearly determines x or y that a conditional test had nothing left to test.
+        tested: false if z so nearly determines x or y that nothing was left to test. Only the default conditional test
+            and Fisher's z find that out.
         n_used: the number of rows tested, over all samples.
         n_dropped: the rows that nan_policy="omit" left out: a tuple with a count for each sample, or one count for
             paired data. It is empty if none were.
@@ -84,9 +86,17 @@ class TestResult(Displayed, Pytree):
         """`statistic, pvalue = result`, as in SciPy."""
         return iter((self.statistic, self.pvalue))
 
+    def __getitem__(self, index: int) -> Array:
+        return (self.statistic, self.pvalue)[index]
+
     def _of(self, reading: Reading, **checks: Any) -> Self:
         """The last step of every test. A compiled test is still running by then, which hides the checks' time."""
         reading.check_rows(**checks)
+        if reading.z_was_filled and is_concrete(self.pvalue) and float(self.pvalue) <= _NOTABLE:
+            caution(
+                "z has gaps, and on those rows nothing adjusts for it, so this dependence may come from z alone. "
+                "Check it with nan_policy='omit'."
+            )
         return self._replace(n_dropped=reading.n_dropped) if any(reading.n_dropped) else self
 
     def _details(self) -> dict[str, str]:
@@ -95,7 +105,10 @@ class TestResult(Displayed, Pytree):
             details["not tested"] = "z nearly determines x or y, so this p-value is no evidence of independence"
         if self.kernel_pvalues is not None:
             is_default = all(isinstance(kernel, BandPass) for kernel in self.kernels)
-            details |= {"strongest": _in_words(self.kernels)} if is_default else {"kernels": describe(self.kernels)}
+            if not is_default:
+                details["kernels"] = describe(self.kernels)
+            elif is_concrete(self.pvalue) and not np.ndim(self.pvalue) and float(self.pvalue) <= _NOTABLE:
+                details["strongest"] = _in_words(self.kernels)
         return details
 
     def _described_pvalue(self) -> str:

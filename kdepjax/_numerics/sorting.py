@@ -83,8 +83,8 @@ def middle_positives(values: Array) -> Array:
 @middle_positives.defjvp
 def _middle_positives_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     middle = middle_positives(*primals)
-    chosen = (primals[0].ravel() == middle[:, None]).astype(middle.dtype)
-    return middle, jnp.sum(chosen * tangents[0].ravel(), axis=1) / jnp.maximum(chosen.sum(axis=1), 1)
+    chosen = (primals[0].ravel()[None] == middle[:, None]).astype(middle.dtype)
+    return middle, jnp.sum(chosen * tangents[0].ravel()[None], axis=1) / jnp.maximum(chosen.sum(axis=1), 1)
 
 
 def median_and_spread(column: Array, used: Array) -> tuple[Array, Array]:

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kdepjax._inputs.options import is_concrete
 from kdepjax._inputs.sample import Sample
 from kdepjax._numerics.arithmetic import einsum, epsilon_of, from_logarithm, positive_or_one, rows_at
 from kdepjax._numerics.pairs import Entries
@@ -45,8 +44,6 @@ class BandPass(BlockKernel):
 
     def pattern(self) -> str:
         """What it responds to, in words."""
-        if not is_concrete(self.balance) or np.ndim(self.balance):
-            return "one pattern for each run"
         if float(self.balance) == 0:
             return "a trend"
         return next((words for least, words in _PATTERNS if float(self._reach) >= least), "a pattern")

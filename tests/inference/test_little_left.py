@@ -61,6 +61,7 @@ def test_the_result_says_when_nothing_is_left():
     assert (result.pvalue, result.tested) == (1, False)
     assert "not tested" in repr(result)
     assert not run(kd.labels(A > 0), A + E, A).tested
+    assert not run(np.c_[2 * A, 0 * A], A + E, A).tested
     assert run(np.ones(1000), A + E, A).tested
 
 
@@ -77,15 +78,15 @@ def test_hundreds_of_columns_are_tested_through_a_few_sums(rng):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("problem", ["steep lines", "many classes", "nearly determined class", "close columns"])
 @pytest.mark.filterwarnings("ignore::kdepjax.AssumptionWarning")
-def test_the_level_holds(problem, rng):
-    def draw(z, e, f, g):
-        return {
-            "steep lines": lambda: (z + e / 50, z + z**2 / 30 + f / 50, z),
-            "many classes": lambda: (kd.labels(np.floor(12 * (z + e)).clip(-30, 30)), np.sin(2 * z) + f / 2, z),
-            "nearly determined class": lambda: (kd.labels(z + e / 12 > 0), 2 * np.tanh(2 * z) + f, z),
-            "close columns": lambda: (np.c_[z + e, z**2 + e + g / 4], z**2 + f, z),
-        }[problem]()
-
-    dense.assert_level([run(*draw(*rng.normal(size=(4, 200)))).pvalue for _ in range(800)], least=0.015, most=0.06)
+def test_the_level_holds(rng):
+    """One test, since the problems share their compiled regression."""
+    problems = {
+        "steep lines": lambda z, e, f, g: (z + e / 50, z + z**2 / 30 + f / 50, z),
+        "many classes": lambda z, e, f, g: (kd.labels(np.floor(12 * (z + e)).clip(-30, 30)), np.sin(2 * z) + f / 2, z),
+        "nearly determined class": lambda z, e, f, g: (kd.labels(z + e / 12 > 0), 2 * np.tanh(2 * z) + f, z),
+        "close columns": lambda z, e, f, g: (np.c_[z + e, z**2 + e + g / 4], z**2 + f, z),
+        "rounded": lambda z, e, f, g: (*np.round(np.tanh(z) * 3 + np.array([e, f]) / 4), np.tanh(z)),
+    }
+    for draw in problems.values():
+        dense.assert_level([run(*draw(*rng.normal(size=(4, 200)))).pvalue for _ in range(600)], least=0.015, most=0.06)

@@ -79,7 +79,16 @@ def test_long_data_is_checked_too(rng):
 )
 def test_labels_that_most_rows_have_to_themselves_warn(form):
     with warns("most rows are classes of their own"):
-        kd.hsic(form([f"{value:.3f} mm" for value in A[COPIES]]), B)
+        kd.hsic(form([f"patient {value:.3f}" for value in A[COPIES]]), B)
+
+
+def test_text_that_is_hardly_meant_as_classes_warns():
+    for form in ("{}.5 mm", "2021-03-{:02}"):
+        with warns("dates or measurements as text"):
+            kd.hsic([form.format(1 + row % 20) for row in range(N)], B)
+    with warns("'male' and 'Male '"):
+        kd.hsic(["male", "female", "Male "] * 40, B)
+    assert kd.hsic(["Aa", "AA", "aa"] * 40, ["5 mg", "10 mg"] * 60) < 1e-6
 
 
 def test_a_column_of_row_numbers_warns():

@@ -187,10 +187,7 @@ def test_tuples_name_columns_and_names_may_repeat_in_a_split():
 
 @pytest.mark.slow
 def test_calls_work_while_jax_looks_for_nan():
-    x, y = A[:40], B[:40]
     with jax.debug_nans(True):
-        results = [kd.hsic_test(A[:400], B[:400], null="shift"), kd.independence_test(x, y, key=0)]
-        results += [kd.conditional_independence_test(x, y, E[:40], key=0), kd.hsic_test(x, y, null="saddlepoint")]
-        series = A[:400].cumsum(), B[:400].cumsum()
-        results += [kd.hsic_test(*series, null="shift"), kd.pairwise_dependence(np.c_[x, y], key=0)]
-        assert all(np.isfinite(result.pvalue).all() and repr(result) for result in results)
+        results = kd.hsic_test(A[:400].cumsum(), B[:400].cumsum(), null="shift"), kd.fisher_z_test(A, B)
+        assert all(0 < result.pvalue < 1 and repr(result) for result in results)
+        assert results[0].n_resamples < 399

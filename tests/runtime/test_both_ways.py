@@ -101,11 +101,10 @@ def test_no_function_is_left_out():
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_a_plain_call_needs_no_compilation(name, compile_mode, compilations):
-    """It fails if an equation goes to JAX, or if JAX arrays are worked on outside a core. Strict settings too."""
+def test_a_plain_call_needs_no_compilation(name, compile_mode, compilations, strict_promotion):
+    """It fails if an equation goes to JAX, or if JAX arrays are worked on outside a core."""
     compile_mode("never")
-    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
-        results = jax.tree.leaves(CALLS[name]())
+    results = jax.tree.leaves(CALLS[name]())
     assert not compilations
     assert results
     assert all(isinstance(result, jax.Array) for result in results)

@@ -21,7 +21,7 @@ from kdepjax._numerics.batching import map_axis
 from kdepjax._numerics.linalg import cholesky, solve_lower
 from kdepjax._numerics.orders import nth_key, some_rows
 from kdepjax._numerics.pairs import Tile
-from kdepjax._numerics.sorting import cell_sizes
+from kdepjax._numerics.sorting import cell_sizes, sort_floats
 from kdepjax._runtime import core
 from kdepjax._scores.classes import classes
 from kdepjax._scores.numbers import orthonormal, smooth_score, smooth_scores, standardised
@@ -36,6 +36,7 @@ _UNDERSMOOTHING = 3.0  # bias breaks the level and variance does not, so the las
 
 _CLOSE_FIT = 0.3  # the typical residual over the typical deviation, so that R² is above 0.9
 _LEAST_SIZE = 0.1  # of a deviation, over its residual: values that tie with the median have none
+_LEAST_NOISE_IN_STEPS = 0.55  # rounding alone leaves 0.29 of a step. With this much, noise has blurred the sawtooth
 _ROUNDING_SHARE = 1e-9
 _ROWS_PER_LINE = 20  # the fit's own degrees of freedom are not counted, so they must be few
 
@@ -90,11 +91,17 @@ class Conditioner(NamedTuple):
         sizes = jnp.abs(left) + 1e-30
         shrinkage = jnp.mean(jnp.log(sizes / (jnp.abs(values) + _LEAST_SIZE * sizes)), axis=0)
         has_rows = _ROWS_PER_LINE * jnp.sum(jnp.any(self.lines != 0, axis=1)) <= len(left)
-        is_close = (has_rows & (shrinkage < math.log(_CLOSE_FIT))) & jnp.any(values != 0, axis=0)
+        varies = jnp.any(values != 0, axis=0)
+        is_close = has_rows & varies & (shrinkage < math.log(_CLOSE_FIT))
+        # What a line leaves of coarsely rounded values is a sawtooth in z, which no regression can follow.
+        gaps = jnp.diff(sort_floats(values.T), axis=1)
+        step = jnp.min(gaps, axis=1, where=gaps > 0, initial=2)
+        is_close &= (share == 0) | (jnp.mean(left**2, axis=0) > (_LEAST_NOISE_IN_STEPS * step) ** 2)
         is_replaced, (first, *lost) = jnp.zeros(sample.width, bool).at[numbers].set(is_close)[None], sample.parts
         replaced = jnp.asarray(first).at[:, numbers].set(jnp.where(share[None] > 0, left, 0))
         parts = jnp.where(is_replaced, replaced, first), *(jnp.where(is_replaced, 0, part) for part in lost)
-        return sample._replace(parts=parts), shares.at[numbers].set(jnp.where(is_close, share, 1))
+        has_rest = varies | ~varies.any()  # beside other columns, a constant one leaves nothing
+        return sample._replace(parts=parts), shares.at[numbers].set(jnp.where(is_close, share, has_rest))
 
     @core
     def residuals(self, targets: Array, importance: Array) -> Residuals:
