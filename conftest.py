@@ -5,6 +5,7 @@ import os
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the tests run in parallel, and idle BLAS threads spin
 
+import jax
 import matplotlib
 import matplotlib.pyplot as plt
 import pytest
@@ -17,3 +18,10 @@ gc.set_threshold(50_000, 20, 100)  # tracing makes millions of objects, and the 
 def _close_figures():
     yield
     plt.close("all")
+
+
+@pytest.fixture(autouse=True)
+def _optimise_only_simulations(request):
+    """Most tests run each program once, and LLVM's passes would take most of their time. XLA's own passes still run."""
+    is_simulation = request.node.get_closest_marker("slow") and request.path.parent.name in ("inference", "selection")
+    jax.config.update("jax_disable_most_optimizations", not is_simulation)

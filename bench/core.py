@@ -56,9 +56,6 @@ def _independence() -> Table:
         yield speedup(f"`{name}`, n = 2,000", time, f"hyppo `{type(test).__name__}`", clock())
     if r_seconds := _r_energy():
         yield speedup("`dcov_test`, n = 2,000", dcov, "R energy", r_seconds)
-    prime, smooth = side_by_side(warm(partial(kd.hsic_test, *normal_pair(2003), key=0)), ours[0])
-    yield at_most_as_long("`hsic_test`, prime n = 2,003", prime, "n = 2,000", smooth, 2.5)
-
     for case, (x, y), target in (
         ("float64", normal_pair(2000, dtype="float64"), None),
         ("d = 512", normal_pair(2000, 512), 150),

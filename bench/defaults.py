@@ -33,6 +33,9 @@ def speed() -> Table:
         ours, theirs = side_by_side(*(warm(partial(test, x, y, key=0)) for test in (default, single)))
         yield at_most_as_long(f"`{default.__name__}`, {size}", ours, f"`{single.__name__}`", theirs, 6)
 
+    prime, smooth = side_by_side(*(warm(partial(kd.hsic_test, *normal_pair(n), key=0)) for n in (2003, 2000)))
+    yield at_most_as_long("`hsic_test`, prime n = 2,003", prime, "n = 2,000", smooth, 2.5)
+
     test, (x, y) = partial(kd.hsic_test, n_resamples=199), normal_pair(200)
 
     def sampler(key: Array) -> Array:

@@ -57,14 +57,14 @@ def first_calls() -> Table:
     for name, call in TESTS.items():
         if in_fresh_process("sum(compilations)", f"{_COUNTING}{_data(300, 5)}{call}"):
             raise AssertionError(f"the first call of {name} compiled something")
-        ours, compiled = side_by_side(_calls(call, 300), _calls(call, 300, mode="always"))
+        ours, compiled = side_by_side(_calls(call, 300), _calls(call, 300, mode="always"), rounds=1)
         yield speedup(f"`{name}`, n = 300", ours, "compiled at once", compiled, 6)
     defaults = list(TESTS)[1:]
     peer, *ours = side_by_side(dcor_test(*normal_pair(347, 3)), *(_calls(TESTS[name], 347, 3) for name in defaults))
     for name, own in zip(defaults, ours, strict=True):
         yield at_most_as_long(f"`{name}`, n = 347, d = 3", own, "dcor", peer, 2)
     peers = dcor_test(*normal_pair(2000)), dcor_energy_test(*normal_pair(2000))
-    independence, energy, *ours = side_by_side(*peers, *(_calls(call, 2000) for call in TESTS.values()))
+    independence, energy, *ours = side_by_side(*peers, *(_calls(call, 2000) for call in TESTS.values()), rounds=1)
     for name, own in zip(TESTS, ours, strict=True):
         yield speedup(f"`{name}`, n = 2,000", own, "dcor", energy if name == "two_sample_test" else independence, 10)
 

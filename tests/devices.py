@@ -62,5 +62,6 @@ def on_two_processes(x, y, process, port):
 
 
 if __name__ == "__main__":
+    jax.config.update("jax_disable_most_optimizations", True)
     data = np.random.default_rng(0).normal(size=(2, 2400, 2)).astype(np.float32)
     on_two_processes(*data, *sys.argv[1:]) if sys.argv[1:] else on_four_devices(*data)
