@@ -23,5 +23,6 @@ def _close_figures():
 @pytest.fixture(autouse=True)
 def _optimise_only_simulations(request):
     """Most tests run each program once, and LLVM's passes would take most of their time. XLA's own passes still run."""
-    is_simulation = request.node.get_closest_marker("slow") and request.path.parent.name in ("inference", "selection")
+    is_simulation = request.node.get_closest_marker("slow") and request.path.parent.name == "inference"
+    is_simulation = is_simulation or "the_level" in request.node.name
     jax.config.update("jax_disable_most_optimizations", not is_simulation)

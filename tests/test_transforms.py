@@ -107,6 +107,7 @@ def assert_gradient(function, x, direction):
 
 
 @pytest.mark.parametrize("name", [name if name == "hsic" else pytest.param(name, marks=SLOW) for name in MEASURES])
+@pytest.mark.filterwarnings("ignore:mmd2 is differentiated")
 def test_gradients_match_finite_differences(name, data, rng, float64, strict_promotion):
     x, y = data
     direction = rng.normal(size=x.shape)

@@ -99,7 +99,8 @@ def test_under_vmap_a_gap_spoils_only_its_column(rng):
 @pytest.mark.slow
 def test_many_classes_neither_invent_nor_hide_dependence(rng):
     nearly_distinct = rng.integers(10_000, size=(960, 12))
-    pvalues = kd.pairwise_dependence(nearly_distinct, key=0, categorical=range(12)).pvalue
+    with pytest.warns(kd.AssumptionWarning, match="classes of their own"):
+        pvalues = kd.pairwise_dependence(nearly_distinct, key=0, categorical=range(12)).pvalue
     assert np.asarray(pvalues)[np.triu_indices(12, 1)].min() > 0.01  # a class of one row shows nothing
     sorted_classes = np.repeat(np.arange(48), 20)
     assert kd.pairwise_dependence(np.c_[sorted_classes, sorted_classes < 24], key=0, categorical=0).pvalue[0, 1] < 1e-9
