@@ -59,7 +59,7 @@ def test_each_null_agrees_with_its_exact_version(case, null):
 
 def test_swaps_are_permutations_of_y(rng):
     f, g = rng.normal(size=(2, 3, 83))
-    swaps = Swaps(jax.random.key(0), 83, tuple_size=4, n_groups=3, has_means=False)
+    swaps = Swaps(jax.random.key(0), 83, tuple_size=4, n_groups=3, drops_means=False)
     (terms,) = swaps.terms(*(lambda rows, v=v: [jnp.asarray(v)[:, rows]] for v in (f, g)), ((0,), (0,)), 3)
     signs = swaps.map(lambda own: own, 9, terms.dtype)
     rows = np.asarray(swaps._rows_at(jnp.arange(80))).reshape(20, 4)
