@@ -3,6 +3,7 @@
 from kdepjax import _stored, datasets, interop, kernels, operators, plot, selection
 from kdepjax._inference.any_statistic import bootstrap, permutation_test
 from kdepjax._inference.classifier import classifier_test
+from kdepjax._inference.conditional.granger import granger_test
 from kdepjax._inference.conditional.test import conditional_independence_test
 from kdepjax._inference.dhsic import dhsic_test
 from kdepjax._inference.fisher_z import fisher_z_test
@@ -23,6 +24,7 @@ from kdepjax._measures.joint import dhsic, joint_mmd2
 from kdepjax._measures.mmd import mmd2
 from kdepjax._nulls.result import TestResult
 from kdepjax._workflows.graph import CausalGraph
+from kdepjax._workflows.lags import LagProfile, lagged_dependence
 from kdepjax._workflows.pairwise import DependenceTable, pairwise_dependence
 from kdepjax._workflows.pc import pc
 from kdepjax._workflows.simulation import Study, simulate
@@ -35,6 +37,7 @@ __all__ = [
     "CausalGraph",
     "DependenceTable",
     "Interval",
+    "LagProfile",
     "RKHSFunction",
     "Study",
     "TestResult",
@@ -52,6 +55,7 @@ __all__ = [
     "energy_test",
     "entropy",
     "fisher_z_test",
+    "granger_test",
     "hsconic",
     "hsconic_test",
     "hsic",
@@ -65,6 +69,7 @@ __all__ = [
     "kernels",
     "kl_divergence",
     "labels",
+    "lagged_dependence",
     "mean_embedding",
     "mmd2",
     "mmd2_interval",

@@ -14,6 +14,7 @@ from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.options import as_count, as_key, check_choice, is_concrete, warn
 from kdepjax._inputs.reading import Names, Reading, read_paired, read_unpaired
 from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.sampling import Keywords
 from kdepjax._inputs.variable import Data
 from kdepjax._numerics.orders import LANDMARK_STREAMS, nth_key, unmasked_first
 from kdepjax.kernels._base import Kernel, fit_kernel
@@ -24,11 +25,23 @@ _SLOW_WORK = 1e11  # pairs of narrow rows visited: about two minutes on two core
 
 
 def read_with_kernels(
-    data: Mapping[str, Data], kernels: Sequence[Any], estimator: str, nan_policy: NanPolicy, mask: Any = None
+    data: Mapping[str, Data],
+    kernels: Sequence[Any],
+    estimator: str,
+    nan_policy: NanPolicy,
+    mask: Any = None,
+    weights: Data = None,
 ) -> tuple[list[Kernel], Reading]:
     """Paired variables, each with a kernel of its own."""
     check_choice("estimator", estimator, FEWEST_ROWS)
-    reading = read_paired(data, minimum=FEWEST_ROWS[estimator], nan_policy=nan_policy, mask=mask, may_be_empty={"z"})
+    reading = read_paired(
+        data,
+        minimum=FEWEST_ROWS[estimator],
+        nan_policy=nan_policy,
+        mask=mask,
+        may_be_empty={"z"},
+        keywords=Keywords(weights=weights),
+    )
     return [
         resolve_kernel(f"kernel_{name}", kernel, [_unmasked(sample, reading.masks[0])], names)
         for name, kernel, sample, names in zip(data, kernels, reading.samples, reading.column_names, strict=True)
@@ -36,10 +49,12 @@ def read_with_kernels(
 
 
 def read_two_samples(
-    x: Data, y: Data, kernel: Any, nan_policy: NanPolicy, masks: Sequence[Any] | None = None
+    x: Data, y: Data, kernel: Any, nan_policy: NanPolicy, masks: Sequence[Any] | None = None, weights: Data = None
 ) -> tuple[Kernel, Reading]:
     """Two samples of one variable, with one kernel."""
-    reading = read_unpaired({"x": x, "y": y}, minimum=2, nan_policy=nan_policy, masks=masks)
+    reading = read_unpaired(
+        {"x": x, "y": y}, minimum=2, nan_policy=nan_policy, masks=masks, keywords=Keywords(weights=weights)
+    )
     samples = list(map(_unmasked, reading.samples, reading.masks))
     return resolve_kernel("kernel", kernel, samples, reading.column_names[0]), reading
 

@@ -83,6 +83,10 @@ class Gram(Pytree):
         """The same matrix but for terms f(i) + f(j), in the form that loses the fewest digits to centring."""
         return self
 
+    def whitened(self) -> Self:
+        """The same matrix, with nothing left to apply to its features."""
+        return self
+
     def stored(self) -> "Gram":
         """The same matrix, evaluated once if it is small."""
         return self
@@ -221,6 +225,11 @@ class LowRank(Gram):
 
         return self.sum(of_block)
 
+    def whitened(self) -> Self:
+        if self.whiteners is None:
+            return self
+        return self._replace(values=self._combined(_whitened, self.whiteners).values, whiteners=None)
+
     def scaled(self, factors: Array) -> "LowRank":
         return self._combined(jnp.multiply, list(factors.reshape(-1)))
 
@@ -229,11 +238,11 @@ class LowRank(Gram):
         return Entries(_stacked, each) if self.scale.ndim else each[0]
 
     def margins(self) -> tuple[Array, Array]:
-        norms = self._row_products(self.values)
+        norms = self.row_products(self.values)
         if self._is_centred:
             return norms, -norms
         means = self.means()
-        return norms, self.size * self._row_products(lambda _: means) - norms
+        return norms, self.size * self.row_products(lambda _: means) - norms
 
     def shifted(self) -> "LowRank":
         return self._combined(jnp.subtract, self.means())._replace(_is_centred=True)
@@ -266,7 +275,9 @@ class LowRank(Gram):
         blocks = map_over(lambda step: function(jnp.minimum(step * size + places, self.n - 1)), n_steps)
         return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[: self.n], blocks)
 
-    def _row_products(self, others: Callable[[Array], list[Array]]) -> Array:
+    def row_products(self, others: Callable[[Array], list[Array]]) -> Array:
+        """Of each row's features with those that `others` gives for it."""
+
         def of_block(rows: Array) -> Array:
             return jnp.stack([jnp.sum(f * g, axis=0) for f, g in zip(self.values(rows), others(rows), strict=True)], 1)
 
@@ -305,6 +316,10 @@ def _stacked(pairs: Pairs, each: list[Entries]) -> Array:
 
 def _on_rows(feature_map: Partial, sample: Sample | Array, rows: Array) -> list[Array]:
     return [feature_map(sample[rows])]
+
+
+def _whitened(block: Array, whitener: Array) -> Array:
+    return einsum("ab,bn->an", whitener, block)
 
 
 def _in_order(values: Partial, order: Array, rows: Array) -> list[Array]:

@@ -117,12 +117,15 @@ class Swaps(NamedTuple):
         return batched_map(lambda own: function(waves[own].ravel()), choices.at[0].set(0), item_size=size)
 
     def _waves(self, dtype: jnp.dtype) -> Array:
-        places = np.arange(self.tuple_size)
-        hadamard = (-1.0) ** np.bitwise_count(places[:, None] & places)
-        return jnp.asarray(hadamard[:, int(self.drops_means) :], dtype)
+        return jnp.asarray(hadamard_matrix(self.tuple_size)[:, int(self.drops_means) :], dtype)
 
     def _rows_at(self, places: Array) -> Array:
         return pseudo_random_rows(nth_key(self.key, _SHUFFLE_STREAM), places, self.n)
+
+
+def hadamard_matrix(size: int) -> np.ndarray:
+    places = np.arange(size)
+    return (-1.0) ** np.bitwise_count(places[:, None] & places)
 
 
 def _squared_norm(terms: Array) -> Callable[[Array], Array]:

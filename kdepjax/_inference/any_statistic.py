@@ -1,25 +1,36 @@
 """Permutation tests and bootstraps of any JAX statistic."""
 
+import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Literal
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from kdepjax._inputs.gaps import NanPolicy, with_indicators
+from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.options import Key, as_key, as_probability, as_resamples, check_choice
-from kdepjax._inputs.reading import comparable, read_paired, read_unpaired, read_with_groups
+from kdepjax._inputs.reading import read_for_test, read_paired, read_unpaired
 from kdepjax._inputs.sample import Sample, all_finite, stack_samples
+from kdepjax._inputs.sampling import Keywords, Partition, Sampling
 from kdepjax._inputs.user_function import UserFunction
-from kdepjax._inputs.variable import Data, read_variable
+from kdepjax._inputs.variable import Data
 from kdepjax._measures.intervals import Interval
-from kdepjax._nulls.designs import MatchedPairs, Separate, WithReplacement, design_for, resample
+from kdepjax._nulls.designs import (
+    Exchangeable,
+    MatchedPairs,
+    Permutations,
+    Separate,
+    WholeClusters,
+    WithReplacement,
+    resample,
+)
 from kdepjax._nulls.pvalues import rank_observed
 from kdepjax._nulls.result import INDEPENDENT, SAME_DISTRIBUTION, TestResult
+from kdepjax._nulls.strata import Strata
 from kdepjax._numerics.arithmetic import epsilon_of, nan_unless
 from kdepjax._runtime import core
 
@@ -64,17 +75,13 @@ def permutation_test(
         0.001
     """
     check_choice("permutation_type", permutation_type, _HYPOTHESES)
-    if permutation_type == "samples":
-        if groups is not None:
-            raise ValueError("permutation_type='samples' swaps within pairs, so groups= has no meaning for it")
-        x, y = comparable([read_variable("x", x), read_variable("y", y)])
-        if nan_policy == "indicator" and x.is_concrete and y.is_concrete:
-            x, y = with_indicators([x, y])
-    paired = permutation_type != "independent"
-    reading, groups = read_with_groups(x, y, groups, paired=paired, minimum=2, nan_policy=nan_policy)
+    if permutation_type == "samples" and groups is not None:
+        raise ValueError("permutation_type='samples' swaps within pairs, so groups= has no meaning for it")
+    keywords, is_paired = Keywords(groups, paired=permutation_type == "samples"), permutation_type == "pairings"
+    reading = read_for_test({"x": x, "y": y}, keywords, is_paired=is_paired, minimum=2, nan_policy=nan_policy)
     key, n_resamples = as_key(key, "permutation_test"), as_resamples(n_resamples)
     call = UserFunction("statistic", statistic, reading.samples, (x, y))
-    return _permutation_test(call, reading.samples, groups, key, permutation_type, n_resamples)._of(reading)
+    return _permutation_test(call, reading.samples, reading.sampling, key, permutation_type, n_resamples)._of(reading)
 
 
 def bootstrap(
@@ -82,6 +89,7 @@ def bootstrap(
     *samples: Data,
     key: Key,
     paired: bool = True,
+    clusters: Data = None,
     n_resamples: int = 999,
     confidence_level: ArrayLike = 0.95,
     nan_policy: NanPolicy = "raise",
@@ -94,6 +102,8 @@ def bootstrap(
         statistic: a pure JAX function that returns a number or an array; the interval's fields have its shape.
         samples: one or more, each of shape (n,) or (n, ...).
         paired: whether all samples share their drawn rows. If not, their lengths may differ.
+        clusters: labels of the rows, or if not `paired` a tuple with those of each sample. Whole clusters are drawn
+            until they hold as many rows as the sample does.
 
     Example:
         >>> import jax.numpy as jnp, kdepjax as kd
@@ -104,16 +114,33 @@ def bootstrap(
     if not samples:
         raise TypeError("bootstrap needs at least one sample after the statistic")
     data = {f"samples[{index}]": sample for index, sample in enumerate(samples)}
-    reader = read_paired if paired else partial(read_unpaired, same_columns=False)
-    checked = reader(data, minimum=2, nan_policy=nan_policy).samples
+    paired = bool(paired) or len(samples) == 1
+    if paired and len(samples) == 1 and isinstance(clusters, tuple) and len(clusters) == 1:
+        (clusters,) = clusters
+    reader: Any = read_paired if paired else partial(read_unpaired, same_columns=False)
+    reading = reader(data, minimum=2, nan_policy=nan_policy, keywords=Keywords(clusters=clusters))
+    checked, sampling = reading.samples, reading.sampling
+    sampling.warn_of_few_clusters(for_test=False)
+    each = [sampling.clusters] * len(checked) if paired or not sampling.clusters else _split(sampling.clusters, checked)
     key, level = as_key(key, "bootstrap"), as_probability("confidence_level", confidence_level)
     call = UserFunction("statistic", statistic, checked, samples)
-    return _bootstrap(call, checked, key, level, bool(paired), as_resamples(n_resamples, 2))._at(level)
+    return _bootstrap(call, checked, each, sampling, key, level, paired, as_resamples(n_resamples, 2))._at(level)
+
+
+def _split(clusters: Partition, samples: list[Sample]) -> list[Partition]:
+    ends = np.cumsum([0, *map(len, samples)])
+    each = [Partition.of(Sample.of(clusters.numbers[start:stop])) for start, stop in itertools.pairwise(ends)]
+    if clusters.is_counted and sum(own.most for own in each) > clusters.most:
+        raise ValueError(
+            "a cluster has rows in two samples, which paired=False would draw apart. If they are different clusters, "
+            "give them different labels. Otherwise pass all rows as one sample, with their group as a second."
+        )
+    return each
 
 
 @core(static="kind n_resamples")
 def _permutation_test(
-    statistic: UserFunction, samples: list[Sample], groups: Sample | None, key: Array, kind: str, n_resamples: int
+    statistic: UserFunction, samples: list[Sample], sampling: Sampling, key: Array, kind: str, n_resamples: int
 ) -> TestResult:
     (x, y), m = samples, len(samples[0])
     n_used = m + len(y) if kind == "independent" else m
@@ -124,12 +151,14 @@ def _permutation_test(
         pooled = stack_samples([x, y])[order]
         return statistic(pooled[:m], pooled[m:])
 
-    design = MatchedPairs(2 * m) if kind == "samples" else design_for(n_used, groups)
+    design: Permutations = MatchedPairs(2 * m) if kind == "samples" else Exchangeable(n_used)
+    if sampling.strata:
+        design = Strata(sampling.strata.numbers)
     values = resample(rearranged, design, key, n_resamples, _item_size(n_used, samples))
-    values = nan_unless(all_finite(samples if groups is None else [*samples, groups]), values)
+    values = sampling.marked(nan_unless(all_finite(samples), values))
     if values[0].size != 1:
         raise ValueError(f"statistic must return one number, got shape {values.shape[1:]}")
-    hypothesis = _HYPOTHESES[kind] + " within each group" * (groups is not None)
+    hypothesis = _HYPOTHESES[kind] + " within each group" * bool(sampling.strata)
     method = f"Permutation test, {kind}"
     verdict = rank_observed(values.ravel(), noise=_cancellation_noise(values, samples))
     return TestResult(verdict, method=method, null_hypothesis=hypothesis, n_used=n_used)
@@ -137,14 +166,22 @@ def _permutation_test(
 
 @core(static="paired n_resamples")
 def _bootstrap(
-    statistic: UserFunction, samples: list[Sample], key: Array, level: Array, paired: bool, n_resamples: int
+    statistic: UserFunction,
+    samples: list[Sample],
+    clusters: Sequence[Partition | None],
+    sampling: Sampling,
+    key: Array,
+    level: Array,
+    paired: bool,
+    n_resamples: int,
 ) -> Interval:
     def redrawn(rows: list[Array]) -> Array:
         return statistic(*map(operator.getitem, samples, rows))
 
-    design = Separate([WithReplacement(len(sample)) for sample in samples], shared=paired)
+    each = [WholeClusters(own) if own else WithReplacement(len(s)) for own, s in zip(clusters, samples, strict=True)]
+    design = Separate(each, shared=paired)
     values = resample(redrawn, design, key, n_resamples, _item_size(sum(map(len, samples)), samples))
-    values = nan_unless(all_finite(samples), values)
+    values = sampling.marked(nan_unless(all_finite(samples), values))
     tail = ((1 - level) / 2).astype(values.dtype)
     low, high = (jnp.quantile(values[1:], share, axis=0) for share in (tail, 1 - tail))
     return Interval(values[0], jnp.std(values[1:], axis=0, ddof=1), low, high)

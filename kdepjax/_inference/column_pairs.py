@@ -8,8 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kdepjax._gram.matrix import LowRank
 from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.sampling import Partition, Sampling
 from kdepjax._nulls.laws import ChiSquareMixture
+from kdepjax._nulls.problem import Problem
+from kdepjax._nulls.series import variance_factors
+from kdepjax._nulls.signs import SignForm
 from kdepjax._numerics.arithmetic import einsum, nan_unless, positive_or_one, safe_divide, safe_sqrt
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.linalg import eigh
@@ -102,14 +107,31 @@ def on_shared_rows(x: Column, y: Column) -> tuple[Column, Column]:
     return again(x), again(y)
 
 
-def strength_and_pvalue(x: Column, y: Column) -> tuple[Array, Array]:
+def strength_and_pvalue(x: Column, y: Column, sampling: Sampling) -> tuple[Array, Array]:
     """The unbiased CKA, floored at 0, and the p-value of HSIC. Both columns have the same rows."""
+    is_valid = ~jnp.isnan(x.variances[0] * y.variances[0])
+    if sampling.strata:
+        x, y = (_within(column, sampling.strata) for column in (x, y))
     n, cross = x.present.sum(dtype=x.features.dtype), einsum("an,bn->ab", x.features, y.features)
-    weights = jnp.outer(x.variances, y.variances).ravel()
-    law = ChiSquareMixture(safe_divide(weights, weights[0]), jnp.ones_like(weights), 0 * n, weights[0])
-    statistic = jnp.sum(cross**2) * (n - 1) / n**2 * _discount(x, y, cross, n)
-    results = _unbiased_cka(x, y, cross, n), law.verdict(statistic, safe_divide(statistic, weights[0])).pvalue
-    return jax.tree.map(lambda value: nan_unless((n >= FEWEST_ROWS) & ~jnp.isnan(weights[0]), value), results)
+    if sampling.strata or sampling.clusters:
+        problem = Problem(*(LowRank.stack([LowRank.of_factor(column.features.T)]) for column in (x, y)))  # type: ignore[arg-type]
+        pvalue = SignForm.of(problem, sampling.clusters, sampling.strata, x.present.astype(n.dtype)).pvalue()
+    else:
+        weights = jnp.outer(x.variances, y.variances)
+        weights = (weights * variance_factors(x.features, y.features) if sampling.series else weights).ravel()
+        law = ChiSquareMixture(safe_divide(weights, weights.max()), jnp.ones_like(weights), 0 * n, weights.max())
+        statistic = jnp.sum(cross**2) * (n - 1) / n**2 * _discount(x, y, cross, n)
+        pvalue = law.verdict(statistic, safe_divide(statistic, weights.max())).pvalue
+    results = _unbiased_cka(x, y, cross, n), pvalue
+    return jax.tree.map(lambda value: sampling.marked(nan_unless((n >= FEWEST_ROWS) & is_valid, value)), results)
+
+
+def _within(column: Column, strata: Partition) -> Column:
+    """Less the mean of each stratum."""
+    counts = strata.sums(column.present.astype(column.features.dtype))[:, None]
+    left = column.features - safe_divide(strata.sums(column.features.T), counts)[strata.numbers].T
+    is_rounding = jnp.sum(left**2, where=column.present) < 1e-9 * jnp.sum(column.features**2)
+    return Column.of(jnp.where(is_rounding, 0, left), column.present, column.below, len(column.variances))
 
 
 def _unbiased_cka(x: Column, y: Column, cross: Array, n: Array) -> Array:

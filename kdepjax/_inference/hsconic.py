@@ -13,14 +13,14 @@ from kdepjax._inputs.options import Key, as_count, as_key, as_resamples, check_c
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data
 from kdepjax._measures.hsconic import hsconic_of_reordered_y
-from kdepjax._nulls.designs import Design, resample
+from kdepjax._nulls.designs import Permutations, resample
 from kdepjax._nulls.pvalues import rank_observed
 from kdepjax._nulls.result import CONDITIONALLY_INDEPENDENT, TestResult
 from kdepjax._nulls.within_z import AmongNeighbours, within_bins
 from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
 
-_DESIGNS: dict[str, Callable[[Sample, int], Design]] = {"local": AmongNeighbours, "cluster": within_bins}
+_DESIGNS: dict[str, Callable[[Sample, int], Permutations]] = {"local": AmongNeighbours, "cluster": within_bins}
 
 
 def hsconic_test(

@@ -10,7 +10,7 @@ from kdepjax._inference.kernel_test import Given
 from kdepjax._inference.scales import AllScales
 from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.options import Key
-from kdepjax._inputs.reading import read_paired
+from kdepjax._inputs.sampling import Keywords, strata_or_groups
 from kdepjax._inputs.variable import Data
 from kdepjax._measures.distance import DCOV_PER_HSIC, distance_kernels
 from kdepjax._nulls.result import TestResult
@@ -24,6 +24,10 @@ def independence_test(
     *,
     key: Key,
     n_resamples: int = 999,
+    strata: Data = None,
+    clusters: Data = None,
+    series: bool = False,
+    weights: Data = None,
     mesh: Mesh | None = None,
     nan_policy: NanPolicy = "raise",
 ) -> TestResult:
@@ -35,13 +39,17 @@ def independence_test(
     saw the strongest effect, with bandwidths in standard deviations of the scores. Beyond 8,192 rows the
     kernels get a low rank and the time grows as n; `method` says which path ran.
 
-    The rows must be independent of each other, and an `AssumptionWarning` says if they look autocorrelated or
-    repeated. For time series, use `hsic_test(null="shift")`.
+    Unless a keyword says otherwise, the rows must be independent of each other, and an `AssumptionWarning` says if they
+    look autocorrelated or repeated. `method` says whether a design's null is exact; `docs/designs.md` has them all.
 
     Args:
         x, y: paired observations of numbers, labels or both, of shape (n,) or (n, ...).
         key: a JAX key or a seed.
-        n_resamples: the fewest permutations to draw.
+        n_resamples: the fewest permutations to draw. A design that has fewer lists them all.
+        strata: labels, such as sites. Rows are compared only within a stratum.
+        clusters: labels, such as patients. Rows with an equal label need not be independent.
+        series: whether the rows are in time order, and stationary.
+        weights: sampling or importance weights, one for each row. The hypothesis is about the weighted population.
         mesh: spreads the work over its devices.
         nan_policy: for missing or infinite values: "raise", "omit" their rows, or read them as values, "indicator".
 
@@ -51,8 +59,8 @@ def independence_test(
         >>> print(kd.hsic_test(x, y, key=0).pvalue < 0.05, kd.independence_test(x, y, key=0).pvalue < 0.01)
         False True
     """
-    reading = read_paired({"x": x, "y": y}, minimum=2, nan_policy=nan_policy)
-    return AllScales(is_paired=True).test(reading.samples, key, n_resamples, mesh)._of(reading)
+    keywords = Keywords(strata, clusters, weights, series=series)
+    return AllScales(is_paired=True).test({"x": x, "y": y}, keywords, key, n_resamples, mesh, nan_policy)
 
 
 def hsic_test(
@@ -65,6 +73,9 @@ def hsic_test(
     estimator: Estimator = "biased",
     null: str = "permutation",
     n_resamples: int = 999,
+    strata: Data = None,
+    clusters: Data = None,
+    series: bool = False,
     groups: Data = None,
     aggregate: Literal["min_p", "max"] = "min_p",
     rank: int | None = None,
@@ -73,7 +84,7 @@ def hsic_test(
 ) -> TestResult:
     """Tests whether x and y are independent, by HSIC = tr(HKH · HLH)/n².
 
-    On autocorrelated rows, true nulls are rejected far too often unless `null` is "shift" or "wild".
+    On autocorrelated rows, true nulls are rejected far too often unless `series` or `clusters` is given.
 
     Args:
         x, y: paired observations, of shape (n,) or (n, ...).
@@ -83,7 +94,8 @@ def hsic_test(
         null: "permutation" is exact. "bootstrap", "gamma", "spectral" and "saddlepoint" are approximate.
             For stationary time series, "shift" rotates y against x, and "wild" reweights the rows.
         n_resamples: the fewest resamples to draw. Permutations come n at a time.
-        groups: labels of shape (n,). Rows are permuted only within a group, which tests independence given the group.
+        strata, clusters, series: as in `independence_test`. `series` makes "shift" the default null.
+        groups: another name for `strata`.
         aggregate: joins lists by the smallest p-value, with −log of it as the statistic, or by the largest HSIC.
 
     Example:
@@ -96,7 +108,8 @@ def hsic_test(
           pvalue:          p ≤ 0.001, the least that 999 resamples allow
     """
     choice = Given("HSIC", [kernel_x, kernel_y], estimator, aggregate)
-    return choice.test(x, y, groups, key, null, n_resamples, rank, mesh, nan_policy)
+    keywords = Keywords(strata_or_groups(strata, groups), clusters, series=series)
+    return choice.test(x, y, keywords, key, null, n_resamples, rank, mesh, nan_policy)
 
 
 def dcov_test(
@@ -110,6 +123,9 @@ def dcov_test(
     estimator: Estimator = "biased",
     null: str = "permutation",
     n_resamples: int = 999,
+    strata: Data = None,
+    clusters: Data = None,
+    series: bool = False,
     groups: Data = None,
     aggregate: Literal["min_p", "max"] = "min_p",
     rank: int | None = None,
@@ -118,7 +134,7 @@ def dcov_test(
 ) -> TestResult:
     """Tests whether x and y are independent, by the squared distance covariance Σ (HAH ∘ HBH)/n².
 
-    x and y have shape (n,) or (n, ...); time series need null="shift". `exponent` and the metrics are as in `dcov2`; a
+    x and y have shape (n,) or (n, ...); time series need series=True. `exponent` and the metrics are as in `dcov2`; a
     list of exponents is joined as lists of kernels are, with the same exponent on both sides. The other arguments are
     as in `hsic_test`.
 
@@ -130,4 +146,5 @@ def dcov_test(
     """
     kernels = [distance_kernels(exponent, metric) for metric in (metric_x, metric_y)]
     choice = Given("Distance covariance", kernels, estimator, aggregate, DCOV_PER_HSIC, zipped=True)
-    return choice.test(x, y, groups, key, null, n_resamples, rank, mesh, nan_policy)
+    keywords = Keywords(strata_or_groups(strata, groups), clusters, series=series)
+    return choice.test(x, y, keywords, key, null, n_resamples, rank, mesh, nan_policy)

@@ -13,18 +13,21 @@ from jax.sharding import Mesh
 from jax.tree_util import Partial
 
 from kdepjax._gram.matrix import Exact, Gram, LowRank, pick, scale_for
-from kdepjax._inference.kernel_test import Choice, run_test
+from kdepjax._inference.kernel_test import Choice
 from kdepjax._inputs.options import Key, as_key, as_resamples
+from kdepjax._inputs.reading import read_for_test
 from kdepjax._inputs.sample import Sample, join_columns, pooled_rows, stack_samples
+from kdepjax._inputs.sampling import Keywords, Sampling
+from kdepjax._inputs.variable import Data
 from kdepjax._nulls.laws import Verdict
 from kdepjax._nulls.problem import Problem
 from kdepjax._nulls.pvalues import join_by_harmonic_mean
 from kdepjax._nulls.result import TestResult
 from kdepjax._numerics.arithmetic import rows_at
-from kdepjax._numerics.devices import spread
 from kdepjax._numerics.linalg import eigh
 from kdepjax._numerics.orders import hashed_rows
 from kdepjax._numerics.pairs import Entries, Matched, Pairs, Tile
+from kdepjax._scores.aligned import aligned, with_differences
 from kdepjax._scores.classes import class_indicators, label_weights
 from kdepjax._scores.numbers import InterpolatedScores, number_scores
 from kdepjax.kernels._band_pass import BandPass, band_passes
@@ -41,41 +44,49 @@ _PAIR_STREAM, _ROW_STREAM = 1, 2
 # structure everywhere. Linear ones keep the shape of clusters.
 Setting = tuple[str, float, bool]
 _TREND_AND_SPREAD = [("normal", 0.92, False), ("normal", 0.7, True)]
+_SMOOTH, _SMOOTH_RANK = ("normal", 0.72, False), 24
 
 # The prior weight of each pair of kernels. Trends are the commonest effects. Unequal scales find a y that follows a
 # fine pattern in x, and the reverse.
 _PAIRED_WEIGHTS = {(0, 0): 8.0, (1, 1): 4.0, (2, 2): 0.5, (3, 3): 0.5, (4, 4): 0.5}
 _PAIRED_WEIGHTS |= {pair: 0.1 for finer in range(1, 5) for pair in ((finer, 0), (0, finer))}
 _POOLED_WEIGHTS = {(at, 0): weight for at, weight in enumerate([3.0, 1.5, 0.5, 2.0, 1.0, 0.5, 0.3, 0.3])}
+_SHIFT_IN_STUDIES = 9.0  # a study with a design mostly asks about a shift, and has few units to spend on the rest
 
 
 class AllScales(Choice):
     """Band-pass kernels on scores, from nearly linear to very local, joined by a harmonic mean of their p-values."""
 
+    is_free = True
+
     def __init__(self, is_paired: bool) -> None:
         self.is_paired = is_paired
 
-    def test(self, samples: list[Sample], key: Key, n_resamples: int, mesh: Mesh | None) -> TestResult:
+    def test(
+        self, data: dict[str, Data], keywords: Keywords, key: Key, n_resamples: int, mesh: Mesh | None, nan_policy: Any
+    ) -> TestResult:
+        reading = read_for_test(data, keywords, is_paired=self.is_paired, minimum=2, nan_policy=nan_policy)
         key = as_key(key, "independence_test" if self.is_paired else "two_sample_test")
-        return spread(
-            run_test,
-            mesh,
-            self,
-            samples,
-            None,
-            key,
-            null="permutation",
-            n_resamples=as_resamples(n_resamples, limit=_MOST_RESAMPLES),
-        )
+        return self.run(reading, key, "permutation", as_resamples(n_resamples, limit=_MOST_RESAMPLES), mesh)
 
-    def pose(self, samples: list[Sample], key: Array) -> tuple[Problem, Callable[[Verdict], tuple[Any, ...]]]:
+    def pose(
+        self, samples: list[Sample], sampling: Sampling, key: Array
+    ) -> tuple[Problem, Callable[[Verdict], tuple[Any, ...]]]:
         samples = [jax.lax.stop_gradient(sample.columns(range(sample.width))) for sample in samples]
+        if sampling.paired:
+            samples = with_differences(*samples)
+        elif sampling.strata and self.is_paired:
+            samples = [aligned([sample], sampling.strata)[0] for sample in samples]
+        elif sampling.strata:
+            samples = aligned(samples, sampling.strata)
         sides = [[sample] for sample in samples] if self.is_paired else [samples]
         n = sum(map(len, sides[0]))
         kernels, grams = _kernels_and_grams(sides, key, self._settings(n), self._rank(n))
         if not self.is_paired:
             grams.append(_membership(np.array([len(sample) for sample in samples]), grams[0]))
         weights = _PAIRED_WEIGHTS if self.is_paired else _POOLED_WEIGHTS
+        if not (self.is_paired or sampling.is_plain):
+            weights = weights | {(0, 0): _SHIFT_IN_STUDIES}
         pairs: Any = tuple(zip(*weights, strict=True))
 
         def strongest(verdict: Verdict) -> tuple[BandPass, ...]:
@@ -85,9 +96,9 @@ class AllScales(Choice):
         join = partial(join_by_harmonic_mean, np.array(list(weights.values())))
         return Problem(grams[0], grams[1], pairs=pairs, join=join, y_is_fixed=not self.is_paired), strongest
 
-    def describe(self, n: int, null: str) -> str:
+    def describe(self, n: int) -> str:
         kernels = "exact kernels" if n <= EXACT_ROWS else f"low rank {self._rank(n)}"
-        return f"Multi-scale {'HSIC' if self.is_paired else 'MMD'} test, {kernels}, {null} null"
+        return f"Multi-scale {'HSIC' if self.is_paired else 'MMD'} test, {kernels}"
 
     def _settings(self, n: int) -> list[Setting]:
         """More rows resolve finer structure, so the finest reach falls with their number."""
@@ -103,6 +114,12 @@ class AllScales(Choice):
         """
         wanted, least, most = (32_000 / math.sqrt(n), 32, 128) if self.is_paired else (4e7 / n, 40, 384)
         return None if n <= EXACT_ROWS else min(max(8 * round(wanted / 8), least), most)
+
+
+def smooth_grams(samples: list[Sample], key: Array) -> list[Gram]:
+    """For paired variables, a stack of one matrix each, under a kernel that sees both trends and curves."""
+    sides = [[jax.lax.stop_gradient(sample.columns(range(sample.width)))] for sample in samples]
+    return _kernels_and_grams(sides, key, [_SMOOTH], None if len(samples[0]) <= EXACT_ROWS else _SMOOTH_RANK)[1]
 
 
 def _bands(kind: str, count: int, widest: float, finest: float) -> list[Setting]:
@@ -195,7 +212,7 @@ def _low_rank(
     first, *others = (jnp.nan_to_num(gram[:, : len(gram)]) for gram in between(few[:rank]))
     whiteners = [
         jnp.eye(2 * rank, dtype=few.dtype) if is_one_label else _whitener(first, floor=1e-5),
-        *jax.vmap(partial(_whitener, floor=1e-3))(jnp.stack(others)),
+        *(jax.vmap(partial(_whitener, floor=1e-3))(jnp.stack(others)) if others else ()),
     ]
     n, scale = sum(map(len, samples)), jnp.ones(len(sources), few.dtype)
     gram = LowRank(Partial(values, samples, few, between), tuple(map(len, whiteners)), n, scale)

@@ -15,8 +15,8 @@ from kdepjax._inference.kernel_test import Given
 from kdepjax._inference.scales import AllScales
 from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.options import Key, as_key, as_resamples, check_choice
-from kdepjax._inputs.reading import read_unpaired
 from kdepjax._inputs.sample import Sample, stack_samples
+from kdepjax._inputs.sampling import Keywords, strata_or_groups
 from kdepjax._inputs.variable import Data
 from kdepjax._measures.distance import ENERGY_PER_MMD, distance_kernels
 from kdepjax._measures.mmd import (
@@ -43,6 +43,11 @@ def two_sample_test(
     *more_samples: Data,
     key: Key,
     n_resamples: int = 999,
+    strata: Data = None,
+    clusters: Data = None,
+    paired: bool = False,
+    series: bool = False,
+    weights: Data = None,
     mesh: Mesh | None = None,
     nan_policy: NanPolicy = "raise",
 ) -> TestResult:
@@ -53,6 +58,10 @@ def two_sample_test(
 
     Args:
         x, y, more_samples: numbers, labels or both, of shapes (m, ...), (n, ...) and so on.
+        strata, clusters, weights: a tuple with an array for each sample, or one array for all their rows in turn. An
+            equal label in two samples means the same stratum or cluster. A sample's weights may be None.
+        paired: whether row i of both samples belongs to one unit.
+        series: whether each sample is a stationary series in time order, independent of the others.
 
     Example:
         >>> import kdepjax as kd
@@ -61,8 +70,8 @@ def two_sample_test(
         False True
     """
     data = {"x": x, "y": y} | {f"sample {place}": sample for place, sample in enumerate(more_samples, 3)}
-    reading = read_unpaired(data, minimum=2, nan_policy=nan_policy)
-    return AllScales(is_paired=False).test(reading.samples, key, n_resamples, mesh)._of(reading)
+    keywords = Keywords(strata, clusters, weights, paired, series)
+    return AllScales(is_paired=False).test(data, keywords, key, n_resamples, mesh, nan_policy)
 
 
 def mmd_test(
@@ -74,6 +83,10 @@ def mmd_test(
     estimator: MMDEstimator = "biased",
     null: str | None = None,
     n_resamples: int = 999,
+    strata: Data = None,
+    clusters: Data = None,
+    paired: bool = False,
+    series: bool = False,
     groups: Data = None,
     aggregate: Literal["min_p", "max"] = "min_p",
     rank: int | None = None,
@@ -82,7 +95,7 @@ def mmd_test(
 ) -> TestResult:
     """Tests whether two samples have the same distribution, by MMD² = mean K_xx + mean K_yy − 2 mean K_xy.
 
-    The rows must be independent of each other: on autocorrelated series, true nulls are rejected far too often.
+    On autocorrelated rows, true nulls are rejected far too often unless `series` or `clusters` is given.
 
     Args:
         x, y: two samples, of shapes (m, ...) and (n, ...).
@@ -92,7 +105,8 @@ def mmd_test(
         null: "permutation", the default, is exact. "bootstrap", "gamma", "spectral" and "saddlepoint" are approximate.
             The linear estimator takes "normal", its default, and "permutation".
         n_resamples: the fewest resamples to draw. Permutations come m + n at a time.
-        groups: labels for x's rows and then y's, of shape (m + n,) or as a pair. Rows move only within a group.
+        strata, clusters, paired, series: as in `two_sample_test`. They need the permutation null.
+        groups: another name for `strata`.
         aggregate: joins a list of kernels by the smallest p-value, with −log of it as the statistic, or by the
             largest MMD².
 
@@ -103,13 +117,16 @@ def mmd_test(
         0.001
     """
     check_choice("estimator", estimator, ("biased", "unbiased", "linear"))
+    keywords = Keywords(strata_or_groups(strata, groups), clusters, paired=paired, series=series)
     if estimator == "linear":
         if is_list(kernel):
             raise ValueError("lists of kernels need the 'biased' or 'unbiased' estimator, not 'linear'")
-        refuse_options_of_linear(groups=groups, rank=rank, mesh=mesh)
+        refuse_options_of_linear(**dict.fromkeys(keywords.given(), True), rank=rank, mesh=mesh)
         return _linear_test(x, y, kernel, key, "normal" if null is None else null, n_resamples, nan_policy)
     choice = Given("MMD", [kernel], estimator, aggregate)
-    return choice.test(x, y, groups, key, "permutation" if null is None else null, n_resamples, rank, mesh, nan_policy)
+    return choice.test(
+        x, y, keywords, key, "permutation" if null is None else null, n_resamples, rank, mesh, nan_policy
+    )
 
 
 def energy_test(
@@ -122,6 +139,10 @@ def energy_test(
     estimator: Estimator = "biased",
     null: str | None = None,
     n_resamples: int = 999,
+    strata: Data = None,
+    clusters: Data = None,
+    paired: bool = False,
+    series: bool = False,
     groups: Data = None,
     aggregate: Literal["min_p", "max"] = "min_p",
     rank: int | None = None,
@@ -130,8 +151,8 @@ def energy_test(
 ) -> TestResult:
     """Tests whether two samples have the same distribution, by 2 mean ρ(x, y) − mean ρ(x, x′) − mean ρ(y, y′).
 
-    x and y have shapes (m, ...) and (n, ...), and their rows must be independent of each other, as those of a time
-    series are not. `exponent` and `metric` are as in `energy_distance`; the other arguments are as in `mmd_test`.
+    x and y have shapes (m, ...) and (n, ...); time series need series=True. `exponent` and `metric` are as in
+    `energy_distance`, and the other arguments as in `mmd_test`.
 
     Example:
         >>> import numpy as np, kdepjax as kd
@@ -139,8 +160,11 @@ def energy_test(
         >>> print(f"{kd.energy_test(x, 3 * x, key=0).pvalue:.3f}")
         0.001
     """
+    keywords = Keywords(strata_or_groups(strata, groups), clusters, paired=paired, series=series)
     choice = Given("Energy", [distance_kernels(exponent, metric)], estimator, aggregate, ENERGY_PER_MMD)
-    return choice.test(x, y, groups, key, "permutation" if null is None else null, n_resamples, rank, mesh, nan_policy)
+    return choice.test(
+        x, y, keywords, key, "permutation" if null is None else null, n_resamples, rank, mesh, nan_policy
+    )
 
 
 def _linear_test(

@@ -7,7 +7,7 @@ bounded part of the data, and `bench/assumptions.py` measures how often it warns
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,7 @@ _FEW_CLASSES = 16  # rows in more runs than this are rather those of clusters, s
 _LONG_RUN = 20  # rows
 _MOST_JUMPS, _JUMP = 4, 16  # how many jumps are put down to classes, and their least square over the typical one
 _LEAP = 5  # typical steps
+_FEWEST_EFFECTIVE_ROWS = 10  # two random walks come to 6 or so, and AR(0.9) series of 300 rows to 35
 _NEARLY_SORTED = 0.97
 _SHAPES = np.positive, np.abs  # levels, and spreads as in financial returns
 
@@ -51,6 +52,15 @@ class Series(NamedTuple):
         return cls(
             values, [first.place(at).rstrip(",") for at in chosen.tolist()], np.isin(chosen, first.label_columns)
         )
+
+    @classmethod
+    def of_differences(cls, x: Variable, y: Variable) -> "Series":
+        """Of paired samples: x less y, and then y less x. Labels differ by 1 in the order of their codes."""
+        pooled = cls.of(x, y)
+        differences = np.subtract(*np.split(pooled.values, 2, axis=1))
+        differences = np.where(pooled.are_labels[:, None], np.sign(differences), differences)
+        places = [f"the difference within pairs in {place}" for place in pooled.places]
+        return cls(np.hstack([differences, -differences]), places, np.zeros_like(pooled.are_labels))
 
     @classmethod
     def membership(cls, sizes: Sequence[int]) -> "Series":
@@ -113,6 +123,35 @@ def warn_of_autocorrelation(
                     f"autocorrelated too. True nulls are then rejected far too often. {remedy}"
                 )
                 return
+
+
+def warn_of_wandering(sides: Sequence[Series], is_paired: bool, residuals: np.ndarray | None = None) -> None:
+    """Of series that are too short for their memory, as trends and random walks always are.
+
+    The sides are as for `warn_of_autocorrelation`. If they are not paired, the second says which sample a row is in.
+    """
+    columns, n = joined(sides if is_paired else sides[:1]), sides[0].values.shape[1]
+    if n < FEWEST_ROWS:
+        return
+    values = residuals if residuals is not None and len(residuals) == len(columns.places) else columns.values
+    ends: Any = [] if is_paired else np.flatnonzero(np.diff(sides[1].values[0])) + 1
+    scores = [_scores(own) for own in np.split(values, ends, axis=1)]
+    squares = sum(np.sum((own - own.mean(axis=1, keepdims=True)) ** 2, axis=1) for own in scores)
+    # From the steps, since a plain autocorrelation of a straight line stays 3/n short of 1.
+    slack = sum(np.sum(np.diff(own, axis=1) ** 2, axis=1) for own in scores) / np.maximum(2 * squares, 1e-12)
+    slack = np.where(squares > 1e-12, slack, 1)
+    if len(sides) == 1:
+        first, second = np.argsort(slack)[[0, min(1, len(slack) - 1)]]
+    else:
+        width = len(sides[0].places)
+        first, second = slack[:width].argmin(), width + slack[width:].argmin() if is_paired else None
+    n_effective = n * (slack[first] + (0 if second is None else slack[second])) / 2
+    if n_effective < _FEWEST_EFFECTIVE_ROWS:
+        caution(
+            f"{columns.places[first]} changes so slowly that the {n:,} rows count as about {max(n_effective, 1):.0f}. "
+            "series=True needs stationary series that are long beside their memory, or it rejects true nulls too "
+            "often. Take differences, or remove trends and seasons."
+        )
 
 
 def _less(values: np.ndarray, given: np.ndarray) -> np.ndarray:

@@ -88,19 +88,19 @@ def check_same_row_order(variables: Sequence[Variable]) -> None:
             )
 
 
-def warn_if_nothing_moves(groups: Sample, sides: dict[str, Sample]) -> None:
-    """Of groups within which a side never varies, so that every permutation gives the same statistic."""
-    if not all(isinstance(sample.parts[0], np.ndarray) for sample in (groups, *sides.values())):
+def warn_if_nothing_moves(strata: Any, sides: dict[str, Sample]) -> None:
+    """Of strata, numbered from 0, within which a side never varies. Every permutation then gives the same statistic."""
+    if not all(isinstance(values, np.ndarray) for values in (strata, *(side.parts[0] for side in sides.values()))):
         return
-    _, first, group = np.unique(np.hstack(groups.parts), axis=0, return_index=True, return_inverse=True)
+    first = np.unique(strata, return_index=True)[1]
     rows = {name: np.hstack(side.parts) for name, side in sides.items()}
-    fixed = [name for name, own in rows.items() if np.all(own == own[first[group.ravel()]]) and np.any(own != own[0])]
-    if len(first) == len(groups):
-        caution("every row is a group of its own, so nothing can be permuted and p = 1. Is groups continuous?")
+    fixed = [name for name, own in rows.items() if np.all(own == own[first[strata]]) and np.any(own != own[0])]
+    if len(first) == len(strata):
+        caution("every row is a group of its own, so nothing can be permuted and p = 1. Are the strata continuous?")
     elif fixed:
         caution(
-            f"{fixed[0]} never varies within a group, and groups= permutes only within them, so p = 1. Such groups "
-            "are clusters. No test takes clusters= yet: pass one row per group instead, such as its mean."
+            f"{fixed[0]} never varies within a group, and strata= compares only within them, so p = 1. Such groups "
+            "are clusters: pass their labels as clusters= instead."
         )
 
 

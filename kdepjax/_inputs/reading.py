@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kdepjax._inputs.autocorrelation import Series, warn_of_autocorrelation
+from kdepjax._inputs.autocorrelation import Series, warn_of_autocorrelation, warn_of_wandering
 from kdepjax._inputs.gaps import (
     GapsOf,
     NanPolicy,
@@ -29,18 +29,21 @@ from kdepjax._inputs.mistakes import (
 )
 from kdepjax._inputs.options import caution, is_concrete, to_host
 from kdepjax._inputs.repeated_rows import warn_of_repeated_rows
-from kdepjax._inputs.sample import Sample, stack_samples
+from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.sampling import NO_KEYWORDS, Keywords, Sampling, check_weights
 from kdepjax._inputs.variable import Data, Variable, on_their_device, read_variable, to_sample, working_dtype
 from kdepjax._numerics.arithmetic import nan_unless
 from kdepjax._numerics.devices import replicated
 
 Names = tuple[Any, ...] | None
 
-_PAIRED_REMEDY = (
-    "For time series, use hsic_test(null='shift'). For repeated measures or batches, test the mean of each."
+DESIGNS_REMEDY = (
+    "For rows in time order pass series=True, and for repeated measures or batches pass their labels as clusters=."
 )
-_CONDITIONAL_REMEDY = "For time series, add earlier values of y to z. Otherwise test one row per subject."
-OTHER_REMEDY = "Keep only rows that lie far enough apart, or test one row per subject or period, such as its mean."
+_OTHER_REMEDY = (
+    "The default tests take series=True and clusters=. Here, keep only rows that lie far enough apart, or test one row "
+    "per subject or period, such as its mean."
+)
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,8 @@ class Reading:
     masks: list[Any]
     n_dropped: tuple[int, ...]  # by "omit": one count for paired rows, or one for each sample
     is_paired: bool
-    groups: Series | None = None  # of all rows, if the host can read them
+    sampling: Sampling
+    strata: Series | None = None  # of all rows, if the host can read them
     z_was_filled: bool = False
 
     @property
@@ -62,7 +66,9 @@ class Reading:
     def __iter__(self) -> Iterator[Any]:
         return iter((self.samples, self.column_names, self.masks))
 
-    def check_rows(self, *, are_series: bool = False, residuals: np.ndarray | None = None) -> None:
+    def check_rows(
+        self, *, are_series: bool = False, takes_designs: bool = False, residuals: np.ndarray | None = None
+    ) -> None:
         """Warns if a test cannot take these rows as independent.
 
         A conditional test that has its own `residuals` of x's and y's columns, of shape (k, n), passes them.
@@ -72,16 +78,26 @@ class Reading:
             return
         for variable in variables:
             warn_of_row_numbers(variable)
-        if self.is_paired:
+        if self.sampling.paired:
+            sides = [Series.of_differences(*variables), Series.membership(list(map(len, variables)))]
+        elif self.is_paired:
             sides = [Series.of(variable) for variable in variables]
         else:
             sides = [Series.of(*variables), Series.membership(list(map(len, variables)))]
-        if are_series:
-            return
-        warn_of_repeated_rows(sides, self.is_paired)
         given = sides.pop() if variables[-1].name == "z" else None
-        remedy = _PAIRED_REMEDY if self.is_paired and not given else _CONDITIONAL_REMEDY if given else OTHER_REMEDY
-        warn_of_autocorrelation(sides, remedy, given, self.groups, residuals)
+        if self.sampling.series:
+            warn_of_wandering(sides, self.is_paired, residuals)
+        if are_series or self.sampling.series or self.sampling.clusters:
+            return
+        if not self.sampling.paired:
+            warn_of_repeated_rows([*sides, given] if given else sides, self.is_paired)
+        warn_of_autocorrelation(sides, _remedy_for(takes_designs, self.sampling), given, self.strata, residuals)
+
+
+def _remedy_for(takes_designs: bool, sampling: Sampling) -> str:
+    if sampling.paired:
+        return "Drop paired=True, and give each subject or long period one label in clusters=, in both samples."
+    return DESIGNS_REMEDY if takes_designs else _OTHER_REMEDY
 
 
 def read_paired(
@@ -91,16 +107,16 @@ def read_paired(
     nan_policy: NanPolicy = "raise",
     mask: Any = None,
     may_be_empty: Collection[str] = (),
-    groups: Data = None,
+    keywords: Keywords = NO_KEYWORDS,
 ) -> Reading:
-    """Variables observed on the same rows, then their groups if given. Those in `may_be_empty` need no column."""
-    given = {**data} | ({} if groups is None else {"groups": groups})
-    variables = [read_variable(name, value) for name, value in given.items()]
+    """Variables observed on the same rows. Those in `may_be_empty` need no column."""
+    keywords.given()
+    variables = [read_variable(name, value) for name, value in {**data, **keywords.by_row()}.items()]
     shapes, n = describe_shapes(variables), len(variables[0])
     check_nan_policy(nan_policy, variables)
     z_was_filled = nan_policy == "indicator" and any(v.name == "z" and v.width and v.gaps().any() for v in variables)
     if nan_policy == "indicator":
-        variables = [with_indicators([variable])[0] for variable in variables]
+        variables = [gaps_as_values([variable])[0] for variable in variables]
     variables, mask = _usable_rows(variables, "mask", mask, nan_policy, may_be_empty)
     _check_enough_rows(variables[0], mask, minimum, shapes)
     if minimum > 1:
@@ -108,8 +124,14 @@ def read_paired(
             warn_if_transposed(variable)
             warn_of_lone_classes([variable])
     masks, n_dropped = [mask] * len(data), (n - len(variables[0]),)
-    reading = _finish(variables[: len(data)], variables[len(data) :], masks, n_dropped, minimum, is_paired=True)
+    by_row = [[variable] for variable in variables[len(data) :]]
+    reading = _finish(variables[: len(data)], keywords, by_row, masks, n_dropped, minimum, is_paired=True)
     return replace(reading, z_was_filled=z_was_filled)
+
+
+def gaps_as_values(samples: Sequence[Variable]) -> list[Variable]:
+    """A weight that is missing has no meaning, so it stays a gap."""
+    return list(samples) if samples[0].name == "weights" else with_indicators(samples)
 
 
 def numbered(variables: Sequence[Data]) -> dict[str, Data]:
@@ -124,10 +146,12 @@ def complete_rows(data: Mapping[str, Data]) -> np.ndarray:
     return np.flatnonzero(~np.hstack([read_variable(name, value).gaps() for name, value in data.items()]).any(axis=1))
 
 
-def read_conditional(x: Data, y: Data, z: Data, *, minimum: int, nan_policy: NanPolicy) -> Reading:
+def read_conditional(
+    x: Data, y: Data, z: Data, *, minimum: int, nan_policy: NanPolicy, keywords: Keywords = NO_KEYWORDS
+) -> Reading:
     """x, y and z, where no z reads as a constant one."""
     data = {"x": x, "y": y} | ({} if z is None else {"z": z})
-    reading = read_paired(data, minimum=minimum, nan_policy=nan_policy, may_be_empty={"z"})
+    reading = read_paired(data, minimum=minimum, nan_policy=nan_policy, may_be_empty={"z"}, keywords=keywords)
     if z is not None:
         return reading
     n, dtype = len(reading.samples[0]), reading.samples[0].dtype
@@ -141,57 +165,64 @@ def read_unpaired(
     minimum: int,
     nan_policy: NanPolicy = "raise",
     masks: Sequence[Any] | None = None,
-    groups: Sequence[Variable] = (),
+    keywords: Keywords = NO_KEYWORDS,
     same_columns: bool = True,
 ) -> Reading:
-    """Samples of one variable, then the groups of each one's rows if given."""
+    """Samples of one variable. If they are `paired`, a gap in one row leaves out its pair."""
     samples = [read_variable(name, value) for name, value in data.items()]
     shapes, sets = describe_shapes(samples), [comparable(samples)] if same_columns else [[own] for own in samples]
-    check_nan_policy(nan_policy, [*samples, *groups])
+    keywords.given()
+    by_row = [_for_each(samples, name, value) for name, value in keywords.by_row().items()]
+    check_nan_policy(nan_policy, [*samples, *itertools.chain(*by_row)])
     if nan_policy == "indicator":
-        sets, groups = list(map(with_indicators, sets)), groups and with_indicators(groups)
+        sets, by_row = list(map(with_indicators, sets)), list(map(gaps_as_values, by_row))
+    if keywords.paired:
+        if len(samples) != 2:
+            raise ValueError(f"paired=True compares two samples, got {len(samples)}: pass the units as strata= instead")
+        both = dict(zip(data, sets[0], strict=True))
+        return read_paired(both, minimum=minimum, nan_policy=nan_policy, keywords=keywords)
     usable, usable_masks = [], []
     for at, sample in enumerate(itertools.chain(*sets)):
         mask = masks[at] if masks else None
-        variables, mask = _usable_rows([sample, *groups[at : at + 1]], f"mask_{sample.name}", mask, nan_policy)
+        variables, mask = _usable_rows([sample, *(own[at] for own in by_row)], f"mask_{sample.name}", mask, nan_policy)
         _check_enough_rows(variables[0], mask, minimum, shapes)
         usable.append(variables)
         usable_masks.append(mask)
-    variables = [own[0] for own in usable]
+    variables, *by_row = map(list, zip(*usable, strict=True))
     n_dropped = [len(sample) - len(left) for sample, left in zip(samples, variables, strict=True)]
     if minimum > 1 and same_columns:
         warn_if_transposed(max(variables, key=len))
         warn_of_lone_classes(variables)
-    groups = [own[1] for own in usable if groups]
-    return _finish(variables, groups, usable_masks, tuple(n_dropped), minimum, is_paired=False)
+    return _finish(variables, keywords, by_row, usable_masks, tuple(n_dropped), minimum, is_paired=False)
 
 
-def read_with_groups(
-    x: Data, y: Data, groups: Data, *, paired: bool, minimum: int, nan_policy: NanPolicy
-) -> tuple[Reading, Sample | None]:
-    """Paired variables or two samples, and the groups of their rows. Two samples' come as a pair, or stacked."""
-    if paired:
-        reading = read_paired({"x": x, "y": y}, minimum=minimum, nan_policy=nan_policy, groups=groups)
-    else:
-        x, y = read_variable("x", x), read_variable("y", y)
-        each = () if groups is None else _groups_of_each(x, y, groups)
-        reading = read_unpaired({"x": x, "y": y}, minimum=minimum, nan_policy=nan_policy, groups=each)
-    if groups is None:
-        return reading, None
-    labels = stack_samples(reading.samples[2:])
-    sides = reading.samples[:2] if paired else [Sample.of(np.repeat([0, 1], [len(own) for own in reading.variables]))]
-    warn_if_nothing_moves(labels, dict(zip("xy" if paired else ["the sample"], sides, strict=True)))
-    return replace(reading, samples=reading.samples[:2]), labels
+def read_for_test(
+    data: Mapping[str, Data], keywords: Keywords, *, is_paired: bool, minimum: int, nan_policy: NanPolicy
+) -> Reading:
+    """Paired variables, or else samples of one."""
+    reader: Any = read_paired if is_paired else read_unpaired
+    reading = reader(data, minimum=minimum, nan_policy=nan_policy, keywords=keywords)
+    if strata := reading.sampling.strata:
+        sizes = list(map(len, reading.samples))
+        sides = reading.samples if is_paired else [Sample.of(np.repeat(np.arange(len(sizes)), sizes))]
+        warn_if_nothing_moves(strata.numbers, dict(zip("xy" if is_paired else ["the sample"], sides, strict=True)))
+    return reading
 
 
-def _groups_of_each(x: Variable, y: Variable, groups: Data) -> list[Variable]:
-    if isinstance(groups, tuple | list) and len(groups) == 2:
-        return comparable([read_variable("groups", part) for part in groups])
-    groups = read_variable("groups", groups)
-    if len(groups) != len(x) + len(y):
-        raise ValueError(f"groups must label the rows of x and then y, but {describe_shapes([x, y, groups])}")
-    from_x = np.arange(len(groups)) < len(x)
-    return [groups.rows(from_x), groups.rows(~from_x)]
+def _for_each(samples: list[Variable], name: str, values: Data) -> list[Variable]:
+    """Labels or weights for each sample's rows. They come as one array for each, or stacked."""
+    if isinstance(values, tuple | list) and len(values) == len(samples):
+        if name == "weights":
+            values = [np.ones(len(s), np.int8) if own is None else own for s, own in zip(samples, values, strict=True)]
+        each = [read_variable(name, own) for own in values]
+        return each if name == "weights" else comparable(each)
+    stacked, sizes = read_variable(name, values), list(map(len, samples))
+    if len(stacked) != sum(sizes):
+        raise ValueError(
+            f"{name} must be a tuple with an array for each sample, or one array for the rows of all samples in turn; "
+            f"but {describe_shapes([*samples, stacked])}"
+        )
+    return [stacked.rows(np.repeat(np.arange(len(sizes)), sizes) == at) for at in range(len(sizes))]
 
 
 def read_points(name: str, data: Data, like: Sample, column_names: Names) -> Sample:
@@ -212,21 +243,25 @@ def read_points(name: str, data: Data, like: Sample, column_names: Names) -> Sam
 
 def _finish(
     variables: list[Variable],
-    groups: list[Variable],
+    keywords: Keywords,
+    by_row: list[list[Variable]],
     masks: list[Any],
     n_dropped: tuple[int, ...],
     minimum: int,
     is_paired: bool,
 ) -> Reading:
-    """The groups have no say in the dtype."""
+    """`by_row` has each keyword's values, for each sample or for the paired rows. They have no say in the dtype."""
     warn_of_losses([own.name for own in variables], [len(own) for own in variables[: len(n_dropped)]], n_dropped)
     dtype = working_dtype(variables)
-    samples = on_their_device([to_sample(own, dtype) for own in (*variables, *groups)], variables)
+    samples = on_their_device([to_sample(own, dtype) for own in variables], variables)
     for mask in (mask for mask in masks if not is_concrete(mask)):
         # Through the data, so that every function's value and gradient are NaN alike.
         samples = jax.tree.map(partial(nan_unless, jnp.sum(mask) >= minimum), samples)
-    pooled_groups = Series.of(*groups) if groups and all(own.is_concrete for own in groups) else None
-    return Reading(samples, variables, masks, n_dropped, is_paired, pooled_groups)
+    each = dict(zip(keywords.by_row(), by_row, strict=True))
+    if "weights" in each:
+        check_weights(each["weights"], [own.name for own in variables[: len(n_dropped)]], masks)
+    strata = Series.of(*each["strata"]) if "strata" in each and all(s.is_concrete for s in each["strata"]) else None
+    return Reading(samples, variables, masks, n_dropped, is_paired, Sampling.of(keywords, each, dtype), strata)
 
 
 def _usable_rows(

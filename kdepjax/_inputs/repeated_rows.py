@@ -38,7 +38,8 @@ def warn_of_repeated_rows(sides: Sequence[Series], is_paired: bool = True) -> No
         caution(
             f"about {n_extra / len(fine):.0%} of the rows repeat an earlier row, which the ties in "
             f"{columns.places[finest]} do not explain. Repeats look like an effect, so true nulls are rejected far too "
-            "often. If they come from a join or from resampling, drop them first, as with drop_duplicates()."
+            "often. If they come from a join or from resampling, drop them first, as with drop_duplicates(), "
+            "or give the copies of a row one label in clusters=."
         )
 
 

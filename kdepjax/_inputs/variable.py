@@ -84,6 +84,9 @@ class Variable:
         checked = None if self.checked is None else self.checked[chosen]
         return replace(self, shape=(int(chosen.sum()), *self.shape[1:]), blocks=blocks, index=None, checked=checked)
 
+    def rows_between(self, start: int, stop: int) -> "Variable":
+        return self.rows(np.isin(np.arange(len(self)), range(start, stop)))
+
 
 def read_variable(name: str, data: Data) -> Variable:
     if isinstance(data, Variable):

@@ -11,6 +11,7 @@ from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.options import Key
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data
+from kdepjax._measures.weighted import weighted_hsic
 from kdepjax._numerics.devices import spread
 from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
@@ -24,6 +25,7 @@ def hsic(
     kernel_y: Kernel | None = None,
     estimator: Estimator = "biased",
     mask: Any = None,
+    weights: Data = None,
     rank: int | None = None,
     key: Key | None = None,
     mesh: Mesh | None = None,
@@ -38,6 +40,7 @@ def hsic(
         kernel_x, kernel_y: by default Gaussian with the median bandwidth, and Delta for labels.
         estimator: "biased", or "unbiased", which may be negative and needs 4 rows.
         mask: booleans of shape (n,), true for the rows to use. It may be traced.
+        weights: one for each row, of which only the ratios matter. They weight the means, but not a bandwidth's median.
         rank, key: use this many Nyström features per variable, in time linear in n.
         mesh: spreads the work over its devices.
         nan_policy: for missing or infinite values: "raise", "omit" their rows, or read them as values, "indicator".
@@ -48,8 +51,11 @@ def hsic(
         >>> print(f"{kd.hsic(x, x**2):.4f}")
         0.0316
     """
-    kernels, data = read_with_kernels({"x": x, "y": y}, (kernel_x, kernel_y), estimator, nan_policy, mask)
+    kernels, data = read_with_kernels({"x": x, "y": y}, (kernel_x, kernel_y), estimator, nan_policy, mask, weights)
     warn_if_slow(kernels := with_rank(kernels, rank, key), data.samples)
+    if weights is not None:
+        arguments = kernels, data.samples, data.sampling, data.masks[0]
+        return spread(weighted_hsic, mesh, *arguments, estimator=estimator, normalises=False)
     return spread(compiled_hsic, mesh, kernels, data.samples, data.masks[0], estimator=estimator)
 
 
@@ -61,6 +67,7 @@ def cka(
     kernel_y: Kernel | None = None,
     estimator: Estimator = "unbiased",
     mask: Any = None,
+    weights: Data = None,
     rank: int | None = None,
     key: Key | None = None,
     mesh: Mesh | None = None,
@@ -77,8 +84,11 @@ def cka(
         >>> print(f"{kd.cka(x, 5 - 3 * x):.3f}")
         1.000
     """
-    kernels, data = read_with_kernels({"x": x, "y": y}, (kernel_x, kernel_y), estimator, nan_policy, mask)
+    kernels, data = read_with_kernels({"x": x, "y": y}, (kernel_x, kernel_y), estimator, nan_policy, mask, weights)
     warn_if_slow(kernels := with_rank(kernels, rank, key), data.samples)
+    if weights is not None:
+        arguments = kernels, data.samples, data.sampling, data.masks[0]
+        return spread(weighted_hsic, mesh, *arguments, estimator=estimator, normalises=True)
     return spread(compiled_cka, mesh, kernels, data.samples, data.masks[0], estimator=estimator)
 
 

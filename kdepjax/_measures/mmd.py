@@ -15,6 +15,7 @@ from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.options import Key, as_key, caution, check_choice, is_concrete
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.variable import Data
+from kdepjax._measures.weighted import weighted_mmd2
 from kdepjax._numerics.arithmetic import nan_unless
 from kdepjax._numerics.devices import spread
 from kdepjax._numerics.orders import ROW_STREAMS, nth_key, random_order, unmasked_first
@@ -36,6 +37,7 @@ def mmd2(
     key: Key | None = None,
     mask_x: Any = None,
     mask_y: Any = None,
+    weights: Data = None,
     rank: int | None = None,
     mesh: Mesh | None = None,
     nan_policy: NanPolicy = "raise",
@@ -50,6 +52,7 @@ def mmd2(
             which takes O(n) time and uses min(m, n) rows of each sample.
         key: shuffles the rows before the linear estimator pairs them. Pass one unless they are in random order.
         mask_x, mask_y: booleans of shapes (m,) and (n,), true for the rows to use. They may be traced.
+        weights: a pair with one for each row of x and of y, as in `hsic`. Either may be None.
         rank, mesh: as in `hsic`. `rank` needs the key.
         nan_policy: for missing or infinite values: "raise", "omit" their rows, or read them as values, "indicator".
 
@@ -59,13 +62,15 @@ def mmd2(
         9.00
     """
     check_choice("estimator", estimator, ("biased", "unbiased", "linear"))
-    kernel, data = read_two_samples(x, y, kernel, nan_policy, (mask_x, mask_y))
+    kernel, data = read_two_samples(x, y, kernel, nan_policy, (mask_x, mask_y), weights)
     if has_bandwidth_rule(kernel) and not all(map(is_concrete, jax.tree.leaves(data.samples))):
         data = replace(data, samples=_warning_if_differentiated(data.samples))
     if estimator == "linear":
-        refuse_options_of_linear(rank=rank, mesh=mesh)
+        refuse_options_of_linear(rank=rank, mesh=mesh, weights=weights)
         return _linear_mmd2(kernel, data.samples, data.masks, as_key(key))
     warn_if_slow(kernels := with_rank([kernel], rank, key), data.samples, pooled=True)
+    if weights is not None:
+        return spread(weighted_mmd2, mesh, kernels[0], data.samples, data.sampling, data.masks, estimator=estimator)
     return spread(compiled_mmd2, mesh, kernels[0], data.samples, data.masks, estimator=estimator)
 
 

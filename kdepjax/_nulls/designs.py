@@ -13,7 +13,7 @@ from kdepjax._gram.centred import Centred, inner, varying_part
 from kdepjax._gram.matrix import LowRank
 from kdepjax._gram.rotations import varying_parts_of_rotations
 from kdepjax._gram.swaps import norms_of_swaps, varying_parts_of_swaps
-from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.sampling import Partition
 from kdepjax._nulls.laws import Verdict
 from kdepjax._nulls.problem import ONE_PAIR, Problem, null
 from kdepjax._nulls.pvalues import Draws, rank_observed
@@ -23,14 +23,25 @@ from kdepjax._numerics.pytree import Pytree
 
 
 class Design(Pytree):
-    """The rearrangements of n rows under which the data is as likely as it was observed.
+    """What the null hypothesis allows to be done to n rows. `words` tell the user, and whether it `is_exact`."""
+
+    words = ""
+    is_exact = True
+
+    def __init__(self, n: int) -> None:
+        self.n = n
+
+    @abstractmethod
+    def draws(self, problem: Problem, key: Array, n_resamples: int) -> Draws:
+        """HSIC for the observed rows, and then for resamples."""
+
+
+class Permutations(Design):
+    """The rearrangements under which the data is as likely as it was observed.
 
     A subclass writes `draw`. If it knows a faster way to many values of HSIC than one at a time, it writes `draws` too.
     The `draws` here centres the matrices once, so it is right only for permutations, and exact if those form a group.
     """
-
-    def __init__(self, n: int) -> None:
-        self.n = n
 
     @abstractmethod
     def draw(self, key: Array) -> Any:
@@ -40,14 +51,15 @@ class Design(Pytree):
         return jnp.arange(self.n)
 
     def draws(self, problem: Problem, key: Array, n_resamples: int) -> Draws:
-        """HSIC for the observed rows, and for at least `n_resamples` arrangements of y's."""
         (a, b), (of_x, of_y) = problem.centred(), problem.pairs
         chosen, size = a.select(of_x), self.n**2 * len(of_x)
         values = resample(lambda order: varying_part(chosen, b.take(order).select(of_y)), self, key, n_resamples, size)
         return problem.draws(a, b, values)
 
 
-def resample(statistic: Callable[[Any], Array], design: Design, key: Array, n_resamples: int, item_size: int) -> Array:
+def resample(
+    statistic: Callable[[Any], Array], design: Permutations, key: Array, n_resamples: int, item_size: int
+) -> Array:
     """The statistic of the observed arrangement, and then of random ones. One call works on `item_size` values.
 
     All go through the same code, so that values that tie are rounded alike.
@@ -60,7 +72,7 @@ def resample(statistic: Callable[[Any], Array], design: Design, key: Array, n_re
     return batched_map(one, jnp.arange(n_resamples + 1), item_size=item_size)
 
 
-class Exchangeable(Design):
+class Exchangeable(Permutations):
     """Independent rows, of which any order is as likely as any other."""
 
     def draw(self, key: Array) -> Array:
@@ -95,17 +107,7 @@ class Exchangeable(Design):
         return problem.draws(a, b, sets.reshape(n_sets * self.n, -1))
 
 
-class Strata(Design):
-    """Rows are exchangeable among those with equal labels, of shape (n, k)."""
-
-    def __init__(self, labels: Array) -> None:
-        self.n, self.labels = len(labels), labels
-
-    def draw(self, key: Array) -> Array:
-        return random_order(key, self.n, self.labels)
-
-
-class MatchedPairs(Design):
+class MatchedPairs(Permutations):
     """Row i may change places with row i + n/2."""
 
     def draw(self, key: Array) -> Array:
@@ -113,7 +115,7 @@ class MatchedPairs(Design):
         return (jnp.arange(self.n) + jnp.where(swapped, self.n // 2, 0)) % self.n
 
 
-class WithReplacement(Design):
+class WithReplacement(Permutations):
     """The bootstrap, which draws rows of shape (*copies, n), so that each copy has rows of its own."""
 
     def __init__(self, n: int, copies: tuple[int, ...] = ()) -> None:
@@ -123,10 +125,29 @@ class WithReplacement(Design):
         return jax.random.randint(key, (*self.copies, self.n), 0, self.n)
 
 
-class Separate(Design):
+class WholeClusters(Permutations):
+    """The bootstrap of clusters. They are drawn until they hold n rows, and the last is cut to fit."""
+
+    def __init__(self, clusters: Partition) -> None:
+        self.n, self.count = len(clusters.numbers), clusters.count
+        self.order = jnp.argsort(clusters.numbers)
+        self.sizes = clusters.sums(jnp.ones(self.n, jnp.int32))
+
+    def draw(self, key: Array) -> Array:
+        cluster_key, start_key = jax.random.split(key)
+        drawn, places = jax.random.randint(cluster_key, (self.n,), 0, self.count), jnp.arange(self.n)
+        # In floats, since the sum of n sizes may overflow. It is exact as far as it is read.
+        ends = jnp.minimum(jnp.cumsum(self.sizes[drawn].astype(jnp.float32)), self.n).astype(jnp.int32)
+        own = drawn[jnp.cumsum(jnp.zeros(self.n, jnp.int32).at[ends].add(1))]
+        # Each cluster is read round from a random start, so that the cut favours none of its rows.
+        within = (places + jax.random.randint(start_key, (), 0, 2**30)) % self.sizes[own]
+        return self.order[(jnp.cumsum(self.sizes) - self.sizes)[own] + within]
+
+
+class Separate(Permutations):
     """An arrangement for each of several variables, by a design of its own. If `shared`, all use the same numbers."""
 
-    def __init__(self, designs: Sequence[Design], shared: bool = False) -> None:
+    def __init__(self, designs: Sequence[Permutations], shared: bool = False) -> None:
         self.designs, self.shared = tuple(designs), shared
 
     def draw(self, key: Array) -> list[Array]:
@@ -137,12 +158,7 @@ class Separate(Design):
         return [design.observed() for design in self.designs]
 
 
-def design_for(n: int, groups: Sample | None) -> Design:
-    """From a test's keywords to the design of its n rows."""
-    return Exchangeable(n) if groups is None else Strata(groups.identities())
-
-
-@null("permutation", needs_key=True, is_permutation=True)
+@null("permutation", needs_key=True, takes_designs=True, takes_lists=True)
 def permutation_null(problem: Problem, design: Design, key: Any, n_resamples: int) -> Verdict:
     return problem.join(design.draws(problem, key, n_resamples))
 

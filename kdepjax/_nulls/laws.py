@@ -51,7 +51,7 @@ class Resampled(Law):
 
 
 class PartlyResampled(Resampled):
-    """The shift null's, which leaves out some lags. Those are NaN, since a traced shape cannot follow the data."""
+    """Resamples of which some are left out. Those are NaN, since a traced shape cannot follow the data."""
 
     def shown(self) -> Array:
         if not is_concrete(self.values) or self.values.ndim > 1:

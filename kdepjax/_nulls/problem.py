@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from kdepjax._gram.centred import Centred, Estimator, to_statistic
+from kdepjax._gram.centred import Centred, Estimator, inner, to_statistic
 from kdepjax._gram.matrix import Gram
 from kdepjax._gram.rotations import KernelPairs
 from kdepjax._nulls.laws import Verdict
@@ -41,13 +41,24 @@ class Problem(NamedTuple):
         noise = 2 * a.n * a.rounding * b.rounding / epsilon_of(a.unit)
         return Draws(varying_parts, nan_unless(jnp.isfinite(a.unit + b.unit), noise), partial(to_statistic, a, b))
 
+    def about_the_measure(self, draws: Draws) -> Draws:
+        """For a null that ranks another statistic: its values are reported shifted, so that the first is HSIC."""
+
+        def to_statistics(values: Array) -> Array:
+            a, b = self.centred()
+            measure = inner(a.select(self.pairs[0]), b.select(self.pairs[1]))
+            return measure + draws.to_statistics(values - draws.values[0])
+
+        return draws._replace(to_statistics=to_statistics)
+
 
 class Null(NamedTuple):
     """A way from a problem to a p-value, and what it allows."""
 
     run: Callable[[Problem, Any, Any, int], Verdict]  # of the problem, the design, the key and the number of resamples
     needs_key: bool = False
-    is_permutation: bool = False  # takes any design, and lists of kernels
+    takes_designs: bool = False
+    takes_lists: bool = False  # of kernels
     is_for_series: bool = False  # and so not for two samples
     fewest_rows: int = 2
     sweeps: Callable[[int], float] = lambda n_resamples: 4  # roughly, the test's time over its measure's

@@ -23,7 +23,7 @@ class Draws(NamedTuple):
     values: Array
     noise: Array  # for each pair, how far rounding may part equal values; NaN if the data is not finite
     to_statistics: Callable[[Array], Array] = lambda values: values  # an increasing map to the reported scale
-    is_used: Array | None = None  # for each arrangement, where the shift null leaves out some lags
+    is_used: Array | None = None  # for each arrangement, where some are left out, as lags are by the shift null
 
 
 def tie_tolerance(values: Array) -> Array:
@@ -72,27 +72,31 @@ def join_by_harmonic_mean(weights: np.ndarray, draws: Draws) -> Verdict:
 
 def _join(draws: Draws, rule: Callable[[Array], Array], **ranking: Any) -> Verdict:
     """Every arrangement gets a score by one rule from the same resamples, so the observed one's rank is uniform."""
-    pvalues, leads = jax.vmap(_pvalues_and_leads, (1, 0))(jax.lax.stop_gradient(draws.values), draws.noise)
+    values = jax.lax.stop_gradient(draws.values)
+    pvalues, leads = jax.vmap(_pvalues_and_leads, (1, 0, None))(values, draws.noise, draws.is_used)
     finite = jnp.all(jnp.isfinite(draws.noise + draws.values[0]))
     surprises = leads - jnp.log(pvalues)
-    verdict = rank_observed(nan_unless(finite, rule(surprises)), **ranking)
+    verdict = rank_observed(nan_unless(finite, rule(surprises)), is_used=draws.is_used, **ranking)
     return verdict._replace(kernel_pvalues=nan_unless(finite, pvalues[:, 0]), strongest=jnp.argmax(surprises[:, 0]))
 
 
-def _pvalues_and_leads(values: Array, noise: Array) -> tuple[Array, Array]:
+def _pvalues_and_leads(values: Array, noise: Array, is_used: Array | None) -> tuple[Array, Array]:
     """Each arrangement's p-value, and for the top one its lead over the next, in units of the tail's decay.
 
     Each kernel has its own top arrangement. Without the leads they would all tie, and no effect could reach the
     smallest p-value.
     """
+    n_used: Any = len(values)
+    if is_used is not None:
+        values, n_used = jnp.where(is_used, values, values.min(where=is_used, initial=jnp.inf)), is_used.sum()
     ordered = sort_floats(values)
     tolerance = tie_tolerance(ordered[np.array([0, -1])]) + noise
-    counts = len(values) - count_below(ordered, values - tolerance)
+    counts = jnp.minimum(len(values) - count_below(ordered, values - tolerance), n_used)
     tail = ordered[-_TAIL_POINTS - 2 : -1]
     leads = safe_divide(values - tail[-1], jnp.maximum(tail.mean() - tail[0], tolerance))
     # Compressed, not cut off, so that the longest lead stays the longest.
     leads = _LONG_LEAD * jnp.log1p(jnp.where(counts == 1, leads, 0) / _LONG_LEAD)
-    return exact_ratio(counts, len(values), values.dtype), leads
+    return exact_ratio(counts, n_used, values.dtype), leads
 
 
 def adjusted(pvalues: Array, method: str) -> Array:

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from kdepjax._display import Display, Displayed, fields_of, format_pvalue
 from kdepjax._inputs.options import as_probability, caution, is_concrete
 from kdepjax._inputs.reading import Reading
+from kdepjax._inputs.sampling import Sampling
 from kdepjax._nulls.laws import Law, Resampled, Verdict
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
@@ -22,6 +23,7 @@ INDEPENDENT = "x and y are independent"
 MUTUALLY_INDEPENDENT = "the variables are mutually independent"
 CONDITIONALLY_INDEPENDENT = "x and y are independent given z"
 SAME_DISTRIBUTION = "the samples have the same distribution"
+_USUAL_LEVEL = 0.05
 _NOTABLE = 0.1  # up to this p-value, someone may report an effect
 
 
@@ -98,6 +100,20 @@ class TestResult(Displayed, Pytree):
                 "Check it with nan_policy='omit'."
             )
         return self._replace(n_dropped=reading.n_dropped) if any(reading.n_dropped) else self
+
+    def _warn_if_out_of_reach(self, sampling: Sampling) -> None:
+        """Of a design with so few arrangements that even the most extreme one is common."""
+        if not is_concrete(self.pvalue) or self.n_resamples == 0 or np.isnan(self.pvalue):
+            return
+        values = np.append(self.statistic, self.null_distribution)  # type: ignore[arg-type]
+        least = np.mean(values >= values.max() - 1e-4 * np.ptp(values))
+        is_tiny = sampling.clusters and sampling.clusters.most < 4  # otherwise, all tie only on constant data
+        is_listed = len(values) < self._law.values.size + 1  # type: ignore[attr-defined]
+        if least > _USUAL_LEVEL and (least < 1 or is_tiny) and (is_listed or least * len(values) > 1.5):
+            caution(
+                f"this design has so few arrangements that no p-value below {least:.2g} is possible, however large the "
+                f"effect. So it cannot reject at α = {_USUAL_LEVEL}: that needs more clusters, pairs or rows."
+            )
 
     def _details(self) -> dict[str, str]:
         details = {"statistic": describe(self.statistic), "pvalue": self._described_pvalue()}

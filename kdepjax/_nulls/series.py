@@ -1,37 +1,154 @@
 """Null distributions of HSIC that keep the order of the rows, for stationary time series."""
 
+import math
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kdepjax._gram.centred import Centred, hadamard, inner
+from kdepjax._gram.classes import between, in_units
+from kdepjax._gram.matrix import Gram, LowRank
 from kdepjax._gram.rotations import varying_parts_of_rotations
+from kdepjax._inputs.sampling import Partition
 from kdepjax._nulls.designs import Design
 from kdepjax._nulls.laws import Verdict
 from kdepjax._nulls.problem import Problem, null
-from kdepjax._nulls.pvalues import rank_observed, rank_single
+from kdepjax._nulls.pvalues import Draws, rank_observed
+from kdepjax._nulls.signs import MOST_LANES, SignForm
+from kdepjax._nulls.strata import FEW_ROWS, permuted_clusters
 from kdepjax._numerics.arithmetic import einsum, positive_or_one, safe_divide
 from kdepjax._numerics.batching import batched_map
-from kdepjax._numerics.orders import nth_key
+from kdepjax._numerics.orders import nth_key, scrambled
 from kdepjax._numerics.pairs import Matched, Tile
 
 _REMEMBERED = 0.2  # the autocorrelation down to which a lag lies inside a series' memory
 _MOST_LAGS = 512  # each costs a pass over the rows
 _MOST_WEIGHTS = 2**28  # a gigabyte
 
+_FEWEST_STRETCHES = 8  # four against four can give p = 0.03
+_MEMORIES_PER_STRETCH, _RAMP = 4.0, 0.8  # a stretch's length and that of its faded ends, set for a level of 0.06
+_MEMORIES_PER_SIGN = 20  # the products across the ends are then a fortieth of the variance
+_LAGS_PER_ROOT = 5  # times √n: the lags that a variance sums over
+_FORGOTTEN = 0.03  # from the first autocorrelation below this on, the rest is mostly noise
+_ROWS_FOR_MEMORY, _N_LAGS, _N_FAR_LAGS = 2048, 24, 16
 
-@null("shift", is_for_series=True)
-def _shift_null(problem: Problem, design: Design, key: None, n_resamples: int) -> Verdict:
+
+class Rotations(Design):
     """All rotations of y, but for the lags inside the memory of both series.
 
     Under dependence those lags look dependent too. But each one left out adds up to 1/n to the level, so they are at
     most a hundredth of all.
     """
-    (a, b), n = problem.centred(lambda gram: gram), design.n
-    correlations = (_autocorrelations(side.select(0), min(n // 200, _MOST_LAGS)) for side in (a, b))
-    memory, lags = jnp.cumprod(jnp.minimum(*correlations) > _REMEMBERED).sum(), jnp.arange(n)
-    draws = problem.draws(a, b, varying_parts_of_rotations(a, b, problem.pairs))
-    return rank_single(draws._replace(is_used=(lags == 0) | (jnp.minimum(lags, n - lags) > memory)))
+
+    words = "approximate, by shifting the series"
+    is_exact = False
+
+    def draws(self, problem: Problem, key: Array, n_resamples: int) -> Draws:
+        n = self.n
+        if isinstance(problem.x, LowRank) and problem.x.whiteners:  # so many features would take a transform each
+            memory = _memory([problem.x, problem.y], (n,))
+            count = jnp.clip(n / (_MEMORIES_PER_SIGN * memory), _FEWEST_STRETCHES, MOST_LANES).astype(jnp.int32)
+            clusters = Partition(stretches(n, count)[0], count, MOST_LANES, is_counted=False)
+            return SignForm.of(problem, clusters, None, jnp.ones(n, memory.dtype)).draws(key, n_resamples)
+        a, b = problem.centred(lambda gram: gram)
+        correlations = (_autocorrelations(side.select(0), min(n // 200, _MOST_LAGS)) for side in (a, b))
+        memory, lags = jnp.cumprod(jnp.minimum(*correlations) > _REMEMBERED).sum(), jnp.arange(n)
+        draws = problem.draws(a, b, varying_parts_of_rotations(a, b, problem.pairs))
+        return draws._replace(is_used=(lags == 0) | (jnp.minimum(lags, n - lags) > memory))
+
+
+@null("shift", is_for_series=True, takes_lists=True)
+def _shift_null(problem: Problem, design: Design, key: Any, n_resamples: int) -> Verdict:
+    return problem.join(Rotations(design.n).draws(problem, key, n_resamples))
+
+
+class Stretches(Design):
+    """Samples that are series are cut into stretches much longer than their memory, which are permuted as clusters.
+
+    The ends of a stretch count less, since they resemble its neighbours.
+    """
+
+    words = "approximate, by permuting stretches of the series"
+    is_exact = False
+
+    def __init__(self, sizes: tuple[int, ...]) -> None:
+        self.n, self.sizes = sum(sizes), sizes
+
+    def draws(self, problem: Problem, key: Array, n_resamples: int) -> Draws:
+        frozen = problem._replace(x=jax.lax.stop_gradient(problem.x))
+        # All stretches must be about equally long, or those of a short sample would stand out by their noise.
+        longest = max(min(self.n / _FEWEST_STRETCHES, min(self.sizes)), 1)
+        shortest = max(min(self.n / (FEW_ROWS - len(self.sizes)), min(self.sizes) / 2), 1)
+        memory = _memory([frozen.x], self.sizes)
+        length = jnp.clip(_MEMORIES_PER_STRETCH * (memory - 1), shortest, longest)
+        counts = jnp.maximum(jnp.round(np.array(self.sizes, length.dtype) / length), 1).astype(jnp.int32)
+        each, from_edge = zip(*map(stretches, self.sizes, counts), strict=True)
+        numbers = jnp.concatenate([own + counts[:at].sum() for at, own in enumerate(each)]).astype(jnp.int32)
+        weights = jnp.minimum(jnp.concatenate(from_edge).astype(memory.dtype) / (_RAMP * memory), 1)
+        most = min(int(self.n / shortest) + len(self.sizes), self.n)
+        clusters = Partition(numbers, counts.sum(), most, is_counted=False)
+        return problem.about_the_measure(permuted_clusters(frozen, clusters, None, weights, key, n_resamples))
+
+
+def stretches(n: int, count: Array) -> tuple[Array, Array]:
+    """For each of n rows, its stretch of `count` equal ones, and how many rows it lies from the nearer end."""
+    length = n / count.astype(jnp.float32)
+    middles = jnp.arange(n, dtype=jnp.float32) + 0.5
+    numbers = jnp.minimum(jnp.floor(middles / length), count - 1)
+    within = middles - numbers * length
+    return numbers.astype(jnp.int32), jnp.maximum(jnp.minimum(within, length - within), 0.5)
+
+
+def variance_factors(a: Array, b: Array) -> Array:
+    """How many rows count as one in Σ aₜbₜ, for each centred series in a, (k, n), and each in b: shape (k, l).
+
+    It is Bartlett's 1 + 2·Σ ρ(h)·σ(h) for independent series with autocorrelations ρ and σ, and at least 1.
+    """
+    n = a.shape[1]
+    n_lags = max(min(n // 4, round(_LAGS_PER_ROOT * math.sqrt(n))), 1)
+    length = 1 << (n + n_lags).bit_length()
+    spectra = jnp.fft.rfft(jnp.vstack([a, b]), length)
+    covariances = jnp.fft.irfft(spectra * jnp.conj(spectra), length)[:, : n_lags + 1]
+    of_a, of_b = jnp.split(safe_divide(covariances[:, 1:], covariances[:, :1]), [len(a)])
+    fading = np.minimum(np.linspace(2, 0, n_lags + 1)[:-1], 1).astype(a.dtype)
+    return jnp.maximum(1 + 2 * einsum("ah,bh->ab", of_a * fading, of_b), 1)
+
+
+def _memory(grams: list[Gram], sizes: tuple[int, ...]) -> Array:
+    """1 + 4·Σ h·ρ(h)/(1 + 2·Σ ρ(h)), where ρ is the product of the sides' autocorrelations.
+
+    Neighbouring stretches of length L have a correlation of about (memory − 1)/4L. Each autocorrelation is the larger
+    under the side's first two kernels, which see levels and spreads. Rows are compared only within their own sample,
+    so a difference between samples does not pass for memory.
+    """
+    n, ends = sum(sizes), np.cumsum(sizes)
+    rows = np.sort(scrambled(n)[:_ROWS_FOR_MEMORY])
+    sample = np.searchsorted(ends, rows, "right")
+    size, start = np.array(sizes, np.int32)[sample], (ends - sizes).astype(np.int32)[sample]
+    lags = np.unique(np.geomspace(1, max(max(sizes) // 4, 1), _N_LAGS).round()).astype(np.int32)
+    far = np.linspace(0.25, 0.5, _N_FAR_LAGS, dtype=np.float32)
+    steps = np.append(0, lags).astype(np.int32), np.zeros(1 + len(lags), np.float32)
+    whole, shares = np.append(steps[0], 0 * far.astype(np.int32)), np.append(steps[1], far)
+
+    def autocorrelations(gram: Gram) -> Array:
+        some = in_units(gram).select(tuple(range(min(len(gram.scale), 2))))
+
+        def likeness(step: tuple[Array, Array]) -> Array:
+            lag = step[0] + (step[1] * size).astype(jnp.int32)
+            return between(some, jnp.asarray(rows), start + (rows - start + lag) % size).mean(axis=1)
+
+        values = jax.lax.map(likeness, (whole, shares))
+        values = values[:-_N_FAR_LAGS] - values[-_N_FAR_LAGS:].mean(axis=0)
+        return jnp.clip(safe_divide(values[1:], values[0]), 0, 1).max(axis=1)
+
+    products: Any = jax.lax.stop_gradient(math.prod(map(autocorrelations, grams)))
+    is_remembered = jnp.cumprod(products > _FORGOTTEN).astype(bool)
+    widths = np.gradient(np.concatenate([[0], lags, [lags[-1] + 1]]))[1:-1].astype(products.dtype)
+    total, moment = jnp.sum(products * np.array([widths, widths * lags], widths.dtype), axis=1, where=is_remembered)
+    return 1 + 4 * moment / (1 + 2 * total)
 
 
 def _check_weights(n: int, n_resamples: int, is_low_rank: bool) -> None:

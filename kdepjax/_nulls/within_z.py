@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 
 from kdepjax._inputs.sample import Sample
-from kdepjax._nulls.designs import Design, Strata
+from kdepjax._nulls.designs import Permutations
+from kdepjax._nulls.strata import Strata
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.orders import random_order
 from kdepjax._numerics.pairs import Tile
@@ -20,7 +21,7 @@ _DISCRETE = 0.8  # if this share of rows is tied, the others are rare levels, an
 _TIE = 1e-4  # columns of scores start out equally wide, and then the first is chosen, whatever the rounding
 
 
-def within_bins(z: Sample, size: int) -> Design:
+def within_bins(z: Sample, size: int) -> Permutations:
     """Permutes within bins of `size` to 2·`size` rows, made by halving along the widest column."""
     points, cells, exact, is_tied = _layout(z)
     n = len(z)
@@ -39,10 +40,10 @@ def within_bins(z: Sample, size: int) -> Design:
         return first + jnp.where(in_upper_half & (sizes >= 2 * size), sizes // 2, 0)
 
     bins = jax.lax.fori_loop(0, max(math.ceil(math.log2(n / size)), 0), halve, cells)
-    return Strata(jnp.where(is_tied, n + exact, bins)[:, None])
+    return Strata(jnp.where(is_tied, n + exact, bins))
 
 
-class AmongNeighbours(Design):
+class AmongNeighbours(Permutations):
     """Each row in turn takes one of its `size` nearest neighbours, an unused one if it can (Runge 2018)."""
 
     def __init__(self, z: Sample, size: int) -> None:

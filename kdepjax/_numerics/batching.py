@@ -88,3 +88,10 @@ def map_axis(
     shape = list(like.shape)
     shape[axis] = n
     return jax.lax.fori_loop(0, n_steps, write, arrays[0] if in_place else jnp.zeros(shape, like.dtype))
+
+
+def either(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """`jax.lax.cond`, except that a Python boolean traces only the branch that it chooses."""
+    if isinstance(condition, bool):
+        return if_true() if condition else if_false()
+    return jax.lax.cond(condition, if_true, if_false)

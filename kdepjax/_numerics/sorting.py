@@ -48,6 +48,12 @@ def first_equal(keys: Array) -> Array:
     return rows.at[order].set(order[jax.lax.cummax(jnp.where(starts, rows, 0))])
 
 
+def places_in_runs(ordered: Array) -> tuple[Array, Array]:
+    """For each of the sorted values, its place among those that equal it, and how many those are."""
+    below, up_to = count_below_and_up_to(ordered, ordered)
+    return jnp.arange(len(ordered), dtype=jnp.int32) - below, up_to - below
+
+
 def cell_sizes(cells: Array) -> Array:
     """How many rows each of the cells 0 … n − 1 holds."""
     return jnp.zeros(len(cells), jnp.int32).at[cells].add(1)

@@ -78,7 +78,7 @@ class ColumnTests:
             data = self._as_given([x], rows), self._as_given([y], rows), self._as_given(given, rows, flat=False)
             try:
                 with unchecked():
-                    result = self.test(*data, key=self._key_of([x, y, *given]))
+                    result = self.test(*data, key=self._key_of([x, y, *given]), **self.table.keywords_for(rows))
                 pvalue = _pvalue_in(result)
             except (TypeError, ValueError) as error:
                 kind = TypeError if isinstance(error, TypeError) else ValueError
@@ -96,12 +96,13 @@ class ColumnTests:
             batches[frozenset(query.given), own.tobytes()].append(query)
         for (given, rows), batch in batches.items():
             z, sides, is_determined = self._padded(sorted(given, key=self.order), np.frombuffer(rows, int)), {}, {}
-            conditioner = Conditioner.of(z, self._key_of(sorted(given, key=self.order))) if given else None
+            sampling = self.table.sampling.of_rows(np.frombuffer(rows, int))
+            conditioner = Conditioner.of(z, self._key_of(sorted(given, key=self.order)), sampling) if given else None
             for column in {column for query in batch for column in query[:2]}:
                 sides[column], is_determined[column] = self._side(column, rows, conditioner)
             scores = conditioner.scores if conditioner else z.parts[0].T
             pairs = [sorted(query[:2], key=self.order) for query in batch]
-            outcomes = [pvalue_of(sides[x], sides[y], scores) for x, y in pairs]
+            outcomes = [pvalue_of(sides[x], sides[y], scores, sampling) for x, y in pairs]
             for query, (pvalue, tested) in zip(batch, outcomes, strict=True):
                 yield query, float(pvalue), bool(tested) and not (is_determined[query.x] or is_determined[query.y])
 

@@ -14,6 +14,7 @@ from kdepjax._display import Display, Displayed, fields_of, format_pvalue, map_i
 from kdepjax._inference.column_pairs import FEWEST_ROWS, Column, columns_of, on_shared_rows, strength_and_pvalue
 from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.options import Key, as_key, check_choice, is_concrete, warn
+from kdepjax._inputs.sampling import Keywords, Sampling
 from kdepjax._inputs.table import read_table
 from kdepjax._inputs.variable import Data
 from kdepjax._nulls.pvalues import ADJUSTMENTS, adjusted
@@ -83,6 +84,9 @@ def pairwise_dependence(
     *,
     key: Key,
     adjust: Literal["bh", "by", "holm", "none"] = "bh",
+    strata: Data = None,
+    clusters: Data = None,
+    series: bool = False,
     categorical: Any = None,
     nan_policy: NanPolicy = "raise",
     mesh: Mesh | None = None,
@@ -94,11 +98,13 @@ def pairwise_dependence(
     form, with no floor. It sees smooth dependence of any shape; for fine patterns use `independence_test`.
 
     Args:
-        data: a table, a dict of columns or an array, of shape (n, p), with independent rows.
+        data: a table, a dict of columns or an array, of shape (n, p).
         target: the name of a column, or data of shape (n,). With a batch label, it shows which columns drifted.
         key: accepted as by every test. The present method draws nothing.
         adjust: "bh" and "by" bound the false discovery rate, "by" under any dependence between the tests; "holm"
             bounds the chance of any false discovery.
+        strata, clusters: labels of the rows, or the name of the column that holds them. See `independence_test`.
+        series: whether the rows are in time order, and stationary. Without it or clusters they must be independent.
         categorical: the names of number columns to read as labels.
         nan_policy: "raise"; "omit" to drop for each pair the rows that it lacks; or "indicator" to read gaps as values.
         mesh: spreads the pairs over its devices.
@@ -116,7 +122,9 @@ def pairwise_dependence(
     check_mesh(mesh)
     known = data if isinstance(data, Mapping) else getattr(data, "columns", ())
     is_named = isinstance(target, str | int | np.integer) or (isinstance(target, tuple) and target in list(known))
-    table = read_table(data, categorical, nan_policy, FEWEST_ROWS, None if is_named else target)
+    keywords = Keywords(strata, clusters, series=series)
+    table = read_table(data, categorical, nan_policy, FEWEST_ROWS, None if is_named else target, keywords)
+    table.sampling.warn_of_few_clusters()
     p, own = len(table.names), None if target is None else table.position(target, "target") if is_named else -1
     if own is None:
         pairs = np.transpose(np.triu_indices(p))
@@ -125,7 +133,7 @@ def pairwise_dependence(
 
     columns = columns_of(table.sample, table.present, table.gaps_are_values)
     has_gaps = table.present is not None and not table.gaps_are_values
-    strength, pvalue, n_used = _all_pairs(columns, pairs.astype(np.int32), has_gaps, mesh, progress)
+    strength, pvalue, n_used = _all_pairs(columns, table.sampling, pairs.astype(np.int32), has_gaps, mesh, progress)
     if has_gaps and np.asarray(n_used).min() < FEWEST_ROWS:
         x, y = (table.names[column] for column in pairs[np.asarray(n_used).argmin()])
         warn(f"columns {x!r} and {y!r} share fewer than {FEWEST_ROWS} rows; such pairs are NaN")
@@ -135,20 +143,25 @@ def pairwise_dependence(
     return DependenceTable(names, table.names[own], adjust, (strength, pvalue, _adjusted(pvalue, adjust), n_used))
 
 
-def _all_pairs(columns: Column, pairs: np.ndarray, has_gaps: bool, mesh: Any, progress: bool | None) -> Sequence[Array]:
-    size = int(np.clip(BATCH_ELEMENTS // (4 * np.prod(columns.features.shape[1:])), 1, len(pairs)))
+def _all_pairs(
+    columns: Column, sampling: Sampling, pairs: np.ndarray, has_gaps: bool, mesh: Any, progress: bool | None
+) -> Sequence[Array]:
+    item_size = (4 if sampling.is_plain else 16) * np.prod(columns.features.shape[1:])
+    size = int(np.clip(BATCH_ELEMENTS // item_size, 1, len(pairs)))
     count = min(_BATCHES_PER_ROUND * (1 if mesh is None else mesh.size), -(-len(pairs) // size))
     rounds = np.resize(pairs, (-(-len(pairs) // (count * size)), count, size, 2))
     with progress_bar(len(pairs), "pairwise_dependence", progress, concrete=is_concrete(columns.features)) as bar:
-        return map_in_view(partial(spread, _batches, mesh, columns, has_gaps=has_gaps), rounds, len(pairs), bar)
+        return map_in_view(
+            partial(spread, _batches, mesh, columns, sampling, has_gaps=has_gaps), rounds, len(pairs), bar
+        )
 
 
 @core(static="has_gaps")
-def _batches(columns: Column, batches: Array, has_gaps: bool) -> tuple[Array, ...]:
+def _batches(columns: Column, sampling: Sampling, batches: Array, has_gaps: bool) -> tuple[Array, ...]:
     def of_pair(pair: Array) -> tuple[Array, ...]:
         x, y = (Column(*(leaf[column] for leaf in columns)) for column in pair)
         x, y = on_shared_rows(x, y) if has_gaps else (x, y)
-        return *strength_and_pvalue(x, y), x.present.sum()
+        return *strength_and_pvalue(x, y, sampling), x.present.sum()
 
     return map_over(lambda index: jax.vmap(of_pair)(batches[index]), len(batches))
 

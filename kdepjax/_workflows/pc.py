@@ -10,6 +10,7 @@ import scipy
 from kdepjax._display import progress_bar
 from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.options import Key, as_count, as_probability, as_static_number, is_concrete
+from kdepjax._inputs.sampling import Keywords
 from kdepjax._inputs.table import read_table
 from kdepjax._inputs.variable import Data
 from kdepjax._workflows.column_tests import ColumnTests, Query
@@ -31,6 +32,8 @@ def pc(
     forbidden: Sequence[Edge] = (),
     required: Sequence[Edge] = (),
     tiers: Sequence[Sequence[Any]] | None = None,
+    clusters: Data = None,
+    series: bool = False,
     categorical: Any = None,
     screen: bool | None = None,
     nan_policy: NanPolicy = "raise",
@@ -39,8 +42,8 @@ def pc(
     """Finds the causal graph's equivalence class, by the stable PC algorithm (Colombo and Maathuis 2014).
 
     An edge goes if its ends are independent given some neighbours of either. Colliders and Meek's rules then direct
-    what they can. It assumes independent rows, no hidden common cause, no cycle, and no effects that cancel. The order
-    of the columns does not matter.
+    what they can. It assumes no hidden common cause, no cycle, and no effects that cancel. The order of the
+    columns does not matter.
 
     Args:
         data: a table, a dict of columns or an array, of shape (n, p).
@@ -51,6 +54,8 @@ def pc(
         max_conditioning: the most columns to condition on.
         forbidden, required: arrows, as pairs of names (cause, effect). To forbid an edge, forbid both its arrows.
         tiers: lists of names, from the earliest on. No arrow points to an earlier tier.
+        clusters, series: as in `pairwise_dependence`. A `test` of your own gets them as keywords. Edges are between
+            values in the same row: for lags, add shifted columns and give `tiers`.
         categorical: the names of number columns to read as labels.
         screen: tests only the conditioning sets that an additive model finds most promising, which may keep an edge
             that another set would remove. By default it is on for the default test beyond 50,000 values.
@@ -63,13 +68,14 @@ def pc(
         >>> kd.pc({"a": a, "b": b, "c": c}, test=kd.fisher_z_test, required=[("a", "b")]).directed_edges
         [('a', 'b'), ('b', 'c')]
     """
-    table = read_table(data, categorical, nan_policy, minimum=2)
+    table = read_table(data, categorical, nan_policy, minimum=2, keywords=Keywords(clusters=clusters, series=series))
     if not table.given or not is_concrete(key):
         raise TypeError("pc needs concrete values: it cannot run under jit or vmap")
     alpha, names = float(as_probability("alpha", as_static_number("alpha", alpha))), table.names
     largest = len(names) if max_conditioning is None else as_count("max_conditioning", max_conditioning, 0)
     (allowed, needed), tests = read_knowledge(table, forbidden, required, tiers), ColumnTests(table, key, test)
     tests.warn_of_copies()
+    table.sampling.warn_of_few_clusters()
     if screen is None:
         screen = tests.test is None and len(table.sample) * len(names) > _SCREENED_VALUES
 

@@ -1,4 +1,4 @@
-"""Charts of tests, tables, studies and selections."""
+"""Charts of tests, lags, tables, studies and selections."""
 
 import itertools
 import numbers
@@ -10,6 +10,7 @@ import numpy as np
 from kdepjax._display import format_pvalue
 from kdepjax._inputs.options import to_host
 from kdepjax._nulls.result import TestResult
+from kdepjax._workflows.lags import LagProfile
 from kdepjax._workflows.pairwise import DependenceTable
 from kdepjax._workflows.simulation import Study
 from kdepjax.plot._style import BLUE, COLOURS, GREY, SKY, VERMILION, axes_for, check_type, plain
@@ -49,6 +50,29 @@ def null_distribution(result: TestResult, *, alpha: float = 0.05, ax: Any = None
     ax.set(xlabel="statistic", ylabel="density", ylim=(0, 1.35 * ax.get_ylim()[1]))
     ax.set_title(textwrap.fill(result.method, 56), fontsize="medium")
     ax.legend(loc="upper right", fontsize="small", framealpha=0.9)
+    return ax
+
+
+def lag_profile(profile: LagProfile, *, ax: Any = None) -> Any:
+    """The strength at each lag, over the band that independent series stay within at all lags together.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> kd.plot.lag_profile(kd.lagged_dependence(*kd.datasets.ar_pair(0, 200, 0.5), key=0)).get_ylabel()
+        'strength of dependence (CKA)'
+    """
+    check_type(profile, LagProfile, "lagged_dependence")
+    if np.ndim(profile.pvalue) or np.isnan(profile.pvalue):
+        raise ValueError("this plot takes one profile with a p-value, not a batch from vmap or a NaN")
+    ax, strength, threshold = axes_for(ax), np.asarray(profile.strength, float), min(float(profile.threshold), 1)
+    ax.axhspan(0, threshold, color=SKY, alpha=0.3, linewidth=0, label="independent series stay here, 95% of the time")
+    colours = np.where(strength > threshold, VERMILION, GREY)
+    ax.vlines(profile.lags, 0, strength, colors=colours)
+    ax.scatter(profile.lags, strength, c=colours, s=18, zorder=3)
+    ax.locator_params(axis="x", integer=True)
+    ax.set(xlabel="lag (x leads y at lags above 0)", ylabel="strength of dependence (CKA)")
+    ax.set_ylim(0, 1.25 * max(strength.max(), threshold, 1e-3))
+    ax.legend(loc="upper right", fontsize="small")
     return ax
 
 

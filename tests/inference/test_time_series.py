@@ -1,3 +1,5 @@
+import json
+import pickle
 from functools import partial
 
 import jax
@@ -5,6 +7,8 @@ import numpy as np
 import pytest
 
 import kdepjax as kd
+from kdepjax._nulls.series import variance_factors
+from kdepjax.kernels import Gaussian
 from tests import dense
 from tests.dense import near
 
@@ -48,3 +52,87 @@ def test_the_wild_null_holds_its_level_on_rare_events():
     study = kd.simulate(test, lambda key: tuple(jax.random.bernoulli(key, 0.05, (2, 200))), key=0, n_runs=800)
     dense.assert_level(study.pvalues, alpha=0.3, least=0.04)  # it is very conservative here
     assert np.mean(study.pvalues <= 0.05) <= 0.05
+
+
+def test_series_is_the_shift_null_of_the_named_tests():
+    x, y = kd.datasets.ar_pair(0, 200, 0.8)
+    assert kd.dcov_test(x, y, series=True).pvalue == kd.dcov_test(x, y, null="shift").pvalue
+    assert kd.hsic_test(x, x, series=True, kernel_x=[Gaussian(1.0), Gaussian(2.0)]).pvalue < 0.01
+
+
+def test_the_variance_factor_is_that_of_two_autoregressions():
+    a, b = (np.asarray(kd.datasets.ar_pair(seed, 50_000, own)[0]) for seed, own in ((0, 0.9), (1, 0.6)))
+    assert variance_factors(a[None] - a.mean(), b[None] - b.mean())[0, 0] == near(1.54 / 0.46, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        partial(kd.independence_test, series=True),
+        partial(kd.two_sample_test, series=True),
+        lambda x, y, key: kd.pairwise_dependence({"x": x, "y": y}, key=key, series=True),
+        kd.lagged_dependence,
+    ],
+)
+def test_trends_are_no_stationary_series(test, rng):
+    with pytest.warns(kd.AssumptionWarning, match="changes so slowly.*differences"):
+        test(*(rng.normal(size=(2, 200)) + 0.3).cumsum(axis=1), key=0)
+    assert np.min(test(*kd.datasets.ar_pair(1, 200, 0.8), key=0).pvalue.ravel()[:2][-1]) > 0.02
+
+
+def test_a_lag_scan_finds_which_series_leads(rng):
+    x, noise = rng.normal(size=(2, 200))
+    y = np.roll(x, -4) ** 2 + noise / 2
+    profile = kd.lagged_dependence(x, y, key=0, lags=[4, -4, 0, 30])
+    assert profile.lags[profile.strength > profile.threshold].tolist() == [-4]
+    np.testing.assert_array_equal(profile.strength > profile.threshold, profile.adjusted_pvalue <= 0.05)
+    assert profile.pvalue == profile.adjusted_pvalue[1] < 0.005
+    assert "-4   y" in repr(profile)
+    assert json.loads(json.dumps(profile.to_dict()))["lags"] == [4, -4, 0, 30]
+    assert repr(pickle.loads(pickle.dumps(profile))) == repr(profile)
+    assert len(kd.plot.lag_profile(profile).collections[0].get_segments()) == 4
+    # Moving y moves the profile, and leaves the strengths as they were but for the sample behind the bandwidth.
+    assert kd.lagged_dependence(x, np.roll(y, 4), key=0, lags=[0]).strength[0] == near(profile.strength[1], rel=0.05)
+    assert kd.lagged_dependence(x, x, key=0, lags=[0]).strength[0] == near(1, rel=1e-2)
+
+
+def test_granger_is_the_conditional_test_on_shifted_rows(rng):
+    x, y, z = rng.normal(size=(3, 100))
+    past = np.c_[y[2:-1], y[:-3], z[2:-1], z[:-3]]
+    expected = kd.conditional_independence_test(np.c_[x[2:-1], x[:-3]], y[3:], past, key=0, series=True)
+    assert kd.granger_test(x, y, z, key=0, lags=[1, 3]).pvalue == near(expected.pvalue, rel=1e-4)
+    x[50] = np.nan
+    assert kd.granger_test(x, y, key=0, lags=2, nan_policy="omit").n_used == 96
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "message"),
+    [
+        (kd.lagged_dependence, {"lags": [20]}, "less than half of the 40 rows"),
+        (kd.lagged_dependence, {"lags": 3}, "list or range of whole numbers"),
+        (kd.lagged_dependence, {"nan_policy": "omit"}, "would change the lags"),
+        (kd.granger_test, {"lags": 0}, "at least 1"),
+        (kd.granger_test, {"lags": 35}, "after the first 35"),
+    ],
+)
+def test_bad_lags_are_refused(function, options, message, rng):
+    x, y = rng.normal(size=(2, 40))
+    x[3] = np.nan if "nan_policy" in options else 0
+    with pytest.raises((TypeError, ValueError), match=message):
+        function(x, y, key=0, **options)
+
+
+SERIES_TESTS = {
+    "independence": partial(kd.independence_test, series=True),
+    "two samples": lambda x, y, key: kd.two_sample_test(x, y, key=key, series=True, n_resamples=99),
+    "conditional": lambda x, y, key: kd.conditional_independence_test(x, y, key=key, series=True),
+    "lags": partial(kd.lagged_dependence, lags=range(-5, 6), n_resamples=99),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SERIES_TESTS)
+def test_the_level_of_the_default_tests_on_series(name):
+    grid = {"n": [200], "coefficient": [0.8]}
+    study = kd.simulate(SERIES_TESTS[name], kd.datasets.ar_pair, key=0, n_runs=800, grid=grid)
+    dense.assert_level(study.pvalues, least=0.025, most=0.065)

@@ -21,6 +21,7 @@ X, Y, Z = RNG.normal(size=(3, 47, 2))
 Y += 0.3 * X**2
 A, B = X[:, 0], Y[:, 0]
 WORDS = RNG.choice(list("abc"), 47)
+VISITS = np.arange(47) // 3
 TABLE = pd.DataFrame({"a": A, "b": np.where(Z[:, 0] > 1.5, np.nan, A + B), "c": Z[:, 1].round(), "word": WORDS})
 MANY_X, MANY_Y = RNG.normal(size=(2, 8200, 2))
 KERNELS = [
@@ -76,6 +77,15 @@ CALLS = {
     "wide": lambda: kd.cka(MANY_X[:8190].reshape(-1, 20), MANY_Y[:8190].reshape(-1, 20), estimator="biased"),
     "mask": lambda: kd.mmd2(X, Y, mask_x=A > -1, estimator="linear", key=0),
     "groups": lambda: whole(kd.energy_test(X, Y, groups=(WORDS, WORDS), exponent=[0.5, 1], key=0, n_resamples=99)),
+    "many in strata": lambda: whole(kd.hsic_test(*MANY_X[:90].T, key=0, strata=np.arange(90) % 7, n_resamples=99)),
+    "moved clusters": lambda: whole(kd.two_sample_test(X, Y, key=0, clusters=(VISITS, 20 + VISITS), n_resamples=99)),
+    "signs": lambda: whole(kd.independence_test(X, Y, key=0, clusters=VISITS, strata=WORDS, weights=1 + A**2)),
+    "pairs": lambda: whole(kd.two_sample_test(X, Y, key=0, paired=True, n_resamples=99)),
+    "series": lambda: [whole(test(X, Y, key=0, series=True)) for test in (kd.independence_test, kd.mmd_test)],
+    "conditional in clusters": lambda: whole(kd.conditional_independence_test(A, B, Z, key=0, clusters=VISITS)),
+    "table in clusters": lambda: kd.pairwise_dependence(X, B, key=0, clusters=VISITS, strata=WORDS),
+    "weights": lambda: (kd.cka(X, Y, weights=1 + A**2), kd.mmd2(X, Y, weights=(1 + A**2, None))),
+    "bootstrap of clusters": lambda: kd.bootstrap(jax.numpy.mean, A, key=0, clusters=VISITS, n_resamples=99),
     "linear time": lambda: whole(kd.mmd_test(X, Y, estimator="linear")),
     "clusters of z": lambda: whole(kd.hsconic_test(A, B, Z, key=0, null="cluster", n_resamples=19)),
     "three variables": lambda: [whole(kd.dhsic_test(X, Y, Z, key=0, null=null)) for null in ("permutation", "gamma")],

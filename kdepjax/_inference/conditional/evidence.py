@@ -2,15 +2,18 @@
 
 import math
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy.special import ndtr
 
 from kdepjax._inference.conditional.features import CLASSES, Features
+from kdepjax._inference.conditional.related import Related
 from kdepjax._inference.conditional.residuals import Residuals
+from kdepjax._inputs.sampling import Sampling
 from kdepjax._numerics.arithmetic import einsum, positive_or_one, safe_divide, safe_sqrt
 from kdepjax._numerics.linalg import eigh
 from kdepjax._runtime import core
@@ -19,12 +22,14 @@ from kdepjax._scores.numbers import standardised
 _UNWEIGHTED, _ODD, _EVEN = 0.8, 0.15, 0.05  # the shares of the level for each kind of weighting by z
 # The weights of the further tests, where the covariances of single features together have 1.
 _CONTRASTS, _ALL_COLUMNS, _MANY_CLASSES, _RARE_DOUBT = 0.8, 0.4, 1.0, 1.0
+_SLOPES = 1.5  # more for the plain slopes, if related rows leave few independent ones
 _LARGEST_PVALUE = 0.99  # in the Cauchy combination, one of 1 would outweigh all others
 
 # Shares of a feature's variance that z leaves.
 _ROUNDING_LEFT, _TRACE_LEFT, _LITTLE_LEFT = 1e-8, 1e-3, 0.1
 _FEW_ROWS_IN_DOUBT = 15  # a test on fewer has little power, however strong the effect
 _CLEAR_PVALUE = 0.01
+_MOST_INFLATION = 10
 
 
 class Side(NamedTuple):
@@ -43,6 +48,7 @@ class _Left(NamedTuple):
     shares: Array  # (k,), of their variance
     rows_in_doubt: Array  # (k,): on about how many rows the residuals rest
     levels: Array  # (n, columns): the residuals of each column's first feature
+    unit_leverage: Any
 
     @classmethod
     def of(cls, side: Side) -> "_Left":
@@ -52,19 +58,41 @@ class _Left(NamedTuple):
         priors = jnp.where(varies, side.features.priors.ravel(), 0)
         shares, fourths = jnp.mean(jnp.stack([values**2, values**4]), axis=1)
         rows_in_doubt = safe_divide(len(values) * shares**2, fourths)
-        return cls(values, leverage, priors, shares, rows_in_doubt, values[:, : 4 * width : 4])
+        of_units = [block.unit_leverage for block in side.residuals if block.unit_leverage is not None]
+        unit_leverage = reduce(jnp.maximum, of_units) if of_units else None
+        return cls(values, leverage, priors, shares, rows_in_doubt, values[:, : 4 * width : 4], unit_leverage)
 
     def rest_on_few_rows(self) -> Array:
         """For each feature, whether z determines it on all but a few rows, as it may a class."""
         return (self.priors > 0) & (self.shares < _LITTLE_LEFT) & (self.rows_in_doubt < len(self.values) / 10)
 
 
+class _Inflation(NamedTuple):
+    """Directions that both regressions fitted make the residuals look less variable than their sum is."""
+
+    of_rows: Array
+    related: Related | None
+    of_units: Any
+
+    @classmethod
+    def of(cls, a: _Left, b: _Left, related: Related | None) -> "_Inflation":
+        def undone(leverage: Array) -> Array:
+            return 1 / jnp.maximum(1 - leverage, 1 / _MOST_INFLATION)
+
+        of_units = None
+        if related and a.unit_leverage is None:  # only the mean was fitted
+            of_units = undone(related.sizes(a.values)[related.units] / len(a.values))
+        elif related:  # a unit that has a fixed effect keeps nothing that would need it
+            shared = jnp.minimum(a.unit_leverage, b.unit_leverage)
+            of_units = undone(jnp.where(shared < 0.999, shared, 0))
+        return cls(undone(jnp.minimum(a.leverage, b.leverage)), related, of_units)
+
+
 @core
-def pvalue_of(x: Side, y: Side, z_scores: Array) -> tuple[Array, Array]:
+def pvalue_of(x: Side, y: Side, z_scores: Array, sampling: Sampling | None = None) -> tuple[Array, Array]:
     """The p-value, and whether anything was left to test."""
     a, b = _Left.of(x), _Left.of(y)
-    # Directions that both regressions fitted make the residuals look less variable than their sum is.
-    inflation = 1 / jnp.maximum(1 - jnp.minimum(a.leverage, b.leverage), 0.1)
+    inflation = _Inflation.of(a, b, Related.of(sampling, z_scores))
     weightings, shares = _weightings(z_scores)
     scores = jax.lax.map(lambda own: _covariance_scores(a.values, b.values, inflation, own), weightings)
     # Where z determines one side and nearly the other, their products are the regressions' errors.
@@ -72,11 +100,14 @@ def pvalue_of(x: Side, y: Side, z_scores: Array) -> tuple[Array, Array]:
     can_test = (less >= _ROUNDING_LEFT) & ((less >= _TRACE_LEFT) | (more >= _LITTLE_LEFT))
     priors = jnp.where(can_test & (scores != 0), einsum("w,a,b->wab", shares, a.priors, b.priors), 0)
     tests = [(2 * ndtr(-jnp.abs(scores)), safe_divide(priors, priors.sum()))]
+    if inflation.related:
+        slopes = np.s_[0, : 4 * a.levels.shape[1] : 4, : 4 * b.levels.shape[1] : 4]
+        tests.append((tests[0][0][slopes], _SLOPES * safe_divide(priors[slopes], priors[slopes].sum())))
     if a.levels.shape[1] * b.levels.shape[1] > 1:
         tests += _joint_tests(a.levels, b.levels, inflation)
     for labels, own, other in ((x.features.classes, a, b), (y.features.classes, b, a)):
-        if len(labels):
-            tests.append(_test_rows_in_doubt(own, other, inflation))
+        if len(labels) and not inflation.related:  # these two need independent rows
+            tests.append(_test_rows_in_doubt(own, other, inflation.of_rows))
             pvalues, weights = jax.vmap(_test_between_classes, (0, None))(labels, other)
             tests.append((pvalues, weights * _MANY_CLASSES * jnp.any(own.shares > _LITTLE_LEFT) / own.levels.shape[1]))
     pvalue = _cauchy_combination(*(jnp.concatenate([own.ravel() for own in part]) for part in zip(*tests, strict=True)))
@@ -102,20 +133,22 @@ def _weightings(scores: Array) -> tuple[Array, Array]:
     return jnp.vstack([jnp.ones_like(scores[:1]), odd, even]), shares
 
 
-def _covariance_scores(r_x: Array, r_y: Array, inflation: Array, weighting: Array) -> Array:
+def _covariance_scores(r_x: Array, r_y: Array, inflated: _Inflation, weighting: Array) -> Array:
     """Σ weighting · r_x · r_y over its standard error, for each pair of features."""
-    inflation = inflation * weighting**2
+    inflation = inflated.of_rows * weighting**2
     observed = einsum("na,nb->ab", inflation[:, None] * r_x**2, r_y**2)
     # Two rare events may never coincide in the sample, and the observed variance then misses most of the true one.
     if_independent = jnp.outer(einsum("n,na->a", inflation, r_x**2), einsum("n,nb->b", inflation, r_y**2))
     variance = jnp.maximum(observed, safe_divide(if_independent, inflation.sum()))
+    if inflated.related:
+        variance = inflated.related.variance(weighting[:, None] * r_x, r_y, variance, inflated.of_units)
     return safe_divide(einsum("na,nb->ab", weighting[:, None] * r_x, r_y), safe_sqrt(variance))
 
 
-def _joint_tests(r_x: Array, r_y: Array, inflation: Array) -> list[tuple[Array, Array]]:
+def _joint_tests(r_x: Array, r_y: Array, inflation: _Inflation) -> list[tuple[Array, Array]]:
     """For columns that act only together: on their principal components, one pair at a time and all at once."""
     of_x, of_y = _principal_components(r_x), _principal_components(r_y)
-    scores = _covariance_scores(of_x, of_y, inflation, jnp.ones_like(inflation))
+    scores = _covariance_scores(of_x, of_y, inflation, jnp.ones_like(inflation.of_rows))
     counts = (scores != 0).astype(scores.dtype)
     contrasts = counts.at[-1, -1].set(0)  # single columns already show the two leading components
     each = 2 * ndtr(-jnp.abs(scores)), _CONTRASTS * safe_divide(contrasts, contrasts.sum())

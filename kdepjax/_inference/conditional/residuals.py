@@ -14,8 +14,10 @@ import numpy as np
 from jax import Array
 
 from kdepjax._inference.conditional.partitions import Cells, SortedColumns
+from kdepjax._inference.conditional.related import Related
 from kdepjax._inference.conditional.ridge import GroupRidge
 from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.sampling import Sampling
 from kdepjax._numerics.arithmetic import einsum, positive_or_one, safe_divide
 from kdepjax._numerics.batching import map_axis
 from kdepjax._numerics.linalg import cholesky, solve_lower
@@ -47,6 +49,7 @@ class Residuals(NamedTuple):
     values: Array  # (n, k), of targets with variance 1 or 0
     leverage: Array  # (n,)
     explained: Array
+    unit_leverage: Array | None = None  # (n,), if rows are related
 
 
 class Conditioner(NamedTuple):
@@ -57,18 +60,21 @@ class Conditioner(NamedTuple):
     sorted: SortedColumns
     cells: Cells
     ridge: GroupRidge
+    related: Related | None
 
     @staticmethod
     @core
-    def of(z: Sample, key: Array) -> "Conditioner":
+    def of(z: Sample, key: Array, sampling: Sampling | None = None) -> "Conditioner":
         scores = _without_rescaled_repeats(smooth_scores(z))
         in_order = SortedColumns.of(scores)
-        cells = Cells.of(_cell_index(z, in_order), scores)
+        related = Related.of(sampling, scores)
+        n_effective = len(z) / related.clumping(scores.T) if related else len(z)
+        cells = Cells.of(_cell_index(z, in_order, n_effective), scores)
         # A duration hides in the last digits of a start and an end time.
         lines = orthonormal(z.centred_numbers(), least=1e-10).T if z.number_columns else scores[:0]
         linear = lines if len(lines) > 1 else lines[:0]
         ridge = GroupRidge.of(*_stacked([_smooth_features(scores, linear, nth_key(key, 0))], cells))
-        return Conditioner(scores, lines, in_order, cells, ridge)
+        return Conditioner(scores, lines, in_order, cells, ridge, related)
 
     @core
     def less_lines(self, sample: Sample) -> tuple[Sample, Array]:
@@ -109,18 +115,24 @@ class Conditioner(NamedTuple):
         totals, plain = jnp.sum((targets - targets.mean(axis=0)) ** 2, axis=0), targets[:, 0]
         targets, cell_leverage = self.cells.remove(targets.T).T, self.cells.leverage()
         n_free, leading = positive_or_one(jnp.sum(1 - cell_leverage)), targets[:, 0]
-        ridge = self.ridge.tuned(targets, importance, n_free, 4)
-        fitted, _, used = ridge.fit(targets)
+
+        def tuned(ridge: GroupRidge, left: Array, steps: int) -> GroupRidge:
+            """Related rows count for less, or the regression would fit the noise that they share."""
+            effect = self.related.design_effect(left[:, None], self.scores.T).max() if self.related else 1
+            return ridge.tuned(targets, importance, n_free / effect, steps)
+
+        ridge = tuned(self.ridge, leading, 4)
+        fitted, _, used, _ = ridge.fit(targets)
         # By generalised cross-validation, and here, since the later rounds choose features from the targets.
         unexplained = jnp.sum((leading - fitted[:, 0]) ** 2) * (len(targets) / jnp.maximum(n_free - used, 1)) ** 2
         explained = jnp.where(totals[0] > 0, jnp.clip(1 - safe_divide(unexplained, totals[0]), 0, 1), 0)
 
-        steps, _ = self.sorted.best_steps(leading - fitted[:, 0])
+        steps, _ = self.sorted.best_steps(left := leading - fitted[:, 0])
         jumps = jnp.vstack([steps.astype(targets.dtype), self.sorted.tree(leading, _TREE_DEPTH)])
-        ridge = ridge.extended(*_stacked([(jumps, [1] * len(jumps))], self.cells)).tuned(targets, importance, n_free, 3)
+        ridge = tuned(ridge.extended(*_stacked([(jumps, [1] * len(jumps))], self.cells)), left, 3)
 
         # Whatever follows one index of z, such as a variance or a threshold, is a curve in the fitted value.
-        fitted, first_leverage, _ = ridge.fit(targets)
+        fitted, first_leverage, _, _ = ridge.fit(targets)
         on_grid = jnp.round((plain - leading + fitted[:, 0]) * 2**14)  # or scores would magnify rounding within a cell
         index = standardised(smooth_score(on_grid)[:, None]).T
         step, _ = SortedColumns.of(index).best_steps(leading - fitted[:, 0])
@@ -128,11 +140,12 @@ class Conditioner(NamedTuple):
             (_curves(index, jnp.any(index != 0, axis=1), sum(_BANDS[:2]))[1:], list(_BANDS[:2])),
             (step.astype(targets.dtype), [1]),
         ]
-        ridge = ridge.extended(*_stacked(curves, self.cells)).tuned(targets, importance, n_free, 3)
-        fitted, leverage, _ = ridge.fit(targets, _UNDERSMOOTHING)
+        ridge = tuned(ridge.extended(*_stacked(curves, self.cells)), left, 3)
+        fitted, leverage, _, of_sums = ridge.fit(targets, _UNDERSMOOTHING, self.related.sums if self.related else None)
 
-        values = targets - fitted
-        return Residuals(values, jnp.minimum(cell_leverage + jnp.maximum(leverage, first_leverage), 1), explained)
+        leverage = jnp.minimum(cell_leverage + jnp.maximum(leverage, first_leverage), 1)
+        of_units = self.related.leverage(self.cells.cell, self.cells.directions, of_sums) if self.related else None
+        return Residuals(targets - fitted, leverage, explained, of_units)
 
 
 def _smooth_features(scores: Array, linear: Array, key: Array) -> _Groups:
@@ -184,11 +197,12 @@ def _without_rescaled_repeats(scores: Array) -> Array:
     return jnp.where(jnp.tril(jnp.abs(correlations) > 1 - 1e-5, -1).any(axis=1, keepdims=True), 0, scores)
 
 
-def _cell_index(z: Sample, in_order: SortedColumns) -> Array:
+def _cell_index(z: Sample, in_order: SortedColumns, n_effective: Array | int) -> Array:
     """The distinct rows of z's labels and, if the rows allow it, of the one number column that is most like a code."""
     n = len(z)
     levels = jnp.cumsum(in_order.ordered != jnp.roll(in_order.ordered, 1, axis=1), axis=1, dtype=jnp.int32)
-    is_code = (levels[:, -1] > _FEW_LEVELS) & (4 * levels[:, -1] <= n) & np.isin(np.arange(z.width), z.number_columns)
+    is_code = (levels[:, -1] > _FEW_LEVELS) & (4 * levels[:, -1] <= n_effective)
+    is_code &= np.isin(np.arange(z.width), z.number_columns)
     is_code &= ~jax.vmap(_is_rounded_measurement)(levels)
     column = jnp.argmax(jnp.where(is_code, levels[:, -1], 0))
     codes = jnp.zeros(n, jnp.int32).at[in_order.order[column]].set(jnp.where(is_code[column], levels[column], 0))

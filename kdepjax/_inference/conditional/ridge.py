@@ -1,7 +1,8 @@
 """Ridge regression with one penalty per group of features, tuned on the marginal likelihood."""
 
+from collections.abc import Callable
 from functools import partial, reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,7 @@ class Fit(NamedTuple):
     values: Array  # (n, k)
     leverage: Array  # (n,)
     degrees_of_freedom: Array  # the leverages' sum, at no cost per row
+    leverage_of_sums: Any  # 1ᵀH1 over the rows of each unit, if there are units
 
 
 class GroupRidge(Pytree):
@@ -69,8 +71,11 @@ class GroupRidge(Pytree):
 
         return self._replace(variances=jax.lax.fori_loop(0, steps, step, self.variances))
 
-    def fit(self, targets: Array, undersmoothing: float = 1.0) -> Fit:
-        """With the penalties divided by `undersmoothing`. What a caller does not use, XLA does not compute."""
+    def fit(self, targets: Array, undersmoothing: float = 1.0, sums: Callable[[Array], Array] | None = None) -> Fit:
+        """With the penalties divided by `undersmoothing`. What a caller does not use, XLA does not compute.
+
+        `sums` adds up the rows of each unit, along a first axis.
+        """
         variances = undersmoothing * self.variances
         whitener = self._whitener(variances)
         scaled = whitener * jnp.sqrt(variances)
@@ -83,7 +88,10 @@ class GroupRidge(Pytree):
             return jnp.sum(einsum("qp,pn->qn", scaled, jnp.vstack(blocks)) ** 2, axis=0)
 
         leverage = map_axis(leverage_of, self.blocks, axis=-1, item_size=len(scaled))
-        return Fit(values, leverage, len(variances) - jnp.sum(whitener**2))
+        of_sums = None
+        if sums:
+            of_sums = map_axis(leverage_of, [sums(block.T).T for block in self.blocks], axis=-1, item_size=len(scaled))
+        return Fit(values, leverage, len(variances) - jnp.sum(whitener**2), of_sums)
 
     def _whitener(self, variances: Array) -> Array:
         """L⁻¹, for LLᵀ = I + SΦᵀΦS with S the prior deviations."""

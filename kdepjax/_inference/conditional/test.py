@@ -1,5 +1,6 @@
 """The default test of conditional independence."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.options import Key, as_key, is_concrete
 from kdepjax._inputs.reading import read_conditional
 from kdepjax._inputs.sample import Sample, all_finite
+from kdepjax._inputs.sampling import Keywords, Sampling
 from kdepjax._inputs.variable import Data
 from kdepjax._nulls.laws import Gamma, Verdict
 from kdepjax._nulls.result import CONDITIONALLY_INDEPENDENT, TestResult
@@ -47,7 +49,14 @@ class ConditionalResult(TestResult):
 
 
 def conditional_independence_test(
-    x: Data, y: Data, z: Data = None, *, key: Key, nan_policy: NanPolicy = "raise"
+    x: Data,
+    y: Data,
+    z: Data = None,
+    *,
+    key: Key,
+    clusters: Data = None,
+    series: bool = False,
+    nan_policy: NanPolicy = "raise",
 ) -> ConditionalResult:
     """Tests whether x and y are independent given z, with no tuning, in time linear in n.
 
@@ -57,9 +66,11 @@ def conditional_independence_test(
     `docs/conditional.md`. The promise is level and power; `statistic`, now −log p, and `method` may change.
 
     Args:
-        x, y, z: paired, independent observations of numbers, labels or both, of shape (n,) or (n, ...). Without z, it
+        x, y, z: paired observations of numbers, labels or both, of shape (n,) or (n, ...). Without z, it
             tests independence.
         key: a JAX key or a seed, which picks the regression's landmarks.
+        clusters: labels, such as patients. Rows with an equal label need not be independent. It needs about 20.
+        series: whether the rows are in time order, and stationary. Without it or clusters they must be independent.
         nan_policy: for missing or infinite values: "raise", "omit" their rows, or read them as values, "indicator".
 
     Example:
@@ -70,21 +81,24 @@ def conditional_independence_test(
         False True
         True False
     """
-    x, y, z = (reading := read_conditional(x, y, z, minimum=FEWEST_ROWS, nan_policy=nan_policy)).samples
+    keywords = Keywords(clusters=clusters, series=series)
+    reading = read_conditional(x, y, z, minimum=FEWEST_ROWS, nan_policy=nan_policy, keywords=keywords)
+    (x, y, z), sampling = reading.samples, reading.sampling
+    sampling.warn_of_few_clusters()
     if z.width > _MOST_Z_COLUMNS:
         raise ValueError(
             f"the regression on z has a limit of {_MOST_Z_COLUMNS:,} columns; got {z.width:,}. "
             "Reduce z first, as to its leading principal components."
         )
     # In stages: each compiles once for many shapes of the others, and compiling all at once takes twice the memory.
-    conditioner = Conditioner.of(z, as_key(key, "conditional_independence_test"))
+    conditioner = Conditioner.of(z, as_key(key, "conditional_independence_test"), sampling)
     variables, shares = zip(*map(conditioner.less_lines, (x, y)), strict=True)
     sides = residual_sides(conditioner, list(map(features_of, variables)))
-    result = _result(sides, shares, conditioner.scores, [x, y, z])
+    result = _result(sides, shares, conditioner.scores, [x, y, z], sampling)
     if not is_concrete(result.pvalue):
         return result._of(reading)
     columns = [block.values for side in sides for block in side.residuals[: len(side.features.are_levels)]]
-    return result._of(reading, residuals=np.array([np.asarray(values)[:, 0] for values in columns]))
+    return result._of(reading, takes_designs=True, residuals=np.array([np.asarray(values)[:, 0] for values in columns]))
 
 
 def residual_sides(conditioner: Conditioner, variables: list[Features]) -> list[Side]:
@@ -94,7 +108,8 @@ def residual_sides(conditioner: Conditioner, variables: list[Features]) -> list[
         residuals: Iterator[Residuals] = map(conditioner.residuals, blocks, priors)
     else:  # a trace would hold a copy of the regression for each block
         stacked = jnp.stack(blocks), jnp.concatenate([variable.priors for variable in variables])
-        residuals = map(Residuals, *jax.lax.map(lambda block: conditioner.residuals(*block), stacked))
+        fits = jax.lax.map(lambda block: conditioner.residuals(*block), stacked)
+        residuals = (jax.tree.map(operator.itemgetter(at), fits) for at in range(len(blocks)))
     return [Side(variable, [next(residuals) for _ in variable.blocks]) for variable in variables]
 
 
@@ -105,9 +120,12 @@ def plain_side(features: Features) -> Side:
 
 
 @core
-def _result(sides: list[Side], shares: Sequence[Array], z_scores: Array, samples: list[Sample]) -> ConditionalResult:
+def _result(
+    sides: list[Side], shares: Sequence[Array], z_scores: Array, samples: list[Sample], sampling: Sampling
+) -> ConditionalResult:
     """`shares` are those of each column's variance that `less_lines` left."""
-    mark, (pvalue, tested) = partial(nan_unless, all_finite(samples)), pvalue_of(sides[0], sides[1], z_scores)
+    mark, (pvalue, tested) = partial(nan_unless, all_finite(samples)), pvalue_of(sides[0], sides[1], z_scores, sampling)
+    pvalue = sampling.marked(pvalue)
     explained = []
     for side, share in zip(sides, shares, strict=True):
         fits = jnp.stack([block.explained for block in side.residuals[: len(side.features.are_levels)]])
@@ -115,4 +133,6 @@ def _result(sides: list[Side], shares: Sequence[Array], z_scores: Array, samples
         tested &= jnp.any(share > 0)
     one = jnp.ones_like(pvalue)
     verdict = Verdict(mark(jnp.abs(jnp.log(pvalue))), mark(pvalue), Gamma(one, 0 * one, one))  # −log p is exponential
-    return ConditionalResult(verdict, len(samples[0]), tested, *explained)
+    result = ConditionalResult(verdict, len(samples[0]), tested, *explained)
+    variances = ", variances over clusters" if sampling.clusters else ", variances of series" * sampling.series
+    return result._replace(method=result.method + variances)

@@ -1,0 +1,157 @@
+"""At which lags two series depend on each other."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kdepjax._display import Display, Displayed, fields_of, format_pvalue, to_frame
+from kdepjax._gram.centred import Centred, inner, to_statistic
+from kdepjax._gram.rotations import varying_parts_of_rotations
+from kdepjax._inference.scales import smooth_grams
+from kdepjax._inputs.gaps import NanPolicy
+from kdepjax._inputs.options import Key, as_key, as_resamples, is_concrete
+from kdepjax._inputs.reading import read_paired
+from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.sampling import Keywords
+from kdepjax._inputs.variable import Data
+from kdepjax._nulls.laws import Resampled
+from kdepjax._nulls.problem import ONE_PAIR
+from kdepjax._nulls.pvalues import tie_tolerance
+from kdepjax._numerics.arithmetic import exact_ratio, nan_unless, safe_divide, safe_sqrt
+from kdepjax._numerics.batching import batched_map
+from kdepjax._numerics.orders import nth_key, random_order
+from kdepjax._numerics.pytree import Pytree
+from kdepjax._runtime import core
+
+ALPHA = 0.05
+_FEWEST_ROWS = 16
+_N_PIECES = 8  # more would cut into y's memory, and fewer would leave much of it lined up with x
+
+
+class LagProfile(Displayed, Pytree):
+    """What `lagged_dependence` returns. At lag k > 0, x leads y by k rows.
+
+    Attributes:
+        lags: a NumPy array of whole numbers.
+        strength: for each lag, the CKA of x[t] and y[t + k], from 0 to 1.
+        adjusted_pvalue: for each lag, corrected for all that were scanned.
+        threshold: if the series are independent, all strengths stay at or below it in 95% of cases.
+        pvalue: of no dependence at any of the lags.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> profile = kd.lagged_dependence(*kd.datasets.ar_pair(0, 200, 0.5), key=0, lags=range(-2, 3))
+        >>> profile.to_frame().columns.tolist(), profile.lags.tolist()
+        (['lag', 'strength', 'adjusted_pvalue'], [-2, -1, 0, 1, 2])
+    """
+
+    def __init__(
+        self, lags: tuple[int, ...], strength: Array, adjusted_pvalue: Array, threshold: Array, n_used: int
+    ) -> None:
+        self._lags, self.strength, self.adjusted_pvalue, self.threshold = lags, strength, adjusted_pvalue, threshold
+        self.pvalue, self.n_used = adjusted_pvalue.min(), n_used
+
+    @property
+    def lags(self) -> np.ndarray:
+        return np.array(self._lags)
+
+    def to_frame(self) -> Any:
+        """One row per lag, as a pandas table, or a polars one if only that is there."""
+        columns = {"lag": self.lags, "strength": self.strength, "adjusted_pvalue": self.adjusted_pvalue}
+        return to_frame({name: np.asarray(values) for name, values in columns.items()})
+
+    def to_dict(self) -> dict[str, Any]:
+        """The profile as plain Python values, fit for JSON."""
+        return fields_of(self, "lags strength adjusted_pvalue threshold pvalue n_used")
+
+    def _display(self) -> Display:
+        title = f"Dependence at {len(self._lags)} lags from {min(self._lags)} to {max(self._lags)} ({self.n_used} rows)"
+        if not is_concrete(self.pvalue) or np.ndim(self.pvalue):
+            return Display(title, [])
+        strength, pvalues = np.asarray(self.strength), np.asarray(self.adjusted_pvalue)
+        found = np.flatnonzero(pvalues <= np.float32(ALPHA))
+        title += f": p = {format_pvalue(self.pvalue, 2)}. {len(found) or 'None'} above {float(self.threshold):.3f}"
+        title += "" if len(found) else "; the strongest is"
+        rows = [
+            [str(lag), "x" if lag > 0 else "y" if lag else "", f"{strength[at]:.3f}", format_pvalue(pvalues[at], 2)]
+            for at in (found if len(found) else [strength.argmax()])
+            for lag in [self._lags[at]]
+        ]
+        return Display(title, rows, ["lag", "leads", "strength", "adjusted_pvalue"])
+
+
+def lagged_dependence(
+    x: Data,
+    y: Data,
+    *,
+    key: Key,
+    lags: Sequence[int] = range(-10, 11),
+    n_resamples: int = 999,
+    nan_policy: NanPolicy = "raise",
+) -> LagProfile:
+    """Measures and tests the dependence of x[t] and y[t + k] for each lag k, as a cross-correlation does for lines.
+
+    The strength is CKA under Gaussian kernels on normal scores. The series wrap around, so k of the n pairs are
+    unrelated. Each strength is ranked among the largest ones in as many lags of y cut into shuffled pieces, which keep
+    its memory. The series must be stationary, and the null is that they are independent. So for y = x, the
+    autodependence is judged against the noise that x's own memory would cause.
+
+    Args:
+        x, y: series of one length in time order, of shape (n,) or (n, ...).
+        key: a JAX key or a seed.
+        lags: whole numbers, each less than n/2 in size. At lag k > 0, x leads y.
+        n_resamples: the fewest scans of shuffled pieces.
+        nan_policy: "raise", or "indicator" to read gaps as values. Leaving rows out would change the lags.
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> x, noise = np.random.default_rng(0).normal(size=(2, 300))
+        >>> profile = kd.lagged_dependence(x, np.roll(x, 3) ** 2 + noise, key=0)
+        >>> print(profile.lags[profile.strength > profile.threshold])
+        [3]
+    """
+    steps = np.asarray(lags)
+    if steps.ndim != 1 or not steps.size or steps.dtype.kind not in "iu":
+        raise TypeError(f"lags must be a list or range of whole numbers, such as range(-10, 11); got {lags!r}")
+    reading = read_paired({"x": x, "y": y}, minimum=_FEWEST_ROWS, nan_policy=nan_policy, keywords=Keywords(series=True))
+    if any(reading.n_dropped):
+        raise ValueError("leaving out the rows with gaps would change the lags: pass nan_policy='indicator' instead")
+    if 2 * np.abs(steps).max() >= (n := len(reading.samples[0])):
+        raise ValueError(f"lags must be less than half of the {n} rows in size, but one is {np.abs(steps).max()}")
+    key, n_resamples = as_key(key, "lagged_dependence"), as_resamples(n_resamples, limit=10**6)
+    profile = _profile(reading.samples, key, tuple(steps.tolist()), n_resamples)
+    reading.check_rows()
+    return profile
+
+
+@core(static="lags n_resamples")
+def _profile(samples: list[Sample], key: Array, lags: tuple[int, ...], n_resamples: int) -> LagProfile:
+    x, y = (gram.whitened().stored() for gram in smooth_grams(samples, key))
+    a, b = Centred.both(x, y, "biased")
+    n, norms = len(samples[0]), safe_sqrt(inner(a, a) * inner(b, b))
+
+    def strengths(order: Array) -> Array:
+        return safe_divide(to_statistic(a, b, varying_parts_of_rotations(a, b.take(order), ONE_PAIR)), norms)[:, 0]
+
+    def in_pieces(index: Array) -> Array:
+        start_key, order_key = jax.random.split(nth_key(key, index))
+        rows, length = jnp.arange(n, dtype=jnp.int32), n // _N_PIECES
+        pieces = jnp.append(random_order(order_key, _N_PIECES), _N_PIECES)  # the few rows that are left come last
+        moved = pieces[jnp.minimum(rows // length, _N_PIECES)] * length + rows % length
+        moved = jnp.where(rows < length * _N_PIECES, moved, rows) + jax.random.randint(start_key, (), 0, n, jnp.int32)
+        return jnp.where(index == 0, rows, moved % n)
+
+    windows = (np.arange(0, n - len(lags) + 1, len(lags))[:, None] + lags) % n
+    indexes = jnp.arange(1 - (-n_resamples // len(windows)), dtype=jnp.int32)
+    observed, shuffled = jnp.split(batched_map(lambda at: strengths(in_pieces(at)), indexes, item_size=n * n), [1])
+    # The mean over all lags depends only on the two memories, so it tells how much the cuts took away.
+    largest = shuffled[:, windows].max(axis=2).ravel() * jnp.maximum(safe_divide(observed.mean(), shuffled.mean()), 1)
+    strength = observed[0, np.mod(lags, n)]
+    counts = 1 + jnp.sum(largest >= strength[:, None] - 16 * tie_tolerance(largest), axis=1)
+    pvalues = nan_unless(jnp.isfinite(strength), exact_ratio(counts, 1 + len(largest), strength.dtype))
+    threshold = Resampled(largest).critical_value(jnp.asarray(ALPHA, strength.dtype))
+    return LagProfile(lags, strength, pvalues, threshold, n)
