@@ -8,7 +8,7 @@ from importlib.metadata import version
 from os import cpu_count
 from pathlib import Path
 
-from bench import assumptions, conditional, core, defaults, first_calls, methods, scale, selection, tables
+from bench import assumptions, conditional, core, defaults, designs, first_calls, methods, scale, selection, tables
 
 TABLES = {
     "first-calls": first_calls.first_calls,
@@ -18,6 +18,10 @@ TABLES = {
     "default-speed": defaults.speed,
     "default-level": defaults.level,
     "default-power": defaults.power,
+    "design-level": designs.level,
+    "design-power": designs.power,
+    "el-nino": designs.el_nino,
+    "design-speed": designs.speed,
     "clean": assumptions.clean,
     "broken": assumptions.broken,
     "checks-cost": assumptions.cost,
