@@ -44,7 +44,7 @@ _PAIR_STREAM, _ROW_STREAM = 1, 2
 # structure everywhere. Linear ones keep the shape of clusters.
 Setting = tuple[str, float, bool]
 _TREND_AND_SPREAD = [("normal", 0.92, False), ("normal", 0.7, True)]
-_SMOOTH, _SMOOTH_RANK = ("normal", 0.72, False), 24
+_SMOOTH, _SMOOTH_RANK = ("normal", 0.8, False), 24
 
 # The prior weight of each pair of kernels. Trends are the commonest effects. Unequal scales find a y that follows a
 # fine pattern in x, and the reverse.

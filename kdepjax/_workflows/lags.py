@@ -23,13 +23,13 @@ from kdepjax._nulls.problem import ONE_PAIR
 from kdepjax._nulls.pvalues import tie_tolerance
 from kdepjax._numerics.arithmetic import exact_ratio, nan_unless, safe_divide, safe_sqrt
 from kdepjax._numerics.batching import batched_map
-from kdepjax._numerics.orders import nth_key, random_order
+from kdepjax._numerics.orders import nth_key
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
 
 ALPHA = 0.05
 _FEWEST_ROWS = 16
-_N_PIECES = 8  # more would cut into y's memory, and fewer would leave much of it lined up with x
+_N_PIECES = 11  # more would cut into y's memory, and fewer would leave much of it lined up with x
 
 
 class LagProfile(Displayed, Pytree):
@@ -138,18 +138,21 @@ def _profile(samples: list[Sample], key: Array, lags: tuple[int, ...], n_resampl
         return safe_divide(to_statistic(a, b, varying_parts_of_rotations(a, b.take(order), ONE_PAIR)), norms)[:, 0]
 
     def in_pieces(index: Array) -> Array:
-        start_key, order_key = jax.random.split(nth_key(key, index))
+        start_key, stride_key = jax.random.split(nth_key(key, index))
         rows, length = jnp.arange(n, dtype=jnp.int32), n // _N_PIECES
-        pieces = jnp.append(random_order(order_key, _N_PIECES), _N_PIECES)  # the few rows that are left come last
-        moved = pieces[jnp.minimum(rows // length, _N_PIECES)] * length + rows % length
+        # With a prime number of pieces, a stride moves each by another distance, so no lag lines up two of them.
+        stride = jax.random.randint(stride_key, (), 2, _N_PIECES, jnp.int32)
+        moved = rows // length * stride % _N_PIECES * length + rows % length
         moved = jnp.where(rows < length * _N_PIECES, moved, rows) + jax.random.randint(start_key, (), 0, n, jnp.int32)
         return jnp.where(index == 0, rows, moved % n)
 
     windows = (np.arange(0, n - len(lags) + 1, len(lags))[:, None] + lags) % n
     indexes = jnp.arange(1 - (-n_resamples // len(windows)), dtype=jnp.int32)
     observed, shuffled = jnp.split(batched_map(lambda at: strengths(in_pieces(at)), indexes, item_size=n * n), [1])
-    # The mean over all lags depends only on the two memories, so it tells how much the cuts took away.
-    largest = shuffled[:, windows].max(axis=2).ravel() * jnp.maximum(safe_divide(observed.mean(), shuffled.mean()), 1)
+    # The mean over all lags depends only on the two memories, so it tells how much the cuts took away. Half of
+    # that is given back: a shorter memory also makes a window's lags less alike, which raises their largest.
+    lost = jnp.maximum(safe_divide(observed.mean(), shuffled.mean()), 1)
+    largest = shuffled[:, windows].max(axis=2).ravel() * lost**0.5
     strength = observed[0, np.mod(lags, n)]
     counts = 1 + jnp.sum(largest >= strength[:, None] - 16 * tie_tolerance(largest), axis=1)
     pvalues = nan_unless(jnp.isfinite(strength), exact_ratio(counts, 1 + len(largest), strength.dtype))

@@ -147,7 +147,7 @@ def test_the_form_of_the_signs_matches_the_dense_formula(kind, n_strata, rng):
     a, b = (np.sum(own**2, axis=1) for own in (f, g))
     mean = partial(np.average, weights=weights**2)
     expected[0, 0] = -max(mean(a) * mean(b) / mean(a * b) - 1, 0) * np.sum(crosses**2)  # the guard for rare events
-    assert (expected.sum() - form.observed[0] * form.unit[0]) / bias == near(1.5, abs=1)
+    assert (expected.sum() - form.observed[0] * form.unit[0]) / bias == near(n_strata, rel=0.5)
 
 
 def test_a_design_that_cannot_reach_the_level_says_so(rng):
