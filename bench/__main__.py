@@ -8,7 +8,19 @@ from importlib.metadata import version
 from os import cpu_count
 from pathlib import Path
 
-from bench import assumptions, conditional, core, defaults, designs, first_calls, methods, scale, selection, tables
+from bench import (
+    assumptions,
+    conditional,
+    core,
+    defaults,
+    designs,
+    first_calls,
+    methods,
+    scale,
+    selection,
+    tables,
+    wide,
+)
 
 TABLES = {
     "first-calls": first_calls.first_calls,
@@ -18,6 +30,11 @@ TABLES = {
     "default-speed": defaults.speed,
     "default-level": defaults.level,
     "default-power": defaults.power,
+    "wide-power": wide.power,
+    "one-column": wide.one_column,
+    "compare": wide.comparisons,
+    "select-features": wide.selections,
+    "wide-speed": wide.speed,
     "design-level": designs.level,
     "design-power": designs.power,
     "el-nino": designs.el_nino,

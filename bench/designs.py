@@ -30,7 +30,7 @@ class Case(NamedTuple):
 def rejections(test: Callable[..., Any], data: list[list[Any]]) -> list[float]:
     """For each list of runs, the share that reject at 0.05."""
     run = jax.jit(lambda *arrays: jax.lax.map(lambda own: test(*own).pvalue.ravel()[0], arrays))
-    keys = jax.random.split(jax.random.key(0), RUNS)
+    keys = jax.random.split(jax.random.key(0), len(data[0]))
     stacked = ([np.array(own, np.float32) for own in zip(*runs, strict=True)] for runs in data)
     return [float(np.mean(run(keys, *arrays) <= np.float32(0.05))) for arrays in stacked]
 
@@ -101,6 +101,11 @@ def level_cases() -> Iterator[Case]:
         lambda rng: np.split(clustered(rng, few, 0.8)[np.argsort(~arm, kind="stable")], [arm.sum()]),
     )
     yield Case("20 clusters with one arm each", partial(_alike, clusters=(few[arm], few[~arm])), draw, 0.07)
+    small, large = np.arange(20) // 2, np.arange(160) // 8
+    test = partial(_alike, clusters=(small, 10 + large))
+    yield Case(
+        "10 clusters of 2 against 20 of 8", test, lambda rng: [clustered(rng, c, 0.3) for c in (small, large)], 0.07
+    )
     for count, correlation in ((20, 0.3), (20, 0.8), (60, 0.8)):
         labels, name = unequal_clusters(count), f"{count} clusters, correlation {correlation}"
         draw = partial(lambda rng, c, r: clustered(rng, c, r, 2), c=labels, r=correlation)
@@ -127,6 +132,8 @@ def level_cases() -> Iterator[Case]:
         yield Case(f"{name}, two samples", partial(_alike, series=True), draw, 0.075)
         yield Case(f"{name}, two samples of 150", partial(_alike, series=True), partial(draw, n=150), 0.075)
         yield Case(f"{name}, `pairwise_dependence`", partial(_pairwise, series=True), draw, 0.075)
+        unlike = partial(lambda rng, c: (series(rng, c, 1, 100)[0], series(rng, 0.2, 1)[0]), c=coefficient)
+        yield Case(f"{name}, 100 rows of it against 300 of AR(0.2)", partial(_alike, series=True), unlike, 0.075)
         given = partial(lambda rng, c: _given_z(*series(rng, c, 3)), c=coefficient)
         yield Case(f"{name}, conditional", partial(_conditional, series=True), given, 0.075)
         yield Case(f"{name}, `granger_test`", lambda key, x, y: kd.granger_test(x, y, key=key), draw, 0.075)

@@ -23,6 +23,8 @@ from kdepjax._measures.intervals import Interval, hsic_interval, mmd2_interval
 from kdepjax._measures.joint import dhsic, joint_mmd2
 from kdepjax._measures.mmd import mmd2
 from kdepjax._nulls.result import TestResult
+from kdepjax._workflows.comparison import Comparison, compare
+from kdepjax._workflows.feature_selection import FeatureSelection, select_features
 from kdepjax._workflows.graph import CausalGraph
 from kdepjax._workflows.lags import LagProfile, lagged_dependence
 from kdepjax._workflows.pairwise import DependenceTable, pairwise_dependence
@@ -35,7 +37,9 @@ __version__ = "0.1.0"
 __all__ = [
     "AssumptionWarning",
     "CausalGraph",
+    "Comparison",
     "DependenceTable",
+    "FeatureSelection",
     "Interval",
     "LagProfile",
     "RKHSFunction",
@@ -44,6 +48,7 @@ __all__ = [
     "bootstrap",
     "cka",
     "classifier_test",
+    "compare",
     "conditional_independence_test",
     "datasets",
     "dcor2",
@@ -83,6 +88,7 @@ __all__ = [
     "permutation_test",
     "plot",
     "power_divergence_test",
+    "select_features",
     "selection",
     "simulate",
     "two_sample_test",

@@ -28,6 +28,8 @@ def lines_of(name, value):
     """A function's signature; or a kernel's; or for another class, its name and its methods' signatures."""
     if not inspect.isclass(value):
         return [signature(name, value)]
+    if name.startswith("kd.interop."):  # its other methods are those of the library that it serves
+        return [signature(name, value.__init__)]
     if issubclass(value, kd.kernels.Kernel) and value is not kd.kernels.Kernel:
         return [name + "()" if value.__init__ is object.__init__ else signature(name, value.__init__)]
     methods = inspect.getmembers(value, inspect.isfunction)

@@ -36,10 +36,10 @@ def test_a_closed_form_null_is_drawn_as_its_density(frame, ax):
 def test_the_matrix_and_the_bars_show_the_strengths(frame, ax):
     table = kd.pairwise_dependence(frame, key=0)
     assert kd.plot.dependence_matrix(table, ax=ax).images[0].get_array()[0, 2] == near(table.strength[0, 2])
-    bars = kd.plot.dependence_matrix(kd.pairwise_dependence(frame, "word", key=0))
+    bars = kd.plot.dependence_matrix(ranked := kd.pairwise_dependence(frame, "word", key=0))
     assert (texts(bars.get_yticklabels())[0], bars.patches[0].get_width()) == (
         "a",
-        near(table.strength[0, 3], rel=1e-4),
+        near(ranked.explained[0], rel=1e-4),
     )
 
 
@@ -78,3 +78,19 @@ def test_a_wrong_argument_is_named_and_names_are_escaped():
     with pytest.raises(TypeError, match="what pc returns"):
         kd.plot.graph(np.eye(3))
     assert "&lt;b&gt;" in kd.pairwise_dependence({"<b>": range(9), "c": range(9)}, key=0)._repr_html_()
+
+
+def test_the_band_of_a_witness_holds_noise_and_no_signal(rng):
+    def leaves_the_band(x, y):
+        ax = kd.plot.witness(kd.mmd_witness(x, y), key=0, labels=["old", "new"])
+        curve, band = ax.lines[1].get_ydata(), ax.collections[0].get_paths()[0].vertices[1:121, 1]
+        assert "old has more" in ax.get_ylabel()
+        plt.close(ax.figure)
+        return np.any(np.abs(curve) > np.abs(band))
+
+    assert 1 <= sum(leaves_the_band(*own) for own in rng.normal(size=(100, 2, 60))) <= 12
+    x, y = rng.normal(size=(2, 1500))
+    assert leaves_the_band(x, y + 0.2)
+    assert kd.plot.witness(kd.hsic_witness(x[:50], y[:50]), key=0).get_title().startswith("faded")
+    with pytest.raises(ValueError, match="needs one from mmd_witness"):
+        kd.plot.witness(kd.mean_embedding(x, kernel=None), key=0)

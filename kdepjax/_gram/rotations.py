@@ -45,6 +45,12 @@ def varying_parts_of_rotations(a: Centred, b: Centred, pairs: KernelPairs) -> Ar
     return _correlations(spectra, n).T
 
 
+def cross_correlations(f: Array, g: Array, first_moves: bool = False) -> Array:
+    """Σᵢ f[a, i]·g[b, i + s] at [a, b, s], or with f's rows rotated instead."""
+    of_f, of_g = _spectra(f)[:, None], _spectra(g)
+    return _correlations(of_f * jnp.conj(of_g) if first_moves else jnp.conj(of_f) * of_g, f.shape[1])
+
+
 def _of_features(f: Array, g: Array) -> Array:
     """‖FᵀG‖² for each rotation of G's rows, by one cross-correlation for each pair of features."""
     of_x, of_y = _spectra(f.T), _spectra(g.T)

@@ -54,13 +54,12 @@ def varying_parts_of_swaps(a: Centred, b: Centred, pairs: KernelPairs, key: Arra
     return varying_part_of_whole(a.select(pairs[0]), b.select(pairs[1]), wholes, of_excess)
 
 
-def norms_of_swaps(x: LowRank, y: LowRank, pairs: KernelPairs, key: Array, n_resamples: int) -> tuple[Array, Array]:
+def norms_of_swaps(x: LowRank, y: LowRank, pairs: KernelPairs, swaps: "Swaps", n_resamples: int) -> tuple[Array, Array]:
     """For features with whiteners: a statistic close to HSIC in one pass over the rows, and its rounding noise.
 
     The rows that fill no tuple, and the frequency that holds the means, are left out. So nothing needs centring.
     """
     assert x.whiteners and y.whiteners
-    swaps = Swaps(key, x.n, *((32, 8) if x.n < _MANY_ROWS else (16, 16)), drops_means=True)
     terms = swaps.terms(x.values, y.values, pairs, sum(x.ranks))
     whitened = [
         einsum("ia,tab,jb->tij", x.whiteners[p], own, y.whiteners[q]) for p, q, own in zip(*pairs, terms, strict=True)
@@ -80,6 +79,10 @@ class Swaps(NamedTuple):
     tuple_size: int
     n_groups: int
     drops_means: bool  # leaves out frequency 0, which holds the features' means
+
+    @classmethod
+    def without_means(cls, key: Array, n: int) -> "Swaps":
+        return cls(key, n, *((32, 8) if n < _MANY_ROWS else (16, 16)), drops_means=True)
 
     def terms(self, xs: Values, ys: Values, pairs: KernelPairs, rank: int) -> list[Array]:
         """The matrices D for each pair of kernels: shape (terms, x's rank, y's rank)."""
@@ -108,12 +111,12 @@ class Swaps(NamedTuple):
         """The rows that fill no tuple, and never move."""
         return self._rows_at(jnp.arange(self.n - self.n % self.tuple_size, self.n))
 
-    def map(self, function: Callable[[Array], Any], n_resamples: int, dtype: jnp.dtype) -> Any:
+    def map(self, function: Callable[[Array], Any], n_resamples: int, dtype: jnp.dtype, item_size: int = 0) -> Any:
         """Of the terms' signs: in the observed arrangement, and then under each random swap, a batch at a time."""
         choices = jax.random.randint(
             nth_key(self.key, _SIGN_STREAM), (n_resamples + 1, self.n_groups), 0, self.tuple_size, jnp.int32
         )
-        waves, size = self._waves(dtype), 2 * self.n_groups * self.tuple_size
+        waves, size = self._waves(dtype), 2 * (self.n_groups * self.tuple_size + item_size)
         return batched_map(lambda own: function(waves[own].ravel()), choices.at[0].set(0), item_size=size)
 
     def _waves(self, dtype: jnp.dtype) -> Array:

@@ -18,14 +18,14 @@ from jax import Array
 from kdepjax._gram.lanes import Layout
 from kdepjax._gram.swaps import hadamard_matrix
 from kdepjax._inputs.sampling import class_sums
-from kdepjax._numerics.arithmetic import rows_at
+from kdepjax._numerics.arithmetic import einsum, rows_at
 from kdepjax._numerics.sorting import places_in_runs
 
 _SIZES = (16, 8, 4, 3, 2, 1)  # a tuple's kind is its place here
 _WIDTH, _N_BITS, _TRIPLE = 16, 4, 3
 _N_GROUPS = 16
 _GROUP_LANES = _WIDTH + 3  # one for each pattern of signs, and three for the rotations
-N_LANES, N_MOVES = _N_GROUPS * _GROUP_LANES, 3 * _WIDTH
+N_LANES, _N_MOVES = _N_GROUPS * _GROUP_LANES, 3 * _WIDTH
 
 
 def tuple_layout(order: Array, strata: Array, is_used: Array, most_triples: int, deep: bool, like: Array) -> Layout:
@@ -59,12 +59,24 @@ def tuple_layout(order: Array, strata: Array, is_used: Array, most_triples: int,
 
 def multipliers(key: Array, is_observed: Array, drops_means: bool, like: Array) -> Array:
     """Those of the lanes, under one random move."""
-    moves = np.arange(N_MOVES)
+    drawn = jax.random.randint(key, (_N_GROUPS,), 0, _N_MOVES, jnp.int32)
+    return rows_at(_moves(drops_means).astype(like.dtype), jnp.where(is_observed, 0, drawn)).ravel()
+
+
+def variance_of_sum(terms: Array) -> Array:
+    """Of Σ multipliers·terms over the moves, without the means. The lanes are the first axis."""
+    moments = (_moves(True).T @ _moves(True) / _N_MOVES).astype(terms.dtype)
+    groups = terms.reshape(_N_GROUPS, _GROUP_LANES, -1)
+    return jnp.sum(groups * einsum("lm,gmk->glk", moments, groups), axis=(0, 1)).reshape(terms.shape[1:])
+
+
+def _moves(drops_means: bool) -> np.ndarray:
+    """For each move, the multipliers of a group's lanes."""
+    moves = np.arange(_N_MOVES)
     cos, sin = np.cos(2 * np.pi / 3 * moves), np.sin(2 * np.pi / 3 * moves)
     table = np.column_stack([hadamard_matrix(_WIDTH)[moves % _WIDTH], cos + sin, cos - sin, sin])
     table[:, 0] = not drops_means
-    drawn = jax.random.randint(key, (_N_GROUPS,), 0, N_MOVES, jnp.int32)
-    return rows_at(table.astype(like.dtype), jnp.where(is_observed, 0, drawn)).ravel()
+    return table
 
 
 @cache

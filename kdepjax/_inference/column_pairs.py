@@ -27,6 +27,7 @@ FEWEST_ROWS = 4
 NUMBER_RANK, LABEL_RANK = 8, 24
 _BANDWIDTH = 0.954  # the median distance between two standard normal values
 _LANDMARKS = np.linspace(-3.5, 3.5, 15)  # half a bandwidth apart
+_LEAST_VARIANCE = 1e-5  # of a feature, over the largest. Below it lies rounding
 _FARTHEST = 1 - 2e-4  # of a rank in (−1, 1), so that no score lies far beyond the landmarks
 
 
@@ -107,8 +108,8 @@ def on_shared_rows(x: Column, y: Column) -> tuple[Column, Column]:
     return again(x), again(y)
 
 
-def strength_and_pvalue(x: Column, y: Column, sampling: Sampling) -> tuple[Array, Array]:
-    """The unbiased CKA, floored at 0, and the p-value of HSIC. Both columns have the same rows."""
+def measures_and_pvalue(x: Column, y: Column, sampling: Sampling) -> tuple[Array, Array, Array]:
+    """The unbiased CKA, floored at 0; the share of y that x explains; and the p-value of HSIC, on the same rows."""
     is_valid = ~jnp.isnan(x.variances[0] * y.variances[0])
     if sampling.strata:
         x, y = (_within(column, sampling.strata) for column in (x, y))
@@ -116,14 +117,31 @@ def strength_and_pvalue(x: Column, y: Column, sampling: Sampling) -> tuple[Array
     if sampling.strata or sampling.clusters:
         problem = Problem(*(LowRank.stack([LowRank.of_factor(column.features.T)]) for column in (x, y)))  # type: ignore[arg-type]
         pvalue = SignForm.of(problem, sampling.clusters, sampling.strata, x.present.astype(n.dtype)).pvalue()
+        pvalue = sampling.floored(pvalue)
     else:
         weights = jnp.outer(x.variances, y.variances)
         weights = (weights * variance_factors(x.features, y.features) if sampling.series else weights).ravel()
         law = ChiSquareMixture(safe_divide(weights, weights.max()), jnp.ones_like(weights), 0 * n, weights.max())
         statistic = jnp.sum(cross**2) * (n - 1) / n**2 * _discount(x, y, cross, n)
         pvalue = law.verdict(statistic, safe_divide(statistic, weights.max())).pvalue
-    results = _unbiased_cka(x, y, cross, n), pvalue
+    results = _unbiased_cka(x, y, cross, n), _explained(x, y, cross, n), pvalue
     return jax.tree.map(lambda value: sampling.marked(nan_unless((n >= FEWEST_ROWS) & is_valid, value)), results)
+
+
+def _explained(x: Column, y: Column, cross: Array, n: Array) -> Array:
+    """The adjusted R² of y's features on x's."""
+    is_used = x.variances > _LEAST_VARIANCE * x.variances[0]
+    fitted = jnp.sum(safe_divide(jnp.sum((cross / n) ** 2, axis=1), jnp.where(is_used, x.variances, 0)))
+    left = (1 - safe_divide(fitted, y.variances.sum())) * (n - 1) / jnp.maximum(n - 1 - is_used.sum(dtype=n.dtype), 1)
+    return jnp.clip(1 - left, 0, 1) * (n > 1 + is_used.sum(dtype=n.dtype))
+
+
+@core
+def with_features(columns: Column, features: Array) -> Column:
+    """The stack of columns with other features, of shape (n, columns·rank)."""
+    count, rank, _ = columns.features.shape
+    items = features.T.reshape(count, rank, -1), columns.present, columns.below
+    return batched_map(lambda item: Column.of(*item, rank), items, item_size=4 * rank * len(features))  # type: ignore[call-arg]
 
 
 def _within(column: Column, strata: Partition) -> Column:

@@ -34,7 +34,8 @@ def independence_test(
     """Tests whether x and y are independent, at every scale and with no tuning. The level is exact.
 
     Columns are replaced by scores such as ranks, so units and outliers do not matter. HSIC is computed under kernels
-    from nearly linear to very local, and the statistic is −log of a weighted harmonic mean of their p-values. The
+    from nearly linear to very local, and single columns and their pairs are scanned too. The statistic is −log of a
+    weighted harmonic mean of all their p-values, and the printed result names the strongest column. The
     promise is level and power: `statistic` and `method` may change between releases. `kernels` holds the pair that
     saw the strongest effect, with bandwidths in standard deviations of the scores. Beyond 8,192 rows the
     kernels get a low rank and the time grows as n; `method` says which path ran.

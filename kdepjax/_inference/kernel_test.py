@@ -43,8 +43,8 @@ class Choice(Pytree):
     @abstractmethod
     def pose(
         self, samples: list[Sample], sampling: Sampling, key: Array
-    ) -> tuple[Problem, Callable[[Verdict], tuple[Any, ...]]]:
-        """The problem, and the function that gives the kernels to report once it is solved."""
+    ) -> tuple[Problem, Callable[[Verdict], dict[str, Any]]]:
+        """The problem, and the function that gives the result's further attributes once it is solved."""
 
     @abstractmethod
     def describe(self, n: int) -> str: ...
@@ -57,10 +57,12 @@ class Choice(Pytree):
             result = spread(
                 _run_test, mesh, self, reading.samples, sampling, design, key, null=null, n_resamples=n_resamples
             )
+        if not self.is_paired and (sampling.clusters or sampling.weights is not None):
+            sampling.warn_of_small_samples(reading.variables, design.is_exact)
         if sampling.clusters and not design.is_exact:
             sampling.warn_of_few_clusters()
         elif not sampling.is_plain:
-            result._warn_if_out_of_reach(sampling)
+            result._warn_if_out_of_reach(sampling, n_resamples)
         return result._of(reading, are_series=allows.is_for_series, takes_designs=True)
 
 
@@ -68,14 +70,13 @@ class Choice(Pytree):
 def _run_test(
     choice: Choice, samples: list[Sample], sampling: Sampling, design: Design, key: Any, null: str, n_resamples: int
 ) -> TestResult:
-    problem, reported_kernels = choice.pose(samples, sampling, key)
+    problem, report = choice.pose(samples, sampling, key)
     problem = problem._replace(x=problem.x._replace(scale=sampling.marked(problem.x.scale)))
     verdict = NULLS[null].run(problem, design, key, n_resamples)
     hypothesis = (INDEPENDENT if choice.is_paired else SAME_DISTRIBUTION) + " within each group" * bool(sampling.strata)
     method = f"{choice.describe(design.n)}, {design.words or f'{null} null'}{choice.joined}"
-    return TestResult(
-        verdict, method=method, null_hypothesis=hypothesis, n_used=design.n, kernels=reported_kernels(verdict)
-    )
+    result = TestResult(verdict, method=method, null_hypothesis=hypothesis, n_used=design.n)
+    return result._replace(**report(verdict))
 
 
 class Given(Choice):
@@ -142,7 +143,7 @@ class Given(Choice):
 
     def pose(
         self, samples: list[Sample], sampling: Sampling, key: Array
-    ) -> tuple[Problem, Callable[[Verdict], tuple[Any, ...]]]:
+    ) -> tuple[Problem, Callable[[Verdict], dict[str, Any]]]:
         sides = samples if self.is_paired else [stack_samples(samples)]
         fitted = [
             [fit_kernel(kernel, side) for kernel in kernels_in(own)]
@@ -161,7 +162,7 @@ class Given(Choice):
         pairs: Any = tuple(zip(*tried, strict=True))
         join = _JOINS[self.aggregate] if self.aggregate else rank_single
         problem = Problem(x, y.times(self.factor), self.estimator, pairs, join, y_is_fixed=not self.is_paired)
-        return problem, lambda _: reported
+        return problem, lambda _: {"kernels": reported}
 
     def describe(self, n: int) -> str:
         return f"{self.name} test, {self.estimator} estimator"

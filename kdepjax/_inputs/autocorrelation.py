@@ -7,7 +7,7 @@ bounded part of the data, and `bench/assumptions.py` measures how often it warns
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -130,25 +130,29 @@ def warn_of_wandering(sides: Sequence[Series], is_paired: bool, residuals: np.nd
 
     The sides are as for `warn_of_autocorrelation`. If they are not paired, the second says which sample a row is in.
     """
-    columns, n = joined(sides if is_paired else sides[:1]), sides[0].values.shape[1]
-    if n < FEWEST_ROWS:
+    if not is_paired:
+        for own in np.split(sides[0].values, np.flatnonzero(np.diff(sides[1].values[0])) + 1, axis=1):
+            _warn_if_slow(sides[0].places, [_slack(own)], own.shape[1], _FEWEST_EFFECTIVE_ROWS / 2)
         return
-    values = residuals if residuals is not None and len(residuals) == len(columns.places) else columns.values
-    ends: Any = [] if is_paired else np.flatnonzero(np.diff(sides[1].values[0])) + 1
-    scores = [_scores(own) for own in np.split(values, ends, axis=1)]
-    squares = sum(np.sum((own - own.mean(axis=1, keepdims=True)) ** 2, axis=1) for own in scores)
-    # From the steps, since a plain autocorrelation of a straight line stays 3/n short of 1.
-    slack = sum(np.sum(np.diff(own, axis=1) ** 2, axis=1) for own in scores) / np.maximum(2 * squares, 1e-12)
-    slack = np.where(squares > 1e-12, slack, 1)
-    if len(sides) == 1:
-        first, second = np.argsort(slack)[[0, min(1, len(slack) - 1)]]
-    else:
-        width = len(sides[0].places)
-        first, second = slack[:width].argmin(), width + slack[width:].argmin() if is_paired else None
-    n_effective = n * (slack[first] + (0 if second is None else slack[second])) / 2
-    if n_effective < _FEWEST_EFFECTIVE_ROWS:
+    columns = joined(sides)
+    slack = _slack(residuals if residuals is not None and len(residuals) == len(columns.places) else columns.values)
+    # Of a single side, it is the slowest column against the next.
+    each = np.split(slack, [len(sides[0].places)]) if sides[1:] else [slack, np.sort(slack)[min(1, len(slack) - 1) :]]
+    _warn_if_slow(columns.places, each, columns.values.shape[1], _FEWEST_EFFECTIVE_ROWS)
+
+
+def _slack(values: np.ndarray) -> np.ndarray:
+    """One less the autocorrelation. It comes from the steps, since the usual estimate stays 3/n short on a line."""
+    scores = _scores(values)
+    squares = np.sum((scores - scores.mean(axis=1, keepdims=True)) ** 2, axis=1)
+    return np.where(squares > 1e-12, np.sum(np.diff(scores, axis=1) ** 2, axis=1) / np.maximum(2 * squares, 1e-12), 1)
+
+
+def _warn_if_slow(places: list[str], slacks: list[np.ndarray], n: int, fewest: float) -> None:
+    n_effective = n * sum(own.min() for own in slacks) / 2
+    if n >= FEWEST_ROWS and n_effective < fewest:
         caution(
-            f"{columns.places[first]} changes so slowly that the {n:,} rows count as about {max(n_effective, 1):.0f}. "
+            f"{places[slacks[0].argmin()]} changes so slowly that {n:,} rows count as about {max(n_effective, 1):.0f}. "
             "series=True needs stationary series that are long beside their memory, or it rejects true nulls too "
             "often. Take differences, or remove trends and seasons."
         )

@@ -12,7 +12,7 @@ from kdepjax._inputs.variable import Variable
 
 NanPolicy = Literal["raise", "omit", "indicator"]
 
-_GAP_CODE = label_code("\0 a gap")
+GAP_CODE = label_code("\0 a gap")
 _UNEQUAL_LOSS = 0.1  # a smaller difference between the shares that two samples lose hardly biases a comparison
 _STANDARD_ERRORS = 3.5
 
@@ -42,8 +42,8 @@ def refuse_gaps(variable: Variable, gaps: np.ndarray) -> None:
         row, column = np.argwhere(gaps)[0]
         raise ValueError(
             f"{variable.name} has a missing, NaN or infinite value at row {row}, {variable.describe_column(column)} "
-            f"({gaps.sum()} in all). Measures and tests leave such rows out with nan_policy='omit', "
-            "and read a gap as a value with 'indicator'."
+            f"({gaps.sum()} in all). Measures and tests leave such rows out with nan_policy='omit'"
+            + ("." if variable.name == "weights" else ", and read a gap as a value with 'indicator'.")
         )
 
 
@@ -78,7 +78,7 @@ def filled(variable: Variable, marks: Sequence[GapsOf]) -> Variable:
 def gaps_as_class(labels: Columns) -> Columns:
     if not (gaps := labels.gaps()).any():
         return labels
-    return Columns(np.where(gaps, _GAP_CODE, np.where(gaps, 0, labels.values).astype(np.int64)), are_labels=True)
+    return Columns(np.where(gaps, GAP_CODE, np.where(gaps, 0, labels.values).astype(np.int64)), are_labels=True)
 
 
 def warn_of_losses(names: Sequence[str], kept: Sequence[int], dropped: Sequence[int]) -> None:

@@ -96,7 +96,7 @@ def warn_if_nothing_moves(strata: Any, sides: dict[str, Sample]) -> None:
     rows = {name: np.hstack(side.parts) for name, side in sides.items()}
     fixed = [name for name, own in rows.items() if np.all(own == own[first[strata]]) and np.any(own != own[0])]
     if len(first) == len(strata):
-        caution("every row is a group of its own, so nothing can be permuted and p = 1. Are the strata continuous?")
+        caution("every row is a group of its own, so strata= permutes nothing and p = 1. Are its values continuous?")
     elif fixed:
         caution(
             f"{fixed[0]} never varies within a group, and strata= compares only within them, so p = 1. Such groups "

@@ -215,7 +215,8 @@ def _for_each(samples: list[Variable], name: str, values: Data) -> list[Variable
         if name == "weights":
             values = [np.ones(len(s), np.int8) if own is None else own for s, own in zip(samples, values, strict=True)]
         each = [read_variable(name, own) for own in values]
-        return each if name == "weights" else comparable(each)
+        named = [replace(own, name=f"the {name} of {sample.name}") for own, sample in zip(each, samples, strict=True)]
+        return each if name == "weights" else [replace(own, name=name) for own in comparable(named)]
     stacked, sizes = read_variable(name, values), list(map(len, samples))
     if len(stacked) != sum(sizes):
         raise ValueError(

@@ -1,5 +1,6 @@
 """How the rows were collected: in strata, clusters or pairs, with weights, or in time."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -139,15 +140,34 @@ class Sampling(Pytree):
         """For a method that is approximate."""
         if not (self.clusters and self.clusters.is_counted and is_concrete(self.weights)):
             return
-        count, effective = self.clusters.most, _effective_count(np.bincount(self.clusters.numbers, self.weights))
+        totals = np.bincount(self.clusters.numbers, self.weights)
+        count, effective = np.count_nonzero(totals), _effective_count(totals)
         if count < _HANDFUL or effective < _HANDFUL / 2:
             unequal = f", so unequal that they count as {effective:.1f}" * (count >= _HANDFUL)
-            advice = f" No p-value below about {2.0 ** (1 - count):.2g} can be trusted." * (count < _HANDFUL)
-            advice += " If the question is about changes within these clusters, adjust for them instead, as strata."
+            advice = " If the question is about changes within these clusters, adjust for them instead, as strata."
             caution(
-                f"there are only {count} clusters{unequal}, and this method is approximate: it needs about 20."
-                + advice * for_test
+                f"the rows are in only {count} cluster{'s' * (count > 1)}{unequal}, and this method "
+                f"is approximate: it needs about 20.{advice * for_test}"
             )
+
+    def warn_of_small_samples(self, samples: Sequence[Variable], is_exact: bool) -> None:
+        """Of a sample that has too few clusters or weighted rows of its own, however many the others have."""
+        if not is_concrete(self.weights) or (self.clusters and not self.clusters.is_counted):
+            return
+        ends = np.cumsum([0, *map(len, samples)])
+        units = self.clusters.numbers if self.clusters else np.arange(ends[-1])
+        counts = [len(np.unique(units[start:stop])) for start, stop in itertools.pairwise(ends)]
+        if (fewest := min(counts)) < (2 if is_exact else _HANDFUL / 2) and len(np.unique(units)) >= (
+            4 if is_exact else _HANDFUL
+        ):
+            caution(
+                f"{samples[np.argmin(counts)].name} has only {fewest} {'cluster' if self.clusters else 'row'}"
+                f"{'s' * (fewest > 1)}, so this test can hardly reject, however large the effect."
+            )
+
+    def floored(self, pvalue: Array) -> Array:
+        """A closed form cannot show more than that all clusters agree."""
+        return jnp.maximum(pvalue, 2 * 0.5 ** self.clusters.count.astype(pvalue.dtype)) if self.clusters else pvalue
 
 
 def _rounded(variable: Variable, dtype: Any) -> Sample:

@@ -1,22 +1,35 @@
 """A table whose columns are separate variables, known by name."""
 
+import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any, NamedTuple
 
+import narwhals as nw
 import numpy as np
 
 from kdepjax._inputs.autocorrelation import Series, warn_of_autocorrelation, warn_of_wandering
 from kdepjax._inputs.columns import Columns, as_labels
-from kdepjax._inputs.gaps import NanPolicy, check_nan_policy, filled, refuse_gaps
+from kdepjax._inputs.gaps import GAP_CODE, NanPolicy, check_nan_policy, filled, refuse_gaps
 from kdepjax._inputs.labels import Labels
 from kdepjax._inputs.mistakes import check_same_row_order, warn_of_lone_classes, warn_of_row_numbers
+from kdepjax._inputs.options import unchecked
 from kdepjax._inputs.reading import DESIGNS_REMEDY, describe_shapes, gaps_as_values
 from kdepjax._inputs.repeated_rows import warn_of_repeated_rows
 from kdepjax._inputs.sample import Sample, join_columns
-from kdepjax._inputs.sampling import NO_KEYWORDS, Keywords, Sampling
-from kdepjax._inputs.variable import Data, Variable, on_their_device, read_variable, to_sample, working_dtype
+from kdepjax._inputs.sampling import NO_KEYWORDS, Keywords, Sampling, check_weights
+from kdepjax._inputs.variable import (
+    Data,
+    Variable,
+    as_array,
+    native,
+    on_their_device,
+    read_variable,
+    to_sample,
+    working_dtype,
+)
 
 
 class Table(NamedTuple):
@@ -29,9 +42,15 @@ class Table(NamedTuple):
     gaps_are_values: bool
     filled_columns: list[int]  # those with gaps that are read as values
     sampling: Sampling
+    adjusting: list[int]  # the columns of given=, which come last
+    original_rows: np.ndarray
 
     def position(self, name: Any, argument: str) -> int:
         return position_of(name, self.names, argument)
+
+    def has_value(self, column: int) -> np.ndarray:
+        is_there = np.ones(len(self.sample), bool) if self.present is None else self.present[column]
+        return is_there & (self.given[column] != GAP_CODE) if column in self.sample.label_columns else is_there
 
     def complete_rows(self, columns: Sequence[int]) -> np.ndarray:
         if self.present is None or self.gaps_are_values:
@@ -62,6 +81,48 @@ def position_of(name: Any, names: tuple[Any, ...], argument: str) -> int:
     return names.index(name)
 
 
+def is_name(value: Any, names: Collection[Any]) -> bool:
+    return isinstance(value, str | int | np.integer) or (isinstance(value, tuple) and value in list(names))
+
+
+def as_names(value: Any, names: Collection[Any], n_rows: float = math.inf) -> list[Any] | None:
+    """The names in an argument that is one name or a list of them. It is None if the argument is data."""
+    if is_name(value, names):
+        return [value]
+    is_list = isinstance(value, list | tuple | set) or type(value).__name__ == "Index"
+    is_short = is_list and len(value) <= len(names) and len(value) < n_rows
+    return list(value) if is_short and all(is_name(own, names) for own in value) else None
+
+
+def columns_by_name(data: Data) -> dict[Any, Any]:
+    """The columns of a table, a dict or an array, as they are."""
+    if isinstance(data, Mapping):
+        return dict(data)
+    if nw.dependencies.is_into_dataframe(data := native(data)) and not hasattr(data, "collect"):
+        return {column.name: column.to_native() for column in nw.from_native(data, eager_only=True).iter_columns()}
+    if (array := as_array("data", data)).ndim != 2:
+        raise ValueError(f"data needs shape (rows, columns), but has shape {array.shape}")
+    return dict(enumerate(array.T))
+
+
+def read_with_target(
+    data: Data,
+    target: Data,
+    categorical: Any,
+    nan_policy: NanPolicy,
+    minimum: int,
+    keywords: Keywords,
+    given: Data = None,
+) -> tuple[Table, int | None]:
+    """And the place of the target, which is a column's name, or data, or None."""
+    is_named = is_name(target, data if isinstance(data, Mapping) else getattr(data, "columns", ()))
+    table = read_table(data, categorical, nan_policy, minimum, None if is_named else target, keywords, given)
+    n_own = len(table.names) - len(table.adjusting)
+    return table, position_of(
+        target, table.names[:n_own], "target"
+    ) if is_named else None if target is None else n_own - 1
+
+
 def read_table(
     data: Data,
     categorical: Any,
@@ -69,32 +130,37 @@ def read_table(
     minimum: int,
     target: Data = None,
     keywords: Keywords = NO_KEYWORDS,
+    given: Data = None,
+    target_name: str = "target",
 ) -> Table:
-    """A `target` that comes as data is the last column. Columns that the `keywords` name leave the table."""
+    """The table's own columns, then a `target` that comes as data, and then the `given` ones.
+
+    Columns that the `keywords` name leave the table. A target that is called "by" holds labels, and needs a value.
+    """
     keywords.given()
-    columns, design = _split_off(_read_columns("data", data), keywords.by_row())
-    variables = [columns, *([] if target is None else [read_variable("target", target)])]
-    variables, design = _with_known_design(variables, design, nan_policy)
-    check_nan_policy(nan_policy, variables)
-    shapes, n = describe_shapes(variables), len(variables[0])
-    if len(variables[0].shape) != 2 or any(len(variable) != n or variable.width != 1 for variable in variables[1:]):
+    whole = _with_labels(_read_columns("data", data), categorical)
+    columns, design = _split_off(whole, keywords.by_row() | ({} if given is None else {"given": given}))
+    targets = [] if target is None else [(as_classes if target_name == "by" else read_variable)(target_name, target)]
+    adjusting = [own for own in [design.pop("given", None)] if own and own.width]
+    variables = [columns, *targets, *adjusting]
+    check_nan_policy(nan_policy, [*variables, *design.values()])
+    shapes, n = describe_shapes([*variables, *design.values()]), len(columns)
+    if len(whole.shape) != 2 or any(len(own) != n or own.width != 1 for own in targets):
         raise ValueError(
-            f"data needs shape (rows, columns), and a target is one column's name or one value per row; but {shapes}"
+            f"data needs shape (rows, columns), and {target_name} is one column's name or one value per row; "
+            f"but {shapes}"
         )
-    if n < minimum or variables[0].width + len(variables) < 3:
+    if any(len(own) != n for own in (*adjusting, *design.values())):
+        raise ValueError(f"each row of data needs one value in each argument, but {shapes}")
+    if n < minimum or columns.width + len(targets) < 2:
         raise ValueError(f"at least {minimum} rows and two columns are needed, but {shapes}")
-    check_same_row_order(variables)
-    names = variables[0].column_names or tuple(range(variables[0].width))
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise ValueError(f"columns are known by name, but data has two named {repeated[0]!r}")
-    is_one = not isinstance(categorical, Iterable) or (isinstance(categorical, str | tuple) and categorical in names)
-    chosen = () if categorical is None else [categorical] if is_one or isinstance(categorical, str) else categorical
-    chosen = [
-        name for name in chosen if not any(name in (own.column_names or ()) for own in design.values()) or name in names
-    ]
-    if positions := {position_of(name, names, "categorical") for name in chosen}:
-        blocks = [as_labels(own) if at in positions else own for at, own in enumerate(variables[0].single_columns())]
-        variables[0] = replace(variables[0], blocks=blocks)
+    check_same_row_order([*variables, *design.values()])
+
+    if nan_policy == "indicator":
+        design = {name: gaps_as_values([own])[0] for name, own in design.items()}
+    is_known = _has_values([*design.values(), *targets * (target_name == "by" and nan_policy == "omit")], n, nan_policy)
+    if not is_known.all():
+        variables, design = [own.rows(is_known) for own in variables], {k: v.rows(is_known) for k, v in design.items()}
     filled_columns = []
     if nan_policy == "indicator":
         filled_columns = np.flatnonzero(variables[0].gaps().any(axis=0)).tolist()
@@ -104,16 +170,40 @@ def read_table(
     for variable in variables:
         warn_of_lone_classes([variable])
     warn_of_row_numbers(variables[0])
-    present = ~np.hstack(gaps).T
-    sampling = Sampling.of(keywords, {name: [own] for name, own in design.items()}, working_dtype(variables))
+    present, dtype = ~np.hstack(gaps).T, working_dtype(variables)
+    if "weights" in design:
+        with unchecked():
+            check_weights([design["weights"]], ["data"], [None])
+    sampling = Sampling.of(keywords, {name: [own] for name, own in design.items()}, dtype)
     _check_rows(variables, present, sampling, design.get("strata"))
     variables = [_with_fillers(variable, own) for variable, own in zip(variables, gaps, strict=True)]
-    sample, *rest = on_their_device([to_sample(own, working_dtype(variables)) for own in variables], variables)
-    given = [column for block in variables[0].blocks if variables[0].is_concrete for column in block.values.T]
-    if rest:
-        names, sample = (*names, *(variables[1].column_names or ["target"])), join_columns(sample, rest[0])
-    gaps_are_values = nan_policy == "indicator"
-    return Table(names, sample, None if present.all() else present, given, gaps_are_values, filled_columns, sampling)
+    sample = reduce(join_columns, on_their_device([to_sample(own, dtype) for own in variables], variables))
+    names = [*(columns.column_names or range(columns.width))]
+    names += [name for own in variables[1:] for name in own.column_names or [own.name] * own.width]
+    return Table(
+        tuple(names),
+        sample,
+        None if present.all() else present,
+        [column for own in variables if own.is_concrete for block in own.blocks for column in block.values.T],
+        nan_policy == "indicator",
+        filled_columns,
+        sampling,
+        list(range(columns.width + len(targets), len(names))),
+        np.flatnonzero(is_known),
+    )
+
+
+def _with_labels(table: Variable, categorical: Any) -> Variable:
+    names = table.column_names or tuple(range(table.width))
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"columns are known by name, but data has two named {repeated[0]!r}")
+    is_one = not isinstance(categorical, Iterable) or is_name(categorical, names)
+    chosen = () if categorical is None else [categorical] if is_one else categorical
+    if not (positions := {position_of(name, names, "categorical") for name in chosen}):
+        return table
+    return replace(
+        table, blocks=[as_labels(c) if at in positions else c for at, c in enumerate(table.single_columns())]
+    )
 
 
 def _split_off(table: Variable, by_row: dict[str, Data]) -> tuple[Variable, dict[str, Variable]]:
@@ -121,13 +211,11 @@ def _split_off(table: Variable, by_row: dict[str, Data]) -> tuple[Variable, dict
     names, design = table.column_names or tuple(range(table.width)), {}
     taken: set[int] = set()
     for keyword, value in by_row.items():
-        is_list = isinstance(value, list | tuple) and len(value) < min(len(table), len(names))
-        if is_list or isinstance(value, str | int | np.integer):
-            wanted = value if is_list and value not in names else [value]
-            chosen = [position_of(name, names, keyword) for name in wanted]
-            design[keyword], taken = replace(_columns_at(table, chosen), name=keyword), taken | set(chosen)
-        else:
-            design[keyword] = read_variable(keyword, value)
+        if (wanted := as_names(value, names, len(table))) is None:
+            design[keyword] = _read_columns(keyword, value)
+            continue
+        chosen = [position_of(name, names, keyword) for name in wanted]
+        design[keyword], taken = replace(_columns_at(table, chosen), name=keyword), taken | set(chosen)
     return _columns_at(table, [at for at in range(table.width) if at not in taken]) if taken else table, design
 
 
@@ -137,24 +225,10 @@ def _columns_at(table: Variable, chosen: list[int]) -> Variable:
     return replace(table, shape=(len(table), len(chosen)), blocks=blocks, column_names=chosen_names)
 
 
-def _with_known_design(
-    variables: list[Variable], design: dict[str, Variable], nan_policy: NanPolicy
-) -> tuple[list[Variable], dict[str, Variable]]:
-    """Gaps in the keywords' values are refused, or become a class, or take their rows out of the whole table."""
-    if not design:
-        return variables, design
-    everything = [*variables, *design.values()]
-    if len(set(map(len, everything))) > 1:
-        raise ValueError(f"each row of data needs one value in each argument, but {describe_shapes(everything)}")
-    check_same_row_order(everything)
-    check_nan_policy(nan_policy, everything)
-    if nan_policy == "indicator":
-        design = {name: gaps_as_values([own])[0] for name, own in design.items()}
+def _has_values(variables: list[Variable], n: int, nan_policy: NanPolicy) -> Any:
+    """The rows that have these, without which a row is of no use to any column."""
     policy: NanPolicy = "omit" if nan_policy == "omit" else "raise"
-    is_known: Any = ~np.hstack([_gaps(own, policy) for own in design.values()]).any(axis=1)
-    if is_known.all():
-        return variables, design
-    return [own.rows(is_known) for own in variables], {name: own.rows(is_known) for name, own in design.items()}
+    return ~np.hstack([np.zeros((n, 0), bool), *(_gaps(own, policy) for own in variables)]).any(axis=1)
 
 
 def _check_rows(variables: list[Variable], present: np.ndarray, sampling: Sampling, strata: Variable | None) -> None:

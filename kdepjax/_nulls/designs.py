@@ -12,7 +12,7 @@ from jax import Array
 from kdepjax._gram.centred import Centred, inner, varying_part
 from kdepjax._gram.matrix import LowRank
 from kdepjax._gram.rotations import varying_parts_of_rotations
-from kdepjax._gram.swaps import norms_of_swaps, varying_parts_of_swaps
+from kdepjax._gram.swaps import Swaps, norms_of_swaps, varying_parts_of_swaps
 from kdepjax._inputs.sampling import Partition
 from kdepjax._nulls.laws import Verdict
 from kdepjax._nulls.problem import ONE_PAIR, Problem, null
@@ -83,7 +83,9 @@ class Exchangeable(Permutations):
         if not (isinstance(x, LowRank) and isinstance(y, LowRank)):
             return self._rotations(problem, key, n_resamples)
         if x.whiteners:
-            return Draws(*norms_of_swaps(x, y, problem.pairs, key, n_resamples))
+            swaps = Swaps.without_means(key, self.n)
+            scanned = problem.scan and problem.scan.under_swaps(swaps, n_resamples)
+            return Draws(*norms_of_swaps(x, y, problem.pairs, swaps, n_resamples), scanned=scanned)
         a, b = problem.centred()
         return problem.draws(a, b, varying_parts_of_swaps(a, b, problem.pairs, key, n_resamples))
 
@@ -97,14 +99,19 @@ class Exchangeable(Permutations):
         if n_sets == 1:  # shuffled before centring, both passes read the same diagonals
             order, is_single = self.draw(nth_key(key, 0)), problem.pairs == ONE_PAIR
             a, b = problem.centred(lambda gram: gram.take(order).cached() if is_single else gram.take(order))
-            return problem.draws(a, b, varying_parts_of_rotations(a, b, problem.pairs))
+            scanned = problem.scan and problem.scan.under_rotations(order, order)
+            return problem.draws(a, b, varying_parts_of_rotations(a, b, problem.pairs), scanned)
         orders = jax.vmap(lambda index: self.draw(nth_key(key, index)))(jnp.arange(n_sets))
         a, b = problem.centred()
         shuffled, size = a.take(orders[0]), self.n**2 * len(b.unit) // 2
-        sets = batched_map(
-            lambda own: varying_parts_of_rotations(shuffled, b.take(own), problem.pairs), orders, item_size=size
-        )
-        return problem.draws(a, b, sets.reshape(n_sets * self.n, -1))
+
+        def of_set(order: Array) -> tuple[Array, Any]:
+            scanned = problem.scan and problem.scan.under_rotations(orders[0], order)
+            return varying_parts_of_rotations(shuffled, b.take(order), problem.pairs), scanned
+
+        size += problem.scan.size * self.n if problem.scan else 0
+        sets = batched_map(of_set, orders, item_size=size)
+        return problem.draws(a, b, *jax.tree.map(lambda own: own.reshape(n_sets * self.n, -1), sets))
 
 
 class MatchedPairs(Permutations):

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,7 @@ class Verdict(NamedTuple):
     law: Law
     kernel_pvalues: Array | None = None
     strongest: Array | None = None  # the place of the pair of kernels that saw the most
+    draws: Any = None  # what it was joined from, for a test that reads more out of that
 
 
 class Resampled(Law):

@@ -12,6 +12,7 @@ from kdepjax._gram.matrix import Gram
 from kdepjax._gram.rotations import KernelPairs
 from kdepjax._nulls.laws import Verdict
 from kdepjax._nulls.pvalues import Draws, rank_single
+from kdepjax._nulls.scan import Scan
 from kdepjax._numerics.arithmetic import epsilon_of, nan_unless
 
 ONE_PAIR = (0,), (0,)
@@ -26,6 +27,7 @@ class Problem(NamedTuple):
     pairs: KernelPairs = ONE_PAIR
     join: Callable[[Draws], Verdict] = rank_single
     y_is_fixed: bool = False  # y marks the sample that each row came from
+    scan: Scan | None = None
 
     def centred(self, prepare: Callable[[Gram], Gram] = lambda gram: gram.stored()) -> tuple[Centred, Centred]:
         return Centred.both(prepare(self.x), prepare(self.y), self.estimator)
@@ -34,12 +36,13 @@ class Problem(NamedTuple):
         """The two matrices, for a null that takes one pair of kernels."""
         return Centred(self.x.select(0).stored(), self.estimator), Centred(self.y.select(0).stored(), self.estimator)
 
-    def draws(self, a: Centred, b: Centred, varying_parts: Array) -> Draws:
+    def draws(self, a: Centred, b: Centred, varying_parts: Array, scanned: Any = None) -> Draws:
         a, b = a.select(self.pairs[0]), b.select(self.pairs[1])
         # Where all arrangements tie, the centred entries are rounding errors, and no statistic sets their scale. Then
         # each of the n² products is off by about rounding·rounding/ε, and their errors add up as a random walk does.
         noise = 2 * a.n * a.rounding * b.rounding / epsilon_of(a.unit)
-        return Draws(varying_parts, nan_unless(jnp.isfinite(a.unit + b.unit), noise), partial(to_statistic, a, b))
+        noise = nan_unless(jnp.isfinite(a.unit + b.unit), noise)
+        return Draws(varying_parts, noise, partial(to_statistic, a, b), scanned=scanned)
 
     def about_the_measure(self, draws: Draws) -> Draws:
         """For a null that ranks another statistic: its values are reported shifted, so that the first is HSIC."""

@@ -14,6 +14,7 @@ from kdepjax._numerics.sorting import count_below, sort_floats
 
 _TAIL_POINTS = 10  # the top resamples from which the decay of a kernel's tail is judged
 _LONG_LEAD = 100  # in units of that decay; longer leads are compressed, so that sums of their exponentials stay finite
+SCORE_NOISE = 1e-3  # how far rounding may part equal scores of a scan
 ADJUSTMENTS = {"bh": "Benjamini-Hochberg", "by": "Benjamini-Yekutieli", "holm": "Holm", "none": "no"}
 
 
@@ -24,6 +25,7 @@ class Draws(NamedTuple):
     noise: Array  # for each pair, how far rounding may part equal values; NaN if the data is not finite
     to_statistics: Callable[[Array], Array] = lambda values: values  # an increasing map to the reported scale
     is_used: Array | None = None  # for each arrangement, where some are left out, as lags are by the shift null
+    scanned: Array | None = None  # the scores of a `Scan`, of shape (1 + B, units)
 
 
 def tie_tolerance(values: Array) -> Array:
@@ -68,6 +70,18 @@ def join_by_harmonic_mean(weights: np.ndarray, draws: Draws) -> Verdict:
     """Like the smallest p-value, but kernels that agree add up."""
     log_weights = np.log(weights / weights.sum()).astype(draws.values.dtype)[:, None]
     return _join(draws, lambda surprises: jax.nn.logsumexp(surprises + log_weights, axis=0))
+
+
+def stepped_down(scores: Array, is_used: Array | None) -> Array:
+    """Family-wise p-values, from scores of shape (1 + B, tests) with the observed ones first (Westfall and Young 1993).
+
+    Each observed score is ranked among the largest of the tests that scored no higher.
+    """
+    order = jnp.argsort(scores[0])
+    ordered, is_used = scores[:, order], jnp.ones(len(scores), bool) if is_used is None else is_used
+    beats = jax.lax.cummax(ordered, axis=1) >= ordered[0] * (1 - SCORE_NOISE) - SCORE_NOISE
+    pvalues = exact_ratio(jnp.sum(beats & is_used[:, None], axis=0), is_used.sum(), scores.dtype)
+    return pvalues.at[order].set(jax.lax.cummax(pvalues, reverse=True))
 
 
 def _join(draws: Draws, rule: Callable[[Array], Array], **ranking: Any) -> Verdict:

@@ -56,11 +56,16 @@ class TestResult(Displayed, Pytree):
     _plain = "method null_hypothesis statistic pvalue tested n_used n_dropped n_resamples kernels kernel_pvalues"
     n_dropped: tuple[int, ...] = ()
     tested: Any = True
+    _columns: Any = None  # two places: the strongest column twice, or the strongest pair; −1 if none stands out
+    _scanned_names: tuple[str, tuple[str, ...] | None] = (
+        "",
+        None,
+    )  # of the variable that they are in, and of its columns
 
     def __init__(
         self, verdict: Verdict, *, method: str, null_hypothesis: str, n_used: int, kernels: tuple[Any, ...] = ()
     ) -> None:
-        self.statistic, self.pvalue, self._law, self.kernel_pvalues, _ = verdict
+        self.statistic, self.pvalue, self._law, self.kernel_pvalues = verdict[:4]
         self.method = method
         self.null_hypothesis = null_hypothesis
         self.n_used = n_used
@@ -101,18 +106,18 @@ class TestResult(Displayed, Pytree):
             )
         return self._replace(n_dropped=reading.n_dropped) if any(reading.n_dropped) else self
 
-    def _warn_if_out_of_reach(self, sampling: Sampling) -> None:
+    def _warn_if_out_of_reach(self, sampling: Sampling, n_asked: int) -> None:
         """Of a design with so few arrangements that even the most extreme one is common."""
         if not is_concrete(self.pvalue) or self.n_resamples == 0 or np.isnan(self.pvalue):
             return
         values = np.append(self.statistic, self.null_distribution)  # type: ignore[arg-type]
         least = np.mean(values >= values.max() - 1e-4 * np.ptp(values))
         is_tiny = sampling.clusters and sampling.clusters.most < 4  # otherwise, all tie only on constant data
-        is_listed = len(values) < self._law.values.size + 1  # type: ignore[attr-defined]
+        is_listed = not 0 < n_asked < len(values)
         if least > _USUAL_LEVEL and (least < 1 or is_tiny) and (is_listed or least * len(values) > 1.5):
             caution(
-                f"this design has so few arrangements that no p-value below {least:.2g} is possible, however large the "
-                f"effect. So it cannot reject at α = {_USUAL_LEVEL}: that needs more clusters, pairs or rows."
+                f"this design has so few arrangements that no p-value below {least:.2g} can be expected, however large "
+                f"the effect. So it cannot reject at α = {_USUAL_LEVEL}: that needs more clusters, pairs or rows."
             )
 
     def _details(self) -> dict[str, str]:
@@ -124,8 +129,15 @@ class TestResult(Displayed, Pytree):
             if not is_default:
                 details["kernels"] = describe(self.kernels)
             elif is_concrete(self.pvalue) and not np.ndim(self.pvalue) and float(self.pvalue) <= _NOTABLE:
-                details["strongest"] = _in_words(self.kernels)
+                details["strongest"] = self._strongest_in_words()
         return details
+
+    def _strongest_in_words(self) -> str:
+        if self._columns is None or (places := sorted(set(np.asarray(self._columns).tolist()))) == [-1]:
+            return _in_words(self.kernels)
+        variable, names = self._scanned_names
+        named = " with ".join(dict.fromkeys(names[at] if names else str(at) for at in places))
+        return f"column {named}" + f" of {variable}" * bool(variable)
 
     def _described_pvalue(self) -> str:
         if not is_concrete(self.pvalue) or np.ndim(self.pvalue):

@@ -30,6 +30,7 @@ _MOST_WEIGHTS = 2**28  # a gigabyte
 
 _FEWEST_STRETCHES = 8  # four against four can give p = 0.03
 _MEMORIES_PER_STRETCH, _RAMP = 4.0, 0.8  # a stretch's length and that of its faded ends, set for a level of 0.06
+_ALIKE_LENGTHS = 1.25
 _MEMORIES_PER_SIGN = 20  # the products across the ends are then a fortieth of the variance
 _LAGS_PER_ROOT = 5  # times √n: the lags that a variance sums over
 _FORGOTTEN = 0.03  # from the first autocorrelation below this on, the rest is mostly noise
@@ -43,7 +44,7 @@ class Rotations(Design):
     most a hundredth of all.
     """
 
-    words = "approximate, by shifting the series"
+    words = "approximate, by a null for series"
     is_exact = False
 
     def draws(self, problem: Problem, key: Array, n_resamples: int) -> Draws:
@@ -56,7 +57,8 @@ class Rotations(Design):
         a, b = problem.centred(lambda gram: gram)
         correlations = (_autocorrelations(side.select(0), min(n // 200, _MOST_LAGS)) for side in (a, b))
         memory, lags = jnp.cumprod(jnp.minimum(*correlations) > _REMEMBERED).sum(), jnp.arange(n)
-        draws = problem.draws(a, b, varying_parts_of_rotations(a, b, problem.pairs))
+        scanned = problem.scan and problem.scan.under_rotations(lags, lags, is_series=True)
+        draws = problem.draws(a, b, varying_parts_of_rotations(a, b, problem.pairs), scanned)
         return draws._replace(is_used=(lags == 0) | (jnp.minimum(lags, n - lags) > memory))
 
 
@@ -68,14 +70,15 @@ def _shift_null(problem: Problem, design: Design, key: Any, n_resamples: int) ->
 class Stretches(Design):
     """Samples that are series are cut into stretches much longer than their memory, which are permuted as clusters.
 
-    The ends of a stretch count less, since they resemble its neighbours.
+    The ends of a stretch count less, since they resemble its neighbours. If one sample is much shorter and its memory
+    longer, permutations would understate its noise. So samples of unlike lengths get random signs instead.
     """
 
-    words = "approximate, by permuting stretches of the series"
     is_exact = False
 
     def __init__(self, sizes: tuple[int, ...]) -> None:
-        self.n, self.sizes = sum(sizes), sizes
+        self.n, self.sizes, self.are_alike = sum(sizes), sizes, max(sizes) <= _ALIKE_LENGTHS * min(sizes)
+        self.words = f"approximate, by {'permuting' if self.are_alike else 'random signs on'} stretches of the series"
 
     def draws(self, problem: Problem, key: Array, n_resamples: int) -> Draws:
         frozen = problem._replace(x=jax.lax.stop_gradient(problem.x))
@@ -90,7 +93,9 @@ class Stretches(Design):
         weights = jnp.minimum(jnp.concatenate(from_edge).astype(memory.dtype) / (_RAMP * memory), 1)
         most = min(int(self.n / shortest) + len(self.sizes), self.n)
         clusters = Partition(numbers, counts.sum(), most, is_counted=False)
-        return problem.about_the_measure(permuted_clusters(frozen, clusters, None, weights, key, n_resamples))
+        if self.are_alike:
+            return problem.about_the_measure(permuted_clusters(frozen, clusters, None, weights, key, n_resamples))
+        return problem.about_the_measure(SignForm.of(frozen, clusters, None, weights).draws(key, n_resamples))
 
 
 def stretches(n: int, count: Array) -> tuple[Array, Array]:
@@ -120,14 +125,13 @@ def variance_factors(a: Array, b: Array) -> Array:
 def _memory(grams: list[Gram], sizes: tuple[int, ...]) -> Array:
     """1 + 4·Σ h·ρ(h)/(1 + 2·Σ ρ(h)), where ρ is the product of the sides' autocorrelations.
 
-    Neighbouring stretches of length L have a correlation of about (memory − 1)/4L. Each autocorrelation is the larger
-    under the side's first two kernels, which see levels and spreads. Rows are compared only within their own sample,
-    so a difference between samples does not pass for memory.
+    Neighbouring stretches of length L have a correlation of about (memory − 1)/4L. Each autocorrelation is the largest
+    of any sample under the side's first two kernels, which see levels and spreads. Rows are compared only within their
+    own sample, so a difference between samples does not pass for memory.
     """
-    n, ends = sum(sizes), np.cumsum(sizes)
-    rows = np.sort(scrambled(n)[:_ROWS_FOR_MEMORY])
-    sample = np.searchsorted(ends, rows, "right")
-    size, start = np.array(sizes, np.int32)[sample], (ends - sizes).astype(np.int32)[sample]
+    count = min(max(sizes), _ROWS_FOR_MEMORY)
+    size, start = (np.array(own, np.int32)[:, None] for own in (sizes, np.cumsum(sizes) - sizes))
+    places = np.array([np.resize(scrambled(own)[:count], count) for own in sizes])
     lags = np.unique(np.geomspace(1, max(max(sizes) // 4, 1), _N_LAGS).round()).astype(np.int32)
     far = np.linspace(0.25, 0.5, _N_FAR_LAGS, dtype=np.float32)
     steps = np.append(0, lags).astype(np.int32), np.zeros(1 + len(lags), np.float32)
@@ -138,7 +142,8 @@ def _memory(grams: list[Gram], sizes: tuple[int, ...]) -> Array:
 
         def likeness(step: tuple[Array, Array]) -> Array:
             lag = step[0] + (step[1] * size).astype(jnp.int32)
-            return between(some, jnp.asarray(rows), start + (rows - start + lag) % size).mean(axis=1)
+            entries = between(some, jnp.asarray(start + places).ravel(), (start + (places + lag) % size).ravel())
+            return entries.reshape(-1, count).mean(axis=1)
 
         values = jax.lax.map(likeness, (whole, shares))
         values = values[:-_N_FAR_LAGS] - values[-_N_FAR_LAGS:].mean(axis=0)

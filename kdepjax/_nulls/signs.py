@@ -1,5 +1,7 @@
 """The approximate null for clusters and weights: each cluster's part of the cross-product gets a random sign."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -13,6 +15,7 @@ from kdepjax._inputs.sampling import Partition, class_sums
 from kdepjax._nulls.laws import Gamma
 from kdepjax._nulls.problem import Problem
 from kdepjax._nulls.pvalues import Draws
+from kdepjax._nulls.scan import Scan
 from kdepjax._numerics.arithmetic import einsum, epsilon_of, nan_unless, rows_at, safe_divide, safe_sqrt
 from kdepjax._numerics.orders import hashed, nth_key
 from kdepjax._numerics.sorting import first_equal
@@ -28,6 +31,7 @@ class SignForm(NamedTuple):
     matrices: Array
     noise: Array
     unit: Array  # what turns a value into HSIC
+    scan: Callable[[Callable[[Array], Array], int], Array] | None  # from the signs of each resample, and their number
 
     @classmethod
     def of(cls, problem: Problem, clusters: Partition | None, strata: Partition | None, weights: Array) -> "SignForm":
@@ -60,7 +64,9 @@ class SignForm(NamedTuple):
         observed = varies * (products.sum(axis=(1, 2)) - bias - (shortfall - 1) * own)
         matrices = products * jnp.outer(boost, boost) * (varies * shortfall)[:, None, None]
         noise = 4 * epsilon_of(weights) * jnp.sum(weights**2) * (size_a + size_b)
-        return cls(observed, matrices, nan_unless(jnp.isfinite(scale), noise), scale / float(n) ** 2)
+        scan = problem.scan and problem.scan.map(lambda gram: centred_within(gram, *cells[2:], weights))
+        scanned = partial(_scanned, scan, Layout.by_lane(lanes, weights, n_lanes), boost, weights) if scan else None
+        return cls(observed, matrices, nan_unless(jnp.isfinite(scale), noise), scale / float(n) ** 2, scanned)
 
     def draws(self, key: Array, n_resamples: int) -> Draws:
         def signs(index: Array) -> Array:
@@ -70,7 +76,8 @@ class SignForm(NamedTuple):
 
         n_lanes = self.matrices.shape[1]
         values = jnp.vstack([self.observed, quadratic_forms(self.matrices, signs, n_resamples)])
-        return Draws(values, self.noise, lambda values: values * self.unit, jnp.ones(n_resamples + 1, bool))
+        scanned = self.scan(signs, n_resamples) if self.scan else None
+        return Draws(values, self.noise, lambda values: values * self.unit, jnp.ones(n_resamples + 1, bool), scanned)
 
     def pvalue(self) -> Array:
         """In closed form, for one pair of kernels: from the Gamma law with the first three moments of sᵀMs."""
@@ -80,6 +87,23 @@ class SignForm(NamedTuple):
         score = safe_divide(self.observed[0], deviation)
         law = Gamma(shape, 0 * shape, jnp.where(deviation > self.noise[0], deviation, 0))
         return law.verdict(score + 0 * self.noise[0], shape + score * jnp.sqrt(shape)).pvalue
+
+
+def _scanned(
+    scan: Scan, layout: Layout, boost: Array, weights: Array, signs: Callable[[Array], Array], n_resamples: int
+) -> Array:
+    """With the same guard for rare events as the kernels have."""
+
+    def of_block(rows: Array, used: Array) -> tuple[Array, Array, Array]:
+        f, g, squares = scan.wide.at(rows) ** 2, scan.narrow.at(rows) ** 2, used * rows_at(weights, rows) ** 2
+        return jnp.sum(f * squares, axis=1), jnp.sum(g * squares, axis=1), einsum("an,bn->ab", f * squares, g)
+
+    of_wide, of_narrow, joint = scan.wide.sum(of_block)
+    shortfall = jnp.maximum(safe_divide(jnp.outer(of_wide, of_narrow) / jnp.sum(weights**2), joint), 1)
+    terms = scan.lane_terms(layout, len(boost))
+    variances = jnp.sum(terms**2, axis=0)
+    observed = scan.under_multipliers(terms, variances * shortfall, lambda _: jnp.ones_like(boost), 1)
+    return jnp.vstack([observed, scan.under_multipliers(terms, variances, lambda at: boost * signs(at), n_resamples)])
 
 
 def _dealt(n: int) -> Array:

@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,7 @@ from kdepjax._gram.centred import Centred, varying_part_of_whole
 from kdepjax._gram.classes import averaged, in_units
 from kdepjax._gram.lanes import have_low_rank, lane_crosses, lane_products, quadratic_forms
 from kdepjax._gram.matrix import Exact, LowRank
-from kdepjax._gram.rotations import KernelPairs
-from kdepjax._gram.tuples import N_LANES, multipliers, tuple_layout
+from kdepjax._gram.tuples import N_LANES, multipliers, tuple_layout, variance_of_sum
 from kdepjax._inputs.sampling import Partition
 from kdepjax._nulls.designs import Permutations
 from kdepjax._nulls.problem import Problem
@@ -52,28 +51,33 @@ class Strata(Permutations):
         shuffle = hashed_rows(key, _SHUFFLE_STREAM, (self.n,), 2**31 - 1)
         labels = jnp.where(is_used, self.labels, jnp.iinfo(jnp.int32).max)
         strata, _, order = jax.lax.sort([labels, shuffle, jnp.arange(self.n, dtype=jnp.int32)], num_keys=2)
-        arguments = a, b, problem.pairs, order, strata, is_used, key, n_resamples
-        values, counts = either(
-            self.n <= FEW_ROWS or count <= FEW_ROWS,
-            lambda: self._all_permutations(*arguments),
-            lambda: (self._within_tuples(*arguments), jnp.ones(n_resamples + 1, bool)),
+        moves = _Moves(a, b, problem, order, strata, is_used, key, n_resamples, self.centres)
+        values, scanned, counts = either(
+            self.n <= FEW_ROWS or count <= FEW_ROWS, moves.of_any_kind, lambda: moves.within_tuples(self.most_triples)
         )
-        return problem.draws(a, b, values)._replace(is_used=counts)
+        return problem.draws(a, b, values, scanned)._replace(is_used=counts)
 
-    def _all_permutations(
-        self,
-        a: Centred,
-        b: Centred,
-        pairs: KernelPairs,
-        order: Array,
-        strata: Array,
-        is_used: Array,
-        key: Array,
-        n: int,
-    ) -> tuple[Array, Array]:
-        """The values, and which of them count: if there are no more than n permutations, each counts once."""
-        order, strata, is_used = order[:FEW_ROWS], strata[:FEW_ROWS], is_used[:FEW_ROWS]
-        projection = jnp.diag(is_used).astype(a.unit.dtype)
+
+class _Moves(NamedTuple):
+    """Two ways to permute the rows, which stand in this `order` with their `strata` sorted.
+
+    Each gives the values, the scores of the problem's scan, and which of the permutations count.
+    """
+
+    a: Centred
+    b: Centred
+    problem: Problem
+    order: Array
+    strata: Array
+    is_used: Array
+    key: Array
+    n_resamples: int
+    centres: bool
+
+    def of_any_kind(self) -> tuple[Array, Any, Array]:
+        """For a few rows. If there are no more permutations than resamples, each counts once."""
+        order, strata, is_used = self.order[:FEW_ROWS], self.strata[:FEW_ROWS], self.is_used[:FEW_ROWS]
+        projection, scan = jnp.diag(is_used).astype(self.a.unit.dtype), self.problem.scan
         if self.centres:
             together = ((strata[:, None] == strata) & is_used).astype(projection.dtype)
             projection -= safe_divide(together, together.sum(axis=1, keepdims=True))
@@ -82,44 +86,38 @@ class Strata(Permutations):
             few = centred.take(order)._replace(gram=centred.gram.take(order)._replace(n=len(order)))
             return einsum("ai,kij,bj->abk", projection, _varying(few).entries()(Tile()), projection)
 
-        of_x, of_y = matrices(a), matrices(b)
-        orders, counts = _permutations(key, jnp.where(is_used, places_in_runs(strata)[0], 0), n)
+        of_x, of_y = matrices(self.a), matrices(self.b)
+        orders, counts = _permutations(self.key, jnp.where(is_used, places_in_runs(strata)[0], 0), self.n_resamples)
         products = batched_map(
             lambda own: einsum("ijp,ijq->pq", of_x, rows_at(rows_at(of_y, own).swapaxes(0, 1), own)),
             orders,
             item_size=4 * of_y.size,
         )
-        return products[:, pairs[0], pairs[1]], counts
+        return products[:, *self.problem.pairs], scan and scan.under_orders(order, projection, orders), counts
 
-    def _within_tuples(
-        self,
-        a: Centred,
-        b: Centred,
-        pairs: KernelPairs,
-        order: Array,
-        strata: Array,
-        is_used: Array,
-        key: Array,
-        n: int,
-    ) -> Array:
-        is_low_rank = have_low_rank(a.gram, b.gram)
-        layout = tuple_layout(order, strata, is_used, self.most_triples, is_low_rank, a.unit)
+    def within_tuples(self, most_triples: int) -> tuple[Array, Any, Array]:
+        a, b, pairs, scan, count = self.a, self.b, self.problem.pairs, self.problem.scan, self.n_resamples + 1
+        is_low_rank, scanned = have_low_rank(a.gram, b.gram), None
+        layout = tuple_layout(self.order, self.strata, self.is_used, most_triples, is_low_rank, a.unit)
 
         def drawn(index: Array) -> Array:
-            return multipliers(nth_key(key, index), index == 0, self.centres, a.unit)
+            return multipliers(nth_key(self.key, index), index == 0, self.centres, a.unit)
 
         x, y = (a.features, b.features) if is_low_rank else (_varying(a), _varying(b))
-        values = quadratic_forms(lane_products(x, y, pairs, layout, N_LANES), drawn, n + 1)
-        if not is_low_rank:
-            return values
-        of_excess: Any = 0
-        if a.estimator == "unbiased":
-            excess: Any = [LowRank.stack([LowRank.of_factor(own[:, None]) for own in s.excess.T]) for s in (a, b)]
-            lanes = jnp.stack(lane_crosses(excess[0], excess[1], pairs, layout, N_LANES)).reshape(-1, N_LANES)
-            of_excess = batched_map(
-                lambda at: einsum("pa,a->p", lanes, drawn(at)), jnp.arange(n + 1), item_size=N_LANES
-            )
-        return varying_part_of_whole(a.select(pairs[0]), b.select(pairs[1]), values, of_excess)
+        values = quadratic_forms(lane_products(x, y, pairs, layout, N_LANES), drawn, count)
+        if is_low_rank:
+            of_excess: Any = 0
+            if a.estimator == "unbiased":
+                excess: Any = [LowRank.stack([LowRank.of_factor(own[:, None]) for own in s.excess.T]) for s in (a, b)]
+                lanes = jnp.stack(lane_crosses(excess[0], excess[1], pairs, layout, N_LANES)).reshape(-1, N_LANES)
+                of_excess = batched_map(
+                    lambda at: einsum("pa,a->p", lanes, drawn(at)), jnp.arange(count), item_size=N_LANES
+                )
+            values = varying_part_of_whole(a.select(pairs[0]), b.select(pairs[1]), values, of_excess)
+        if scan:
+            terms = scan.lane_terms(layout, N_LANES)
+            scanned = scan.under_multipliers(terms, variance_of_sum(terms), drawn, count)
+        return values, scanned, jnp.ones(count, bool)
 
 
 def _varying(a: Centred) -> Exact:
@@ -169,4 +167,6 @@ def permuted_clusters(
     places = jnp.arange(most, dtype=jnp.int32)
     labels = jnp.where(places < clusters.count, jnp.pad(labels, (0, most - len(labels))), -1 - places)
     design = Strata(labels, centres=True, most_triples=1 if strata is None else strata.most)
-    return design.draws(problem._replace(x=x, y=y, estimator="unbiased"), key, n_resamples)
+    return design.draws(
+        problem._replace(x=x, y=y, scan=problem.scan and problem.scan.map(mean), estimator="unbiased"), key, n_resamples
+    )

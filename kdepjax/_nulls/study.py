@@ -1,6 +1,7 @@
 """From the way that the rows were collected to the design of a kernel test."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,11 +18,13 @@ from kdepjax._nulls.pvalues import Draws
 from kdepjax._nulls.series import Rotations, Stretches
 from kdepjax._nulls.signs import SignForm
 from kdepjax._nulls.strata import Strata, permuted_clusters
-from kdepjax._numerics.arithmetic import rows_at
+from kdepjax._numerics.arithmetic import rows_at, safe_divide
 from kdepjax._numerics.batching import either
 from kdepjax._runtime import core
 
 _ROUND_COUNT = 64  # counts that set a shape are rounded up to a multiple, so that new labels seldom compile
+_HARMFUL_INFLATION = 1.15  # of a variance, which takes a level of 0.05 to 0.07
+_CLEAR_SCORE = 3.5  # randomised arms seldom differ in their sizes by so many standard errors
 
 
 def design_for(sampling: Sampling, samples: Sequence[Sample], is_paired: bool, centres: bool) -> Design:
@@ -36,7 +39,7 @@ def design_for(sampling: Sampling, samples: Sequence[Sample], is_paired: bool, c
     if sampling.weights is not None:
         return Clusters(sampling, sizes, can_move=False)
     if clusters:
-        sides = samples if is_paired else [Sample.of(np.repeat(np.arange(len(sizes), dtype=np.float32), sizes))]
+        sides = samples if is_paired else [Sample.of(np.repeat(np.eye(len(sizes), dtype=np.float32), sizes, axis=0))]
         can_move = ahead_of_trace(_can_move, clusters, strata, list(sides))
         return Clusters(sampling, sizes, bool(can_move) if is_concrete(can_move) else can_move)
     if not strata:
@@ -47,14 +50,29 @@ def design_for(sampling: Sampling, samples: Sequence[Sample], is_paired: bool, c
 
 @core
 def _can_move(clusters: Partition, strata: Partition | None, sides: list[Sample]) -> Array:
-    """Whether each cluster lies in one stratum, and has one value of x or one of y."""
-    firsts = rows_at(clusters.firsts(), clusters.numbers)
+    """Whether each cluster lies in one stratum, and has one value of x or one of y that its size does not follow."""
+    firsts, sizes = clusters.firsts(), clusters.sums(jnp.ones(len(clusters.numbers), jnp.float32))
 
     def is_constant(values: Array) -> Array:
-        return jnp.all(values == rows_at(values, firsts))
+        return jnp.all(values == rows_at(rows_at(values, firsts), clusters.numbers))
 
-    has_one_value = jnp.any(jnp.stack([is_constant(side.identities()) for side in sides]))
-    return has_one_value & is_constant(strata.numbers) if strata else has_one_value
+    movable = [is_constant(s.identities()) & ~_follows_size(rows_at(s.parts[0], firsts), sizes) for s in sides]
+    return jnp.any(jnp.stack(movable)) & (is_constant(strata.numbers) if strata else True)
+
+
+def _follows_size(values: Array, sizes: Array) -> Array:
+    """Whether the clusters of a rare arm are clearly the small ones. Permutations would then understate their noise."""
+    is_there = (sizes > 0)[:, None]
+    mean = partial(jnp.mean, axis=0, where=is_there)
+    noise, values = 1 / jnp.maximum(sizes, 1)[:, None], values.astype(jnp.float32)
+    squares = (values - mean(values)) ** 2
+    inflation = safe_divide(mean(squares * noise), mean(squares) * mean(noise))
+    error = safe_divide(
+        jnp.std(squares, 0, where=is_there) * jnp.std(noise, 0, where=is_there), mean(squares) * mean(noise)
+    )
+    return jnp.any(
+        (inflation > _HARMFUL_INFLATION) & ((inflation - 1) * jnp.sqrt(is_there.sum()) > _CLEAR_SCORE * error)
+    )
 
 
 class Clusters(Design):
@@ -80,17 +98,17 @@ class Clusters(Design):
 
         def parts_of(draw: Callable[[], Draws]) -> Callable[[], tuple[Any, ...]]:
             def parts() -> tuple[Any, ...]:
-                values, noise, to_statistics, is_used = draw()
-                return values, noise, to_statistics(jnp.ones_like(noise)), is_used
+                values, noise, to_statistics, is_used, scanned = draw()
+                return values, noise, to_statistics(jnp.ones_like(noise)), is_used, scanned
 
             return parts
 
-        values, noise, unit, is_used = either(
+        values, noise, unit, is_used, scanned = either(
             self.can_move,
             parts_of(lambda: permuted_clusters(frozen, clusters, strata, weights, key, n_resamples)),  # type: ignore[arg-type]
             parts_of(lambda: SignForm.of(frozen, clusters, strata, weights).draws(key, n_resamples)),
         )
-        return problem.about_the_measure(Draws(values, noise, lambda values: values * unit, is_used))
+        return problem.about_the_measure(Draws(values, noise, lambda values: values * unit, is_used, scanned))
 
     def _weights(self, dtype: Any) -> Array:
         """Each sample's are scaled apart, since only their ratios within a sample mean anything."""

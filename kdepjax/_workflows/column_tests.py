@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -20,7 +20,8 @@ from kdepjax._inference.conditional.test import (
 )
 from kdepjax._inputs.labels import Labels
 from kdepjax._inputs.options import as_key, caution, unchecked
-from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.sample import Sample, join_columns
+from kdepjax._inputs.sampling import Sampling
 from kdepjax._inputs.table import Table
 from kdepjax._runtime import core
 
@@ -67,6 +68,26 @@ class ColumnTests:
                 raise ValueError(f"{self._describe(query)}, the p-value is {pvalue}")
             yield query, pvalue if tested else None
 
+    def in_order(self, queries: Sequence[Query]) -> np.ndarray:
+        """The p-values, with NaN where nothing was left to test."""
+        found = dict(self.pvalues(queries))
+        return np.array(
+            [np.nan if found[query] is None else found[query] for query in queries], self.table.sample.dtype
+        )
+
+    def explained(self, column: int, given: Sequence[int]) -> float:
+        """The share of the column's variance that the given ones explain."""
+        rows = self.table.complete_rows([column, *given])
+        (conditioner, _, _), (_, features) = self._prepared(given, rows), self._features(column, rows.tobytes())
+        assert conditioner is not None
+        return float(conditioner.residuals(features.blocks[0], np.asarray(features.priors)[0]).explained)
+
+    def less_given(self, features: Any, given: Sequence[int]) -> Any:
+        """What the given columns leave of some features of all rows, of shape (n, k), by one regression."""
+        conditioner, _, _ = self._prepared(given, np.arange(len(self.table.sample)))
+        assert conditioner is not None
+        return conditioner.rough_residuals(features)
+
     def _by_users_test(self, queries: Sequence[Query]) -> Iterator[tuple[Query, float, bool]]:
         assert self.test is not None
         for query in queries:
@@ -95,16 +116,26 @@ class ColumnTests:
                 )
             batches[frozenset(query.given), own.tobytes()].append(query)
         for (given, rows), batch in batches.items():
-            z, sides, is_determined = self._padded(sorted(given, key=self.order), np.frombuffer(rows, int)), {}, {}
-            sampling = self.table.sampling.of_rows(np.frombuffer(rows, int))
-            conditioner = Conditioner.of(z, self._key_of(sorted(given, key=self.order)), sampling) if given else None
+            (conditioner, scores, sampling), sides, is_determined = (
+                self._prepared(given, np.frombuffer(rows, int)),
+                {},
+                {},
+            )
             for column in {column for query in batch for column in query[:2]}:
                 sides[column], is_determined[column] = self._side(column, rows, conditioner)
-            scores = conditioner.scores if conditioner else z.parts[0].T
             pairs = [sorted(query[:2], key=self.order) for query in batch]
             outcomes = [pvalue_of(sides[x], sides[y], scores, sampling) for x, y in pairs]
             for query, (pvalue, tested) in zip(batch, outcomes, strict=True):
                 yield query, float(pvalue), bool(tested) and not (is_determined[query.x] or is_determined[query.y])
+
+    def _prepared(self, given: Iterable[int], rows: np.ndarray) -> tuple[Conditioner | None, Any, Sampling]:
+        """The regression on the given columns and the strata, if there are any; their scores; and the rows' design."""
+        given, sampling = sorted(given, key=self.order), self.table.sampling.of_rows(rows)
+        z = self._padded(given, rows)
+        if not (given or sampling.strata):
+            return None, z.parts[0].T, sampling
+        conditioner = Conditioner.of(z, self._key_of(given), sampling)
+        return conditioner, conditioner.scores, sampling
 
     def _side(self, column: int, rows: bytes, conditioner: Conditioner | None) -> tuple[Side, bool]:
         """And whether the column is a linear function of z."""
@@ -122,6 +153,8 @@ class ColumnTests:
     def _padded(self, given: list[int], rows: np.ndarray) -> Sample:
         """z with its labels first, and constant columns up to one of a few widths."""
         z = self.table.variable(given)[rows]
+        if strata := self.table.sampling.strata:
+            z = join_columns(z, Sample([strata.numbers[rows, None].astype(z.dtype)], (1,), (0,)))
         z = z.columns(z.label_columns + z.number_columns)
         width = max(z.width, 1) if len(rows) > _PADDED_ROWS and z.width < 5 else 3 * max(-(-z.width // 3), 1)
         return Sample([np.pad(part, ((0, 0), (0, width - z.width))) for part in z.parts], (width,), z.label_columns)

@@ -74,10 +74,10 @@ class LagProfile(Displayed, Pytree):
             return Display(title, [])
         strength, pvalues = np.asarray(self.strength), np.asarray(self.adjusted_pvalue)
         found = np.flatnonzero(pvalues <= np.float32(ALPHA))
-        title += f": p = {format_pvalue(self.pvalue, 2)}. {len(found) or 'None'} above {float(self.threshold):.3f}"
+        title += f": p = {format_pvalue(self.pvalue, 2)}. {len(found) or 'None'} above {float(self.threshold):.2g}"
         title += "" if len(found) else "; the strongest is"
         rows = [
-            [str(lag), "x" if lag > 0 else "y" if lag else "", f"{strength[at]:.3f}", format_pvalue(pvalues[at], 2)]
+            [str(lag), "x" if lag > 0 else "y" if lag else "", f"{strength[at]:.3g}", format_pvalue(pvalues[at], 2)]
             for at in (found if len(found) else [strength.argmax()])
             for lag in [self._lags[at]]
         ]

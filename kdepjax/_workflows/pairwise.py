@@ -1,6 +1,7 @@
 """Which columns of a table depend on which."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -11,17 +12,25 @@ from jax import Array
 from jax.sharding import Mesh
 
 from kdepjax._display import Display, Displayed, fields_of, format_pvalue, map_in_view, progress_bar, to_frame
-from kdepjax._inference.column_pairs import FEWEST_ROWS, Column, columns_of, on_shared_rows, strength_and_pvalue
+from kdepjax._inference.column_pairs import (
+    FEWEST_ROWS,
+    Column,
+    columns_of,
+    measures_and_pvalue,
+    on_shared_rows,
+    with_features,
+)
 from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.options import Key, as_key, check_choice, is_concrete, warn
-from kdepjax._inputs.sampling import Keywords, Sampling
-from kdepjax._inputs.table import read_table
+from kdepjax._inputs.sampling import NO_KEYWORDS, Keywords, Sampling
+from kdepjax._inputs.table import Table, read_with_target
 from kdepjax._inputs.variable import Data
 from kdepjax._nulls.pvalues import ADJUSTMENTS, adjusted
 from kdepjax._numerics.batching import BATCH_ELEMENTS, map_over
 from kdepjax._numerics.devices import check_mesh, spread
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
+from kdepjax._workflows.column_tests import ColumnTests, Query
 
 _BATCHES_PER_ROUND = 16
 _FIELDS = ("strength", "pvalue", "adjusted_pvalue", "n_used")
@@ -33,6 +42,8 @@ class DependenceTable(Displayed, Pytree):
     Attributes:
         names: of the p columns. `target` is the target's, or None.
         strength: the unbiased CKA of the columns' scores, floored at 0.
+        explained: against a target, the share of the variance of its features that each column's explain; else None.
+            Unlike `strength`, it does not fall as a label gains classes.
         pvalue, adjusted_pvalue: on the diagonal, a column against itself, which does not count as a test.
         n_used: the rows that both columns have.
 
@@ -44,24 +55,31 @@ class DependenceTable(Displayed, Pytree):
     """
 
     _static = ("names", "target")
+    explained: Any = None
 
     def __init__(self, names: tuple[Any, ...], target: Any, adjust: str, arrays: Sequence[Array]) -> None:
         self.names, self.target, self.adjust = names, target, adjust
         self.strength, self.pvalue, self.adjusted_pvalue, self.n_used = arrays
 
     def to_frame(self) -> Any:
-        """One row per pair, from the smallest p-value up, as a pandas table, or a polars one if only that is there."""
+        """One row per pair, as a pandas table, or a polars one if only that is there.
+
+        Against a target, the column that explains most comes first, and otherwise the smallest p-value.
+        """
         return to_frame(self._columns())
 
     def to_dict(self) -> dict[str, Any]:
         """The names and the arrays as plain Python values, fit for JSON."""
-        return fields_of(self, " ".join(["names target adjust", *_FIELDS]))
+        return fields_of(self, " ".join(["names target adjust explained", *_FIELDS]))
 
     def _columns(self) -> dict[str, Any]:
         p = len(self.names)
         at = np.triu_indices(p, 1) if self.target is None else (np.arange(p),)
         columns = {field: np.asarray(getattr(self, field))[at] for field in _FIELDS}
         order = np.lexsort([-columns["strength"], columns["pvalue"]])
+        if self.explained is not None:
+            columns["explained"] = np.asarray(self.explained)
+            order = np.lexsort([columns["pvalue"], -columns["explained"]])
         x, *y = ([self.names[index] for index in side[order]] for side in at)
         return {"x": x, "y": y[0] if y else [self.target] * p} | {name: v[order] for name, v in columns.items()}
 
@@ -71,11 +89,15 @@ class DependenceTable(Displayed, Pytree):
         if not is_concrete(self.pvalue) or self.pvalue.ndim != 1 + (self.target is None):
             return Display(title, [])
         columns = self._columns()
-        rows = [
-            [str(x), str(y), f"{strength:.3f}", format_pvalue(pvalue, 2), format_pvalue(adjusted, 2), str(n_used)]
-            for x, y, strength, pvalue, adjusted, n_used in zip(*columns.values(), strict=True)
-        ]
-        return Display(title, rows, list(columns))
+        shares, pvalues = "{:.3f}".format, partial(format_pvalue, digits=2)
+        formats: dict[str, Any] = {
+            "strength": shares,
+            "explained": shares,
+            "pvalue": pvalues,
+            "adjusted_pvalue": pvalues,
+        }
+        cells = [map(formats.get(name, str), values) for name, values in columns.items()]
+        return Display(title, list(zip(*cells, strict=True)), list(columns))
 
 
 def pairwise_dependence(
@@ -84,6 +106,7 @@ def pairwise_dependence(
     *,
     key: Key,
     adjust: Literal["bh", "by", "holm", "none"] = "bh",
+    given: Data = None,
     strata: Data = None,
     clusters: Data = None,
     series: bool = False,
@@ -100,9 +123,11 @@ def pairwise_dependence(
     Args:
         data: a table, a dict of columns or an array, of shape (n, p).
         target: the name of a column, or data of shape (n,). With a batch label, it shows which columns drifted.
-        key: accepted as by every test. The present method draws nothing.
+        key: a JAX key or a seed. Only `given` draws from it.
         adjust: "bh" and "by" bound the false discovery rate, "by" under any dependence between the tests; "holm"
             bounds the chance of any false discovery.
+        given: columns to adjust for, by name or as data. Each pair then has its own `conditional_independence_test`,
+            whose p-value is NaN if they leave nothing to test.
         strata, clusters: labels of the rows, or the name of the column that holds them. See `independence_test`.
         series: whether the rows are in time order, and stationary. Without it or clusters they must be independent.
         categorical: the names of number columns to read as labels.
@@ -120,27 +145,43 @@ def pairwise_dependence(
     as_key(key, "pairwise_dependence")
     check_choice("adjust", adjust, ADJUSTMENTS)
     check_mesh(mesh)
-    known = data if isinstance(data, Mapping) else getattr(data, "columns", ())
-    is_named = isinstance(target, str | int | np.integer) or (isinstance(target, tuple) and target in list(known))
     keywords = Keywords(strata, clusters, series=series)
-    table = read_table(data, categorical, nan_policy, FEWEST_ROWS, None if is_named else target, keywords)
+    table, own = read_with_target(data, target, categorical, nan_policy, FEWEST_ROWS, keywords, given)
     table.sampling.warn_of_few_clusters()
-    p, own = len(table.names), None if target is None else table.position(target, "target") if is_named else -1
-    if own is None:
-        pairs = np.transpose(np.triu_indices(p))
-    else:
-        pairs = np.c_[np.delete(np.arange(p), own), np.full(p - 1, own % p)]
+    p = len(table.names) - len(table.adjusting)
+    pairs = (
+        np.transpose(np.triu_indices(p)) if own is None else np.c_[np.delete(np.arange(p), own), np.full(p - 1, own)]
+    )
 
     columns = columns_of(table.sample, table.present, table.gaps_are_values)
     has_gaps = table.present is not None and not table.gaps_are_values
-    strength, pvalue, n_used = _all_pairs(columns, table.sampling, pairs.astype(np.int32), has_gaps, mesh, progress)
+    if table.adjusting:
+        strength, explained, pvalue, n_used = _given_others(table, columns, pairs, key, mesh, progress)
+    else:
+        strength, explained, pvalue, n_used = _all_pairs(columns, table.sampling, pairs, has_gaps, mesh, progress)
     if has_gaps and np.asarray(n_used).min() < FEWEST_ROWS:
         x, y = (table.names[column] for column in pairs[np.asarray(n_used).argmin()])
         warn(f"columns {x!r} and {y!r} share fewer than {FEWEST_ROWS} rows; such pairs are NaN")
     if own is None:
-        return DependenceTable(table.names, None, adjust, _as_matrices(strength, pvalue, n_used, adjust, p))
-    names = tuple(table.names[column] for column in pairs[:, 0])
-    return DependenceTable(names, table.names[own], adjust, (strength, pvalue, _adjusted(pvalue, adjust), n_used))
+        return DependenceTable(table.names[:p], None, adjust, _as_matrices(strength, pvalue, n_used, adjust, p))
+    names, arrays = tuple(table.names[at] for at in pairs[:, 0]), (strength, pvalue, _adjusted(pvalue, adjust), n_used)
+    return DependenceTable(names, table.names[own], adjust, arrays)._replace(explained=explained)
+
+
+def _given_others(
+    table: Table, columns: Column, pairs: np.ndarray, key: Key, mesh: Any, progress: bool | None
+) -> Sequence[Array]:
+    """It measures what the given columns leave of the features. The p-values are the conditional test's."""
+    if len(table.given) < len(table.names) or not is_concrete(key):
+        raise TypeError("given= needs concrete values: under jit or vmap, use conditional_independence_test")
+    tests, features = ColumnTests(table, key, None), np.asarray(columns.features)
+    left = with_features(columns, tests.less_given(features.reshape(-1, features.shape[2]).T, table.adjusting))
+    strength, explained, _, _ = _all_pairs(left, Sampling(NO_KEYWORDS, {}), pairs, False, mesh, progress)
+    queries, is_test = [Query(x, y, tuple(table.adjusting)) for x, y in pairs.tolist()], pairs[:, 0] != pairs[:, 1]
+    pvalue = np.full(len(pairs), np.finfo(table.sample.dtype).tiny)
+    pvalue[is_test] = tests.in_order(list(itertools.compress(queries, is_test)))
+    n_used = np.array([len(table.complete_rows([*query[:2], *query.given])) for query in queries], np.int32)
+    return strength, explained, jax.device_put(pvalue), jax.device_put(n_used)
 
 
 def _all_pairs(
@@ -149,7 +190,7 @@ def _all_pairs(
     item_size = (4 if sampling.is_plain else 16) * np.prod(columns.features.shape[1:])
     size = int(np.clip(BATCH_ELEMENTS // item_size, 1, len(pairs)))
     count = min(_BATCHES_PER_ROUND * (1 if mesh is None else mesh.size), -(-len(pairs) // size))
-    rounds = np.resize(pairs, (-(-len(pairs) // (count * size)), count, size, 2))
+    rounds = np.resize(pairs.astype(np.int32), (-(-len(pairs) // (count * size)), count, size, 2))
     with progress_bar(len(pairs), "pairwise_dependence", progress, concrete=is_concrete(columns.features)) as bar:
         return map_in_view(
             partial(spread, _batches, mesh, columns, sampling, has_gaps=has_gaps), rounds, len(pairs), bar
@@ -161,7 +202,7 @@ def _batches(columns: Column, sampling: Sampling, batches: Array, has_gaps: bool
     def of_pair(pair: Array) -> tuple[Array, ...]:
         x, y = (Column(*(leaf[column] for leaf in columns)) for column in pair)
         x, y = on_shared_rows(x, y) if has_gaps else (x, y)
-        return *strength_and_pvalue(x, y, sampling), x.present.sum()
+        return *measures_and_pvalue(x, y, sampling), x.present.sum()
 
     return map_over(lambda index: jax.vmap(of_pair)(batches[index]), len(batches))
 

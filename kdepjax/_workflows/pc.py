@@ -69,7 +69,7 @@ def pc(
         [('a', 'b'), ('b', 'c')]
     """
     table = read_table(data, categorical, nan_policy, minimum=2, keywords=Keywords(clusters=clusters, series=series))
-    if not table.given or not is_concrete(key):
+    if len(table.given) < len(table.names) or not is_concrete(key):
         raise TypeError("pc needs concrete values: it cannot run under jit or vmap")
     alpha, names = float(as_probability("alpha", as_static_number("alpha", alpha))), table.names
     largest = len(names) if max_conditioning is None else as_count("max_conditioning", max_conditioning, 0)

@@ -1,4 +1,4 @@
-"""Score functions for scikit-learn's `SelectKBest`, `SelectFdr` and their kin."""
+"""For scikit-learn: a selector, and score functions for `SelectKBest`, `SelectFdr` and their kin."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import scipy
 
+from kdepjax._inputs.options import require
 from kdepjax._inputs.table import as_classes
 from kdepjax._workflows.pairwise import pairwise_dependence
 
-__all__ = ["hsic_classif", "hsic_regression"]
+__all__ = ["DependenceSelector", "hsic_classif", "hsic_regression"]  # noqa: F822
 
 _DENSE_VALUES = 2**21  # of a sparse matrix, this many are made dense at a time
 
@@ -50,3 +51,11 @@ def hsic_classif(X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
 def _check_target(y: Any) -> None:
     if y is None:
         raise ValueError("this score requires y to be passed, but the target y is None: call fit(X, y)")
+
+
+def __getattr__(name: str) -> Any:
+    """The selector derives from scikit-learn's classes, so it is defined on first use."""
+    if name != "DependenceSelector":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    require("sklearn", "interop")
+    return require("kdepjax.interop._selector", "interop").DependenceSelector

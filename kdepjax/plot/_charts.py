@@ -10,6 +10,7 @@ import numpy as np
 from kdepjax._display import format_pvalue
 from kdepjax._inputs.options import to_host
 from kdepjax._nulls.result import TestResult
+from kdepjax._workflows.comparison import Comparison
 from kdepjax._workflows.lags import LagProfile
 from kdepjax._workflows.pairwise import DependenceTable
 from kdepjax._workflows.simulation import Study
@@ -89,6 +90,9 @@ def dependence_matrix(table: DependenceTable, *, alpha: float = 0.05, ax: Any = 
     names, strength = np.array([plain(name) for name in table.names]), np.array(table.strength, float)
     found, rule, p = np.asarray(table.adjusted_pvalue) <= alpha, f"adjusted p ≤ {alpha:g}", len(names)
     if table.target is not None:
+        meaning = f"strength of dependence on {plain(table.target)} (CKA)"
+        if table.explained is not None:
+            strength, meaning = np.array(table.explained, float), f"share of {plain(table.target)} explained"
         shown = np.argsort(-strength, kind="stable")[:_MOST_NAMED]
         ax = axes_for(ax, (6, 1.5 + 0.22 * len(shown)))
         for chosen, style in (
@@ -98,7 +102,7 @@ def dependence_matrix(table: DependenceTable, *, alpha: float = 0.05, ax: Any = 
             if chosen[shown].any():
                 ax.barh(np.flatnonzero(chosen[shown]), strength[shown][chosen[shown]], **style)
         ax.set_yticks(range(len(shown)), names[shown])
-        ax.set(xlabel=f"strength of dependence on {plain(table.target)} (CKA)", ylim=(len(shown) - 0.4, -0.6))
+        ax.set(xlabel=meaning, ylim=(len(shown) - 0.4, -0.6))
         ax.set_title(f"the strongest {len(shown)} of {p} columns" if len(shown) < p else "", fontsize="medium")
         ax.legend(loc="lower right")
         return ax
@@ -117,6 +121,44 @@ def dependence_matrix(table: DependenceTable, *, alpha: float = 0.05, ax: Any = 
     ax.set_yticks(ticks, names[ticks])
     ax.tick_params(labelsize="medium" if p <= _MOST_WRITTEN else "x-small")
     ax.set_title(f"* {rule}" if p <= _MOST_NAMED else "", fontsize="medium")
+    return ax
+
+
+def comparison(comparison: Comparison, *, ax: Any = None) -> Any:
+    """A forest plot: each column's effect with its interval, and the clear changes in colour and in words.
+
+    So that all share one axis, a number's effect is drawn as P(b > a) − P(a > b), which is 0 for no change.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> found = kd.compare({"days": [9, 4, 7, 5, 8, 3, 6, 2, 9, 1] * 2}, ["old", "new"] * 10, key=0)
+        >>> [label.get_text() for label in kd.plot.comparison(found).get_yticklabels()]
+        ['days']
+    """
+    check_type(comparison, Comparison, "compare")
+    shown, is_label = comparison._order()[:_MOST_NAMED], np.array(comparison.is_label)
+    ends = np.array([comparison.effect, comparison.low, comparison.high], float)
+    (effect, low, high), rows = np.where(is_label, ends, 2 * ends - 1)[:, shown], np.arange(len(shown))
+    is_clear = np.asarray(comparison.adjusted_pvalue, np.float32)[shown] <= np.float32(0.05)
+    ax, colours = axes_for(ax, (7, 1.6 + 0.26 * len(shown))), np.where(is_clear, BLUE, "#999999")
+    ax.axvline(0, color=GREY, linewidth=0.8)
+    ax.hlines(rows, low, high, colors=colours)
+    ax.scatter(effect, rows, c=colours, s=22, zorder=3)
+    for row in rows[is_clear]:
+        words = plain(comparison.change[shown[row]])
+        ax.text(1.01, row, words, va="center", size="small", color=BLUE, transform=ax.get_yaxis_transform())
+    names = [
+        f"{name}: {own}" if own is not None else name
+        for name, own in zip(comparison.names, comparison.classes, strict=True)
+    ]
+    ax.set_yticks(rows, [plain(names[at]) for at in shown])
+    a, b = map(plain, comparison.groups) if len(comparison.groups) == 2 else "ab"
+    meanings = [f"P({b} > {a}) − P({a} > {b})"] * (not is_label.all()) + [f"share in {b} less in {a}"] * bool(
+        is_label.any()
+    )
+    ax.set(xlabel="; ".join(meanings), ylim=(len(shown) - 0.4, -0.6))
+    some = f"the clearest {len(shown)} of {len(is_label)} columns, " * (len(shown) < len(is_label))
+    ax.set_title(f"{some}overall p = {format_pvalue(comparison.pvalue, 2)}".replace("= <", "<"), fontsize="medium")
     return ax
 
 

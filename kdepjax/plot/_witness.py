@@ -1,25 +1,38 @@
 """Pictures of witness functions."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kdepjax._inputs.columns import label_code
-from kdepjax._inputs.options import to_host
+from kdepjax._inputs.options import Key, as_key, to_host
 from kdepjax._inputs.reading import read_points
 from kdepjax._inputs.sample import Sample, join_columns
 from kdepjax._inputs.variable import Data
 from kdepjax._measures.embeddings import HSICWitness
 from kdepjax.operators import RKHSFunction
+from kdepjax.plot._band import noise_band
 from kdepjax.plot._style import BLUE, GREY, VERMILION, axes_for, check_type, plain
 
 _MOST_DOTS = 1000
+_NOISE = "95% noise band"
 
 
-def witness(function: RKHSFunction | HSICWitness, x: Data = None, y: Data = None, *, ax: Any = None) -> Any:
+def witness(
+    function: RKHSFunction | HSICWitness,
+    x: Data = None,
+    y: Data = None,
+    *,
+    key: Key | None = None,
+    labels: Sequence[Any] | None = None,
+    ax: Any = None,
+) -> Any:
     """Where two distributions differ: an MMD witness or kernel mean of one or two columns, or an HSIC witness of two.
 
     Labels are stored as codes. To show their names, pass the data x and y that the function was built from.
+    With a `key`, it also shows a band that the witness of permuted rows stays within, everywhere at once, 95% of the
+    time. Only what lies outside it is coloured. `labels` are the names of x and y.
 
     Example:
         >>> import kdepjax as kd
@@ -27,28 +40,41 @@ def witness(function: RKHSFunction | HSICWitness, x: Data = None, y: Data = None
         'witness: above 0, x has more mass'
     """
     check_type(function, RKHSFunction | HSICWitness, "mmd_witness, hsic_witness or mean_embedding")
+    if labels is not None and (isinstance(labels, str) or len(labels) != 2):
+        raise ValueError(f"labels must be the two names of x and y, got {labels!r}")
+    key, names = as_key(key), list(map(plain, "xy" if labels is None else labels))
     if isinstance(function, HSICWitness):
         axes = _axes_of(function._mean_x, "x", [x]) + _axes_of(function._mean_y, "y", [y])
+        axes = (
+            axes
+            if labels is None
+            else [axis._replace(name=name) for axis, name in zip(axes, labels, strict=False)] + axes[2:]
+        )
         meaning, signs = "witness: above 0, more pairs than by chance", np.ones(len(axes[0].places))
     else:
         axes, signs = _axes_of(function, "value", [x, y]), np.sign(function.weights)
         is_witness = signs.min() < 0
         if function._projected_from:  # its terms are landmarks, whose signs do not tell x's rows from y's
             is_witness, signs = function._projected_from == "witness", 0 * signs
-        meaning = "witness: above 0, x has more mass" if is_witness else "kernel mean"
+        meaning = f"witness: above 0, {names[0]} has more mass" if is_witness else "kernel mean"
     if len(axes) > 2:
         raise ValueError(f"a witness can be drawn over one or two columns, and this has {len(axes)}: call it on points")
     ax, dots = axes_for(ax), np.unique(np.linspace(0, len(signs) - 1, _MOST_DOTS).astype(int))
     if len(axes) == 1:
-        _draw_curve(ax, axes[0], np.asarray(function(axes[0].grid)), signs, dots)  # type: ignore[call-arg]
+        band = None if key is None else noise_band(function, [axes[0].grid], key)
+        _draw_curve(ax, axes[0], np.asarray(function(axes[0].grid)), band, signs, dots, names)  # type: ignore[call-arg]
         ax.set_ylabel(meaning)
     else:
         across, up = (
             axis.grid[at.ravel()]
             for axis, at in zip(axes, np.meshgrid(*(range(len(a.grid)) for a in axes)), strict=True)
         )
-        values = function(across, up) if isinstance(function, HSICWitness) else function(join_columns(across, up))
-        _draw_map(ax, axes, np.asarray(values).reshape(len(axes[1].grid), -1), signs, dots, meaning)
+        values: Any = function(across, up) if isinstance(function, HSICWitness) else function(join_columns(across, up))
+        values = np.asarray(values).reshape(len(axes[1].grid), -1)
+        _draw_map(ax, axes, values, signs, dots, meaning, names)
+        if key is not None:
+            grids = [axis.grid for axis in axes] if isinstance(function, HSICWitness) else [join_columns(across, up)]
+            _fade(ax, axes, np.abs(values) <= noise_band(function, grids, key).reshape(values.shape))
     for axis, own in zip(axes, (ax.xaxis, ax.yaxis), strict=False):
         own.set_label_text(plain(axis.name))
         if axis.classes:
@@ -94,14 +120,23 @@ def _class_names(column: int, originals: list[Data]) -> dict[float, str]:
     return names
 
 
-def _draw_curve(ax: Any, axis: _Axis, values: np.ndarray, signs: np.ndarray, dots: np.ndarray) -> None:
+def _draw_curve(
+    ax: Any, axis: _Axis, values: np.ndarray, band: Any, signs: np.ndarray, dots: np.ndarray, names: list[str]
+) -> None:
     ax.axhline(0, color=GREY, linewidth=0.8)
+    edge = 0 * values if band is None else band
     if axis.classes:
-        ax.bar(axis.ticks, values, color=np.where(values > 0, VERMILION, BLUE))
+        ax.bar(axis.ticks, values, color=np.select([values > edge, values < -edge], [VERMILION, BLUE], "#BBBBBB"))
+        if band is not None:
+            ax.errorbar(axis.ticks, 0 * band, band, fmt="none", color="k", capsize=6, label=_NOISE)
+            ax.legend(fontsize="small")
         return
     ax.plot(axis.ticks, values, color="k")
-    for sign, colour, name, height in ((1, VERMILION, "x", 0.98), (-1, BLUE, "y", 0.02)):
-        ax.fill_between(axis.ticks, values, where=sign * values > 0, color=colour, alpha=0.3, interpolate=True)
+    if band is not None:
+        ax.fill_between(axis.ticks, -band, band, color=GREY, alpha=0.2, linewidth=0, label=_NOISE)
+    for sign, colour, name, height in ((1, VERMILION, names[0], 0.98), (-1, BLUE, names[1], 0.02)):
+        beyond = sign * values > edge
+        ax.fill_between(axis.ticks, values, sign * edge, where=beyond, color=colour, alpha=0.3, interpolate=True)
         if len(own := axis.places[dots][signs[dots] == sign]):
             ax.plot(own, np.full(len(own), height), "|", color=colour, transform=ax.get_xaxis_transform(), label=name)
     ax.margins(y=0.12)
@@ -111,17 +146,23 @@ def _draw_curve(ax: Any, axis: _Axis, values: np.ndarray, signs: np.ndarray, dot
 
 
 def _draw_map(
-    ax: Any, axes: list[_Axis], values: np.ndarray, signs: np.ndarray, dots: np.ndarray, meaning: str
+    ax: Any, axes: list[_Axis], values: np.ndarray, signs: np.ndarray, dots: np.ndarray, meaning: str, names: list[str]
 ) -> None:
     size = np.abs(values).max() or 1
     mesh = ax.pcolormesh(axes[0].ticks, axes[1].ticks, values, cmap="RdBu_r", vmin=-size, vmax=size, rasterized=True)
     ax.figure.colorbar(mesh, ax=ax, label=meaning)
     limits, jitter = ax.axis(), np.random.default_rng(0).uniform(-0.3, 0.3, (2, len(dots)))
     across, up = (axis.places[dots] + own * bool(axis.classes) for axis, own in zip(axes, jitter, strict=True))
-    for sign, marker, name in ((1, ".", "x"), (-1, "+", "y")):
+    for sign, marker, name in ((1, ".", names[0]), (-1, "+", names[1])):
         ax.plot(
             across[signs[dots] == sign], up[signs[dots] == sign], marker, color="k", markersize=3, alpha=0.5, label=name
         )
     ax.axis(limits)
     if signs.min() < 0:
         ax.legend(fontsize="small")
+
+
+def _fade(ax: Any, axes: list[_Axis], is_noise: np.ndarray) -> None:
+    veil = np.ma.array(np.zeros(is_noise.shape), mask=~is_noise)
+    ax.pcolormesh(axes[0].ticks, axes[1].ticks, veil, cmap="gray_r", vmin=0, vmax=1, alpha=0.85, rasterized=True)
+    ax.set_title(f"faded: within the {_NOISE}", fontsize="medium")

@@ -107,8 +107,8 @@ def test_equal_rows_count_as_equal_when_compiled(rng, compile_mode):
 @pytest.mark.parametrize(
     ("test", "widths", "budget"),
     [
-        (kd.independence_test, (5, 5), 1200),
-        (kd.two_sample_test, (5, 5), 1000),
+        (kd.independence_test, (5, 5), 1500),
+        (kd.two_sample_test, (5, 5), 1300),
         (kd.conditional_independence_test, (1, 1, 3), 3200),
     ],
 )

@@ -141,22 +141,26 @@ def test_the_form_of_the_signs_matches_the_dense_formula(kind, n_strata, rng):
     expected = np.einsum("aij,bij->ab", crosses, crosses) * (1 - np.eye(count))
     ratios = np.asarray(form.matrices[0] * form.unit)[expected != 0] / expected[expected != 0]
     assert 1 < ratios.min() < ratios.max() < 1.25  # what the means took is given back
-    # Centring lowers the entries between clusters by about what those within them add up to.
-    own_f, own_g = (np.sum(dense.delta(clusters) * np.outer(weights, weights) * (own @ own.T)) for own in (f, g))
-    bias = own_f * own_g / weights.sum() ** 4 * count / (count - 1)
+    # Centring lowers the entries between a stratum's clusters by about what those within them add up to.
+    bias, shares = 0, weights / weights.sum()
+    for stratum in range(n_strata):
+        cells = (clusters == np.arange(count)[:, None]) * (strata == stratum) * shares
+        a, b = (np.sum((cells @ own) ** 2, axis=1) for own in (f, g))
+        n_pairs = cells.sum(axis=1) * (cells.sum() - cells.sum(axis=1))
+        bias += 2 * np.sum(a * b / n_pairs) - a.sum() * b.sum() / n_pairs.sum()
     a, b = (np.sum(own**2, axis=1) for own in (f, g))
     mean = partial(np.average, weights=weights**2)
     expected[0, 0] = -max(mean(a) * mean(b) / mean(a * b) - 1, 0) * np.sum(crosses**2)  # the guard for rare events
-    assert (expected.sum() - form.observed[0] * form.unit[0]) / bias == near(n_strata, rel=0.5)
+    assert (expected.sum() - form.observed[0] * form.unit[0]) / bias == near(1, rel=0.01)
 
 
 def test_a_design_that_cannot_reach_the_level_says_so(rng):
     clusters, (x, y) = np.arange(30) % 3, rng.normal(size=(2, 30))
-    with warns("no p-value below 0.1 is possible"):
+    with warns("no p-value below 0.1 can be expected"):
         assert kd.two_sample_test(x, y + 9, key=0, clusters=(clusters, clusters + 3)).pvalue == near(0.1)
-    with warns("no p-value below 1 is possible"):
+    with warns("no p-value below 1 can be expected"):
         assert kd.two_sample_test(x, y + 9, key=0, clusters=(["a"] * 30, ["b"] * 30)).pvalue == 1
-    with warns("no p-value below 0.12 is possible"):
+    with warns("no p-value below 0.12 can be expected"):
         assert kd.energy_test(x[:4], x[:4] + 9, key=0, paired=True).pvalue == near(1 / 8)
     for test in (kd.independence_test, kd.conditional_independence_test):
         with warns("only 3 clusters"):
@@ -389,3 +393,13 @@ def test_designs_take_a_low_rank_on_many_rows(design, rng):
     test = partial(kd.independence_test, key=0, n_resamples=99, **{design: design == "series" or labels})
     assert "low rank" in test(x, y).method
     assert test(x, y).pvalue > 0.02 > test(x, y + np.abs(x)).pvalue
+
+
+def test_a_rare_arm_of_small_clusters_gets_signs_and_a_lone_cluster_a_warning(rng):
+    x, y = rng.normal(size=20), rng.normal(size=160)
+    assert "random signs" in kd.mmd_test(x, y, key=0, clusters=(np.arange(20) // 2, 10 + np.arange(160) // 8)).method
+    assert "permuting" in kd.mmd_test(x, y, key=0, clusters=(np.arange(20) // 2, 10 + np.arange(160) // 16)).method
+    with warns("x has only 1 cluster"):
+        assert kd.two_sample_test(x + 9, y, key=0, clusters=([0] * 20, 1 + np.arange(160) // 4)).pvalue < 0.05
+    with warns("only 1 cluster"):
+        assert kd.conditional_independence_test(x, x, key=0, clusters=[0] * 20).pvalue == 1

@@ -51,6 +51,10 @@ def of_table(read, **fixed):
     return lambda f, x, y, **o: read(f({"x": x, "y": y}, **fixed, **o))
 
 
+def with_halves(x, y):
+    return {"x": x, "y": y}, np.arange(len(y)) % 2
+
+
 def split(f, x, y):
     return f(lambda x, y: None, lambda _, x, y, key: kd.hsic(x, y), x, y, key=0, paired=True)
 
@@ -94,6 +98,18 @@ CASES = [
     Case(selection.linear_mmd_sample_size, lambda f, x, y, **o: 1 / f(x, y, kernel=None, power=0.9, **o), "samples"),
     Case(selection.split_test, split, if_constant=0, takes_omit=False),
     Case(kd.pairwise_dependence, of_table(lambda table: table.pvalue[0, 1], key=0), "paired", 1, ignores_units=True),
+    Case(
+        kd.compare,
+        lambda f, x, y, **o: f(*with_halves(x, y), key=0, n_resamples=39, **{"nan_policy": "raise"} | o).pvalue,
+        takes_omit=False,
+    ),
+    Case(
+        kd.select_features,
+        lambda f, x, y, **o: f({"x": x, "y": y}, "y", key=0, alpha=0.99, **o).pvalues,
+        "paired",
+        0,
+        ignores_units=True,
+    ),
     Case(kd.pc, of_table(lambda graph: graph.pvalues[0, 1], test=kd.fisher_z_test), "paired", 1, False, True, True),
 ]
 # These hand rounded values to a function of the user's, and warn where that hurts.
@@ -102,7 +118,7 @@ every_case = pytest.mark.parametrize("case", CASES, ids=[case.function.__name__ 
 
 
 def value(case, x, y=Y, **options):
-    return float(case.run(case.function, x, y, **options))
+    return np.asarray(case.run(case.function, x, y, **options), float).sum().item()
 
 
 def both(case, change):

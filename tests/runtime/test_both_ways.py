@@ -93,6 +93,12 @@ CALLS = {
     "tuned ridge": lambda: operators.kernel_ridge(A, B)(B),
     "mixed search": lambda: selection.search(selection.mmd_power, [kernels.Linear(), kernels.Gaussian()], X, Y).history,
     "pairs with gaps": lambda: kd.pairwise_dependence(TABLE, "b", key=0, nan_policy="omit"),
+    "pairs given others": lambda: kd.pairwise_dependence(X, B, key=0, given=Z),
+    "comparison given others": lambda: kd.compare(TABLE, "word", key=0, given="a"),
+    "conditional on a wide table": lambda: (
+        kd.conditional_independence_test(np.c_[X, Y, A * B], Z[:, 0], Z[:, 1], key=0).pvalue
+    ),
+    "wide samples": lambda: whole(kd.two_sample_test(*MANY_X[:2000].reshape(2, 50, 40), key=0, n_resamples=99)),
     "default pc": lambda: jax.device_put(kd.pc(TABLE, key=0, nan_policy="omit", screen=True).pvalues),
 }
 CALLS["pc"] = lambda call=CALLS["pc"]: jax.device_put(call())

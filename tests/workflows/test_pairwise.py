@@ -104,3 +104,28 @@ def test_many_classes_neither_invent_nor_hide_dependence(rng):
     assert np.asarray(pvalues)[np.triu_indices(12, 1)].min() > 0.01  # a class of one row shows nothing
     sorted_classes = np.repeat(np.arange(48), 20)
     assert kd.pairwise_dependence(np.c_[sorted_classes, sorted_classes < 24], key=0, categorical=0).pvalue[0, 1] < 1e-9
+
+
+def test_finer_bins_of_the_target_explain_more_of_it(rng):
+    y = rng.normal(size=1000)
+    bins = {count: np.digitize(y, np.quantile(y, np.arange(1, count) / count)) for count in (2, 5, 20)}
+    table = kd.pairwise_dependence(bins | {0: rng.integers(0, 20, 1000)}, y, key=0, categorical=[0, 2, 5, 20])
+    assert table.to_frame().x.tolist() == [20, 5, 2, 0]
+    assert table.explained[3] < 0.02
+    assert table.explained[2] > 0.95
+    # Against a label of two classes, it is the adjusted R² of that on the column's classes.
+    is_high, fifth = y + rng.normal(size=1000) > 0, bins[5]
+    left = np.sum((is_high - (np.bincount(fifth, is_high) / 200)[fifth]) ** 2) / 995 / is_high.var(ddof=1)
+    found = kd.pairwise_dependence({"fifth": fifth}, kd.labels(is_high), key=0, categorical="fifth")
+    np.testing.assert_allclose(found.explained[0], 1 - left, rtol=1e-3)
+
+
+def test_given_columns_are_adjusted_for(rng):
+    age, a, b, c = rng.normal(size=(4, 500))
+    data = {"age": age, "by age": np.sin(age) + a / 2, "real": age + b, "y": age + b + c}
+    table = kd.pairwise_dependence(data, "y", key=0, given="age")
+    assert table.names == ("by age", "real")
+    assert table.pvalue[0] > 0.05 > 1e-6 > table.pvalue[1]
+    assert table.explained[0] < 0.03 < 0.15 < table.explained[1]
+    del data["age"]
+    np.testing.assert_allclose(kd.pairwise_dependence(data, key=0, given=age).pvalue[2, :2], table.pvalue, rtol=1e-3)

@@ -30,6 +30,7 @@ _ROUNDING_LEFT, _TRACE_LEFT, _LITTLE_LEFT = 1e-8, 1e-3, 0.1
 _FEW_ROWS_IN_DOUBT = 15  # a test on fewer has little power, however strong the effect
 _CLEAR_PVALUE = 0.01
 _MOST_INFLATION = 10
+_MOST_SCORES = 2**20
 
 
 class Side(NamedTuple):
@@ -37,6 +38,7 @@ class Side(NamedTuple):
 
     features: Features
     residuals: list[Residuals]
+    more: Array | None  # the residuals of `features.more`
 
 
 class _Left(NamedTuple):
@@ -105,6 +107,7 @@ def pvalue_of(x: Side, y: Side, z_scores: Array, sampling: Sampling | None = Non
         tests.append((tests[0][0][slopes], _SLOPES * safe_divide(priors[slopes], priors[slopes].sum())))
     if a.levels.shape[1] * b.levels.shape[1] > 1:
         tests += _joint_tests(a.levels, b.levels, inflation)
+    tests += _tests_of_more(x, y, a, b, inflation)
     for labels, own, other in ((x.features.classes, a, b), (y.features.classes, b, a)):
         if len(labels) and not inflation.related:  # these two need independent rows
             tests.append(_test_rows_in_doubt(own, other, inflation.of_rows))
@@ -115,7 +118,25 @@ def pvalue_of(x: Side, y: Side, z_scores: Array, sampling: Sampling | None = Non
     is_constant = (a.priors.sum() == 0) | (b.priors.sum() == 0)
     open_x, open_y = _open_columns(x, a), _open_columns(y, b)
     is_left = jnp.any(open_x[:, None] & open_y & can_test[: 4 * len(open_x) : 4, : 4 * len(open_y) : 4])
-    return pvalue, is_left | is_constant | (pvalue <= _CLEAR_PVALUE)
+    return sampling.floored(pvalue) if sampling else pvalue, is_left | is_constant | (pvalue <= _CLEAR_PVALUE)
+
+
+def _tests_of_more(x: Side, y: Side, a: _Left, b: _Left, inflation: _Inflation) -> list[tuple[Array, Array]]:
+    """Each side's further features against the other's blocks, and against its further ones if they are few."""
+    blocks = [
+        (left.values, safe_divide(left.priors * (left.shares > _TRACE_LEFT), left.priors.sum())) for left in (a, b)
+    ]
+    more: list[Any] = [None, None]
+    for at, side in enumerate((x, y)):
+        if side.more is not None:  # their regression is rough, and what it leaves of a close fit may be its own error
+            more[at] = side.more, side.features.more_priors * (jnp.mean(side.more**2, axis=0) > _LITTLE_LEFT)
+    pairs = [(blocks[0], more[1]), (blocks[1], more[0])]
+    pairs += [tuple(more)] if all(more) and more[0][1].size * more[1][1].size <= _MOST_SCORES else []
+    tests = []
+    for (first, first_priors), (second, second_priors) in filter(all, pairs):
+        scores = _covariance_scores(first, second, inflation, jnp.ones_like(inflation.of_rows))
+        tests.append((2 * ndtr(-jnp.abs(scores)), jnp.outer(first_priors, second_priors) * (scores != 0)))
+    return tests
 
 
 def _open_columns(side: Side, left: _Left) -> Array:

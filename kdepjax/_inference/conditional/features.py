@@ -12,12 +12,15 @@ from kdepjax._inputs.sample import Sample
 from kdepjax._numerics.arithmetic import einsum
 from kdepjax._runtime import core
 from kdepjax._scores.classes import class_indicators, classes
+from kdepjax._scores.features import MOST_PAIRS, choose_pairs
 from kdepjax._scores.numbers import orthonormal, smooth_scores, standardised
 
 CLASSES = 8  # indicators per label column; further classes share them
 _ORDERS = np.array([1.0, 0.6, 0.06, 0.04])  # the prior weights of a column's level, spread, skew and tails
 _COMMON_CLASSES, _RARER_CLASSES = np.array([1.0, 0.6, 0.4, 0.3]), np.full(4, 0.2)  # those of a label's indicators
 _MOST_PAIRED_COLUMNS = 4
+_PAIRS_WEIGHT = 0.2  # of all products of a wider variable's columns together
+_MOST_PRODUCTS = 2**25  # values, over all rows
 _MOST_COLUMNS = 64  # each takes a regression of its own
 
 
@@ -28,10 +31,13 @@ class Features(NamedTuple):
     priors: Array  # (blocks, 4)
     are_levels: Array  # (columns, 4): the features that hold a number's value or a label's class
     classes: Array  # (label columns, n)
+    more: Array | None  # (n, m): for a wide variable, features of the columns and pairs that have no block
+    more_priors: Any
 
 
 @core
 def features_of(sample: Sample) -> Features:
+    more = _more_features(sample) if sample.width > _MOST_PAIRED_COLUMNS else (None, None)
     sample = _leading_components(sample) if sample.width > _MOST_COLUMNS else sample
     scores = smooth_scores(sample)
     blocks: list[tuple[Any, np.ndarray]] = []
@@ -57,7 +63,19 @@ def features_of(sample: Sample) -> Features:
         jnp.asarray(np.array([priors for _, priors in blocks]), sample.dtype),
         jnp.asarray(are_levels),
         jnp.array([classes(sample.columns([at])) for at in sample.label_columns], jnp.int32).reshape(-1, len(sample)),
+        *more,
     )
+
+
+def _more_features(sample: Sample) -> tuple[Array, Array]:
+    """Products of two columns; and if only sums of the columns get blocks, each one's level and spread."""
+    scores, width = smooth_scores(sample), sample.width
+    n_pairs = min(width * (width - 1) // 2, MOST_PAIRS, max(_MOST_PRODUCTS // len(sample), 1))
+    parts = [(jnp.tanh(scores)[choose_pairs(scores, n_pairs)].prod(axis=0), _PAIRS_WEIGHT)]
+    if width > _MOST_COLUMNS:
+        parts += [(scores, _ORDERS[0]), (jnp.sqrt(3 + scores**2), _ORDERS[1])]
+    priors = np.concatenate([np.full(len(own), weight / len(own)) for own, weight in parts])
+    return standardised(jnp.vstack([own for own, _ in parts]).T), jnp.asarray(priors, sample.dtype)
 
 
 def _leading_components(sample: Sample) -> Sample:

@@ -147,6 +147,13 @@ class Conditioner(NamedTuple):
         of_units = self.related.leverage(self.cells.cell, self.cells.directions, of_sums) if self.related else None
         return Residuals(targets - fitted, leverage, explained, of_units)
 
+    @core
+    def rough_residuals(self, targets: Array) -> Array:
+        """Of many targets, (n, k), on the smooth features alone, with one set of penalties for all."""
+        targets, n_free = self.cells.remove(targets.T).T, positive_or_one(jnp.sum(1 - self.cells.leverage()))
+        ridge = self.ridge.tuned(targets, jnp.ones(targets.shape[1], targets.dtype), n_free, 4)
+        return targets - ridge.fit(targets, _UNDERSMOOTHING).values
+
 
 def _smooth_features(scores: Array, linear: Array, key: Array) -> _Groups:
     """Curves in each column of z, products of columns, `linear`, and kernel features; built a few rows at a time."""

@@ -110,13 +110,14 @@ def residual_sides(conditioner: Conditioner, variables: list[Features]) -> list[
         stacked = jnp.stack(blocks), jnp.concatenate([variable.priors for variable in variables])
         fits = jax.lax.map(lambda block: conditioner.residuals(*block), stacked)
         residuals = (jax.tree.map(operator.itemgetter(at), fits) for at in range(len(blocks)))
-    return [Side(variable, [next(residuals) for _ in variable.blocks]) for variable in variables]
+    more = [None if own.more is None else conditioner.rough_residuals(own.more) for own in variables]
+    return [Side(own, [next(residuals) for _ in own.blocks], rest) for own, rest in zip(variables, more, strict=True)]
 
 
 def plain_side(features: Features) -> Side:
     """For no z: the features are centred already."""
     leverage: Any = np.full(len(features.blocks[0]), 1 / len(features.blocks[0]), features.priors.dtype)
-    return Side(features, [Residuals(block, leverage, leverage[0] * 0) for block in features.blocks])
+    return Side(features, [Residuals(block, leverage, leverage[0] * 0) for block in features.blocks], features.more)
 
 
 @core

@@ -1,0 +1,129 @@
+"""The default tests' scan of single columns and their pairs: its size, its features' costs, and what it found."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from kdepjax._gram.matrix import LowRank
+from kdepjax._inputs.sample import Sample, pooled_rows
+from kdepjax._nulls.scan import Scan
+from kdepjax._numerics.arithmetic import rows_at
+from kdepjax._scores.features import MOST_PAIRS, ColumnFeatures
+from kdepjax._scores.numbers import InterpolatedScores
+
+# What z² must exceed before it counts, as the sum of two features' costs.
+_NUMBER_COSTS = np.array([1.0, 1.7, 5.0, 5.0, 6.0, 6.0])  # level, spread, and finer shapes
+_CLASS_COST, _PRODUCT_COST, _SAMPLE_COST = 2.5, 2.0, 1.0
+
+_MOST_SCORES, _MOST_PAIR_SCORES = 8192, 2048  # z-scores in each resample, unless one side alone has more features
+_FEW_UNIT_PAIRS = 36  # beyond them, two wide sides get only levels and spreads
+
+
+class Side(NamedTuple):
+    """The pooled rows of some samples; and all of them or a few, with the normal scores of their number columns."""
+
+    samples: list[Sample]
+    few: Sample
+    scores: Array
+    is_all: bool
+
+
+class Scanned(NamedTuple):
+    """A scan, and what its wide side's units stand for: first single `columns`, and then `pairs` of them, in groups."""
+
+    scan: Scan
+    columns: np.ndarray
+    pairs: Array | None
+
+    @classmethod
+    def of_samples(cls, side: Side, indicators: Array) -> "Scanned":
+        """Against indicators of the samples, of shape (n, k)."""
+        narrow = LowRank.stack([LowRank.of_factor(indicators / indicators.std(axis=0))])
+        costs = np.full((1, indicators.shape[1]), _SAMPLE_COST, indicators.dtype)
+        return cls._of(side, len(_NUMBER_COSTS), narrow, costs, narrow_is_x=False)
+
+    @classmethod
+    def of_paired(cls, x: Side, y: Side) -> "Scanned":
+        narrow, wide = sorted([y, x], key=lambda side: side.few.width)
+        n_wide, n_narrow = wide.few.width, narrow.few.width
+        count = 4 if n_narrow <= 2 or n_wide * n_narrow <= _FEW_UNIT_PAIRS else 2
+        n_units = min(n_narrow, max(_MOST_SCORES // (n_wide * count**2), 1))
+        gram, _ = _features(narrow, count, 0, n_units)
+        return cls._of(wide, count, gram, _costs(narrow.few, count, 0)[:n_units], narrow is x)
+
+    @classmethod
+    def _of(cls, side: Side, count: int, narrow: Any, narrow_costs: np.ndarray, narrow_is_x: bool) -> "Scanned":
+        width = side.few.width
+        n_pairs = min(width * (width - 1) // 2, MOST_PAIRS, _MOST_PAIR_SCORES // narrow_costs.size)
+        wide, pairs = _features(side, count, n_pairs)
+        costs = jnp.asarray(_costs(side.few, count, -(-n_pairs // count)))
+        scan = Scan(wide, narrow, costs, jnp.asarray(narrow_costs), narrow_is_x)
+        return cls(scan, np.array(side.few.number_columns + side.few.label_columns, np.int32), pairs)
+
+    def components(self, scores: Array) -> Array:
+        """From the units' scores to the best among the columns, and among the pairs if there are any."""
+        parts = jnp.split(scores, [len(self.columns)] if self.pairs is not None else [], axis=1)
+        return jnp.stack([part.max(axis=1) for part in parts], axis=1)
+
+    def of_columns(self, scores: Array) -> Array:
+        """In the order of the data's columns."""
+        return scores[:, np.argsort(self.columns)]
+
+    def strongest(self, observed: Array, is_pair: Array) -> Array:
+        """Two columns: the best one twice, or a pair from the best group of pairs."""
+        best = jnp.full(2, jnp.argmax(observed[: len(self.columns)]))
+        if self.pairs is not None:
+            best = jnp.where(is_pair, self._best_pair(jnp.argmax(observed[len(self.columns) :])), best)
+        return rows_at(self.columns, best)
+
+    def _best_pair(self, group: Array) -> Array:
+        """By the plain covariances of a group's products."""
+        count = self.scan.wide_costs.shape[1]
+        places = group * count + jnp.arange(count)
+
+        def of_block(rows: Array, used: Array) -> tuple[Array, Array, Array]:
+            f, g = (
+                rows_at(self.scan.wide.at(rows), len(self.columns) * count + places) * used,
+                self.scan.narrow.at(rows),
+            )
+            return jnp.sum(f[:, None] * g, axis=2), f.sum(axis=1), jnp.sum(g * used, axis=1)
+
+        cross, of_f, of_g = self.scan.wide.sum(of_block)
+        sizes = jnp.abs(cross - jnp.outer(of_f, of_g) / self.scan.wide.n).max(axis=1)
+        return jnp.asarray(self.pairs)[:, places[jnp.argmax(sizes)]]
+
+
+def _costs(sample: Sample, count: int, n_groups: int) -> np.ndarray:
+    rows = [_NUMBER_COSTS[:count], np.full(count, _CLASS_COST), np.full(count, _PRODUCT_COST)]
+    return np.repeat(rows, [len(sample.number_columns), len(sample.label_columns), n_groups], 0).astype(sample.dtype)
+
+
+def _features(side: Side, count: int, n_pairs: int, n_units: int | None = None) -> tuple[LowRank, Array | None]:
+    """And the pairs of columns. If there are to be fewer units than columns, each sums the features of several."""
+    few, labels = side.few, side.few.columns(side.few.label_columns)
+    of_columns = ColumnFeatures(side.scores, labels, count, n_pairs, side.is_all)
+
+    def flat(units: Array) -> Array:
+        if n_units is not None and n_units < len(units):
+            padded = jnp.pad(units, ((0, -len(units) % n_units), (0, 0), (0, 0)))
+            units = padded.reshape(-1, n_units, *units.shape[1:]).sum(axis=0)
+        return units.reshape(-1, units.shape[2])
+
+    if side.is_all:
+        return LowRank.stack([LowRank.of_factor(flat(of_columns(side.scores, labels)).T)]), of_columns.pairs  # type: ignore[return-value]
+
+    def values(
+        samples: list[Sample], of_columns: ColumnFeatures, scores_of: Callable[..., Array], rows: Array
+    ) -> list[Array]:
+        chosen = pooled_rows(samples, rows)
+        return [flat(of_columns(scores_of(chosen)[0], chosen.columns(chosen.label_columns)))]
+
+    scores_of = InterpolatedScores(few, side.scores[None])
+    function, n = Partial(values, side.samples, of_columns, scores_of), sum(map(len, side.samples))
+    rank = len(jax.eval_shape(function, jnp.zeros(1, jnp.int32))[0])
+    return LowRank(function, (rank,), n, jnp.ones(1, few.dtype)), of_columns.pairs

@@ -1,0 +1,252 @@
+"""What differs between the groups of a table."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kdepjax._display import Display, Displayed, fields_of, format_pvalue, to_frame
+from kdepjax._inference.scales import AllScales
+from kdepjax._inputs.gaps import NanPolicy
+from kdepjax._inputs.labels import Labels
+from kdepjax._inputs.options import Key, as_key, is_concrete
+from kdepjax._inputs.reading import read_for_test
+from kdepjax._inputs.sampling import Keywords
+from kdepjax._inputs.table import Table, as_names, columns_by_name, is_name, position_of, read_table
+from kdepjax._inputs.variable import Data
+from kdepjax._nulls.pvalues import adjusted, stepped_down
+from kdepjax._numerics.pytree import Pytree
+from kdepjax._runtime import core
+from kdepjax._workflows.column_tests import ColumnTests, Query
+from kdepjax._workflows.effects import Effects
+
+ALPHA = 0.05
+_MOST_GROUPS = 50
+_FIELDS = "adjusted_pvalue", "change", "effect", "low", "high", "n_used"
+
+
+class Comparison(Displayed, Pytree):
+    """What `compare` returns. All but `pvalue`, `method` and `groups` have one entry for each column.
+
+    Attributes:
+        pvalue: of no difference in all columns together.
+        names: of the columns. `groups` are those of the groups, in order.
+        adjusted_pvalue: family-wise, so that with a chance of 95% no unchanged column gets 0.05 or less.
+        change: in a few words, such as "higher in b"; "no clear change" if the adjusted p-value is above 0.05.
+        between: the two groups, (a, b), that the effect compares. Of more than two, they are those that differ most.
+        effect: for numbers P(b > a) + P(b = a)/2, and for labels b's share less a's of the class that moved most.
+        low, high: its 95% interval, which is not corrected for the other columns.
+        is_label: whether the column holds labels. `classes` has the class that moved most, or else None.
+        n_used: the rows that have a value.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> data = {"arm": ["old", "new"] * 10, "days": [9, 4, 7, 5, 8, 3, 6, 2, 9, 1] * 2}
+        >>> kd.compare(data, "arm", key=0).to_frame()[["column", "change", "effect"]].values.tolist()
+        [['days', 'higher in old', 1.0]]
+    """
+
+    _static = ("names", "groups", "between", "classes")
+
+    def __init__(self, names: tuple[Any, ...], groups: tuple[Any, ...], method: str, **fields: Any) -> None:
+        self.names, self.groups, self.method = names, groups, method
+        self.pvalue, self.adjusted_pvalue, self.change = fields["pvalue"], fields["adjusted_pvalue"], fields["change"]
+        self.effect, self.low, self.high, self.n_used = (fields[name] for name in ("effect", "low", "high", "n_used"))
+        self.between, self.is_label, self.classes = fields["between"], fields["is_label"], fields["classes"]
+
+    def to_frame(self) -> Any:
+        """One row per column, the clearest change first, as a pandas table, or a polars one if only that is there."""
+        return to_frame(self._columns())
+
+    def to_dict(self) -> dict[str, Any]:
+        """The comparison as plain Python values, fit for JSON."""
+        return fields_of(self, " ".join(["method groups pvalue names", *_FIELDS, "between is_label classes"]))
+
+    def _order(self) -> np.ndarray:
+        sizes = np.abs(np.asarray(self.effect) - 0.5 * ~np.array(self.is_label))
+        return np.lexsort([-sizes, np.asarray(self.adjusted_pvalue)])
+
+    def _columns(self) -> dict[str, Any]:
+        order = self._order()
+        columns = {"column": [self.names[at] for at in order]}
+        columns |= {field: np.asarray(getattr(self, field))[order].tolist() for field in _FIELDS}
+        return columns | {side: [self.between[at][end] for at in order] for end, side in enumerate("ab")}
+
+    def _display(self) -> Display:
+        *others, last = self.groups
+        title = (
+            f"{', '.join(map(str, others))} against {last}, on {len(self.names)} column{'s' * (len(self.names) > 1)}"
+        )
+        title += ": p " + "= " * (not (text := format_pvalue(self.pvalue, 2)).startswith("<")) + text
+        rows = []
+        for at, (name, pvalue, change, effect, low, high, n_used, a, b) in zip(
+            self._order(), zip(*self._columns().values(), strict=True), strict=True
+        ):
+            meaning = f"share of {self.classes[at]!r}, {b} less {a}" if self.is_label[at] else f"P({b} > {a})"
+            estimate = f"{effect:.2f} ({low:.2f} to {high:.2f})"
+            rows.append([str(name), format_pvalue(pvalue, 2), change, estimate, meaning, str(n_used)])
+        return Display(title, rows, ["column", "adjusted_pvalue", "change", "effect (95% interval)", "of", "n_used"])
+
+
+def compare(
+    data: Data,
+    by: Data,
+    *,
+    key: Key,
+    columns: Any = None,
+    given: Data = None,
+    strata: Data = None,
+    clusters: Data = None,
+    series: bool = False,
+    weights: Data = None,
+    categorical: Any = None,
+    n_resamples: int = 999,
+    nan_policy: NanPolicy = "indicator",
+) -> Comparison:
+    """Whether the groups of a table differ, in which columns, in what way and by how much.
+
+    The overall p-value is `two_sample_test`'s. Each column is ranked by Westfall and Young's step-down among the same
+    resamples. With `given`, or if gaps are omitted, each column has its own `conditional_independence_test` instead,
+    and Holm's and Simes' rules join them.
+
+    Args:
+        data: a table, a dict of columns or an array, of shape (n, p).
+        by: the name of the column that holds each row's group, or those labels, of shape (n,).
+        key: a JAX key or a seed.
+        columns: the names of those to compare. By default they are all that no other argument names.
+        given: columns to adjust for, by name or as data.
+        strata, clusters, weights: by name or as data. They and `series` are as in `independence_test`.
+        categorical: the names of number columns to read as labels.
+        n_resamples: the fewest to draw. No p-value is below one over their number.
+        nan_policy: "indicator" compares the gaps too; "omit" leaves them out, column by column; or "raise".
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> age, dose, weight = np.random.default_rng(0).normal(size=(3, 300))
+        >>> arm = np.repeat(["control", "treated"], 150)
+        >>> data = {"age": age, "dose": dose + (arm == "treated"), "weight": weight * np.where(arm == "treated", 2, 1)}
+        >>> kd.compare(data, arm, key=0).change
+        ('no clear change', 'higher in treated', 'wider in treated')
+    """
+    key, raw = as_key(key, "compare"), columns_by_name(data)
+    if given is not None and weights is not None:
+        raise ValueError("given= has no valid null together with weights=, since its regressions are not weighted")
+    if is_name(by, raw):
+        by = raw.pop(list(raw)[position_of(by, tuple(raw), "by")])
+    if columns is not None:
+        named = [name for own in (given, strata, clusters, weights) for name in as_names(own, raw) or ()]
+        wanted = list(columns) if isinstance(columns, Iterable) and not is_name(columns, raw) else [columns]
+        categorical = [
+            name for name in as_names(categorical, raw) or () if name in (*wanted, *named) or name not in raw
+        ]
+        raw = {name: raw[list(raw)[position_of(name, tuple(raw), "columns")]] for name in (*wanted, *named)}
+    keywords = Keywords(strata, clusters, weights, series=series)
+    table = read_table(raw, categorical, nan_policy, 4, by, keywords, given, target_name="by")
+    if len(table.given) < len(table.names) or not is_concrete(key):
+        raise TypeError("compare needs concrete values: it cannot run under jit or vmap")
+
+    target = len(table.names) - len(table.adjusting) - 1
+    tested, (groups, group_names) = list(range(target)), _groups(table, target, by)
+    if table.adjusting or (weights is None and table.present is not None and not table.gaps_are_values):
+        method, pvalue, pvalues = _by_conditional_tests(table, tested, target, key)
+    else:
+        method, pvalue, pvalues = _by_resampling(table, tested, groups, group_names, key, n_resamples)
+
+    effects = list(map(Effects(table, groups).of, tested))
+    is_label = tuple(column in table.sample.label_columns for column in tested)
+    classes = tuple(
+        _value_at(raw[table.names[at]], table.original_rows[own.row_of_class]) if is_label[at] else None
+        for at, own in enumerate(effects)
+    )
+    change = tuple(
+        own.words.format(group=group_names[own.more_in], name=repr(name))
+        if adjusted <= np.float32(ALPHA)
+        else "no clear change"
+        for own, name, adjusted in zip(effects, classes, np.asarray(pvalues, np.float32), strict=True)
+    )
+    effect, low, high = map(jax.device_put, np.array([own[-4:-1] for own in effects], table.sample.dtype).T)
+    return Comparison(
+        table.names[:target],
+        group_names,
+        method,
+        pvalue=pvalue,
+        adjusted_pvalue=pvalues,
+        change=change,
+        effect=effect,
+        low=low,
+        high=high,
+        n_used=jax.device_put(np.array([own.n_used for own in effects], np.int32)),
+        between=tuple((group_names[own.a], group_names[own.b]) for own in effects),
+        is_label=is_label,
+        classes=classes,
+    )
+
+
+def _value_at(column: Data, row: int) -> Any:
+    value = np.asarray(getattr(column, "codes", column) if isinstance(column, Labels) else column).ravel()[row]
+    value = value.item() if isinstance(value, np.generic) and value.dtype.kind not in "Mm" else value
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _groups(table: Table, column: int, by: Data) -> tuple[np.ndarray, tuple[Any, ...]]:
+    """Each row's group, and the groups' names: in the order of an ordered categorical, or else sorted."""
+    _, first, groups = np.unique(table.given[column], return_index=True, return_inverse=True)
+    if not 2 <= len(first) <= _MOST_GROUPS:
+        raise ValueError(
+            f"by must make from 2 to {_MOST_GROUPS} groups, but has {len(first):,} distinct values. "
+            "For dependence on a number, use pairwise_dependence."
+        )
+    has_value = table.has_value(column)[first]
+    names = [
+        _value_at(by, row) if known else "(missing)"
+        for row, known in zip(table.original_rows[first], has_value, strict=True)
+    ]
+    declared = list(getattr(getattr(by, "dtype", None), "categories", ()))
+    places = [declared.index(name) if name in declared else 0 for name in names]
+    order = sorted(
+        range(len(names)), key=lambda at: (not has_value[at], places[at], isinstance(names[at], str), names[at])
+    )
+    return np.argsort(order)[groups], tuple(names[at] for at in order)
+
+
+def _by_resampling(
+    table: Table, tested: list[int], groups: np.ndarray, names: Sequence[Any], key: Array, n_resamples: int
+) -> tuple[str, Array, Array]:
+    rows, sampling = table.complete_rows(tested), table.sampling
+    # Groups that take turns in time are no separate series, and are shifted against the columns instead.
+    is_paired = sampling.series and np.count_nonzero(np.diff(groups)) >= len(names)
+    rows, sample = rows if is_paired else rows[np.argsort(groups[rows], kind="stable")], table.variable(tested)
+    if is_paired:
+        data = {"x": sample[rows], "y": Labels(groups[rows], None)}
+    else:
+        data = {f"group {name!r}": sample[rows[groups[rows] == at]] for at, name in enumerate(names)}
+    strata, clusters = (own and Labels(own.numbers[rows], None) for own in (sampling.strata, sampling.clusters))
+    weights = None if sampling.weights is None else sampling.weights[rows]
+    keywords = Keywords(strata, clusters, weights, series=sampling.series)
+    reading = read_for_test(data, keywords, is_paired=bool(is_paired), minimum=2, nan_policy="raise")
+    result = AllScales(bool(is_paired), tests_columns=True).test_reading(reading, key, n_resamples)
+    marked = [at for at in tested if sample.width > len(tested) and not table.present[at].all()]  # type: ignore[index]
+    scores, is_used = result._column_scores  # type: ignore[attr-defined]
+    return result.method, result.pvalue, _family_wise(scores, is_used, np.array(marked, np.int32))
+
+
+@core
+def _family_wise(scores: Array, is_used: Array | None, marked: Any) -> Array:
+    """The last columns of the scores are those of the gaps of the `marked` ones."""
+    own, of_gaps = jnp.split(scores, [scores.shape[1] - len(marked)], axis=1)
+    return stepped_down(own.at[:, marked].max(of_gaps) if len(marked) else own, is_used)
+
+
+def _by_conditional_tests(table: Table, tested: list[int], target: int, key: Array) -> tuple[str, Array, Array]:
+    table.sampling.warn_of_few_clusters()
+    queries = [Query(column, target, tuple(table.adjusting)) for column in tested]
+    pvalues = ColumnTests(table, key, None).in_order(queries)
+    return "Residual covariance tests, Holm and Simes", *_holm_and_simes(pvalues)
+
+
+@core
+def _holm_and_simes(pvalues: Any) -> tuple[Array, Array]:
+    return jnp.nanmin(adjusted(pvalues, "bh")), adjusted(pvalues, "holm")

@@ -1,0 +1,60 @@
+"""`select_features` as a scikit-learn transformer. Importing this file imports scikit-learn."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.feature_selection import SelectorMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from kdepjax._inference.conditional.test import FEWEST_ROWS
+from kdepjax._inputs.table import as_classes
+from kdepjax._workflows.feature_selection import select_features
+
+_MOST_CLASSES = 20  # a target of whole numbers with more values is a count
+
+
+class DependenceSelector(SelectorMixin, BaseEstimator):
+    """Keeps the columns that `select_features` takes, for numbers X of shape (n, p) and a target y of shape (n,).
+
+    A gap in X is read as a value. y is read as classes if it is text, or whole numbers of up to 20 values. After `fit`,
+    `selection_` holds the `FeatureSelection`, with the columns' places as their names.
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> X = np.random.default_rng(0).normal(size=(200, 4))
+        >>> selector = kd.interop.sklearn.DependenceSelector(random_state=0).fit(X, abs(X[:, 2]) > 1)
+        >>> print(selector.get_support(indices=True))
+        [2]
+    """
+
+    __module__ = "kdepjax.interop.sklearn"
+
+    def __init__(self, alpha: float = 0.05, max_features: int | None = None, random_state: Any = None) -> None:
+        self.alpha = alpha
+        self.max_features = max_features
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any) -> Self:
+        X, y = validate_data(self, X, y, ensure_all_finite="allow-nan", ensure_min_samples=FEWEST_ROWS)
+        are_classes = y.dtype.kind in "iu" and len(np.unique(y)) <= _MOST_CLASSES
+        self.selection_ = select_features(
+            X,
+            as_classes("y", y) if are_classes else y,
+            key=int(check_random_state(self.random_state).randint(2**31)),
+            alpha=self.alpha,
+            max_features=self.max_features,
+            nan_policy="indicator",
+            progress=False,
+        )
+        return self
+
+    def _get_support_mask(self) -> np.ndarray:
+        check_is_fitted(self)
+        return np.isin(np.arange(self.n_features_in_), self.selection_.selected)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required, tags.input_tags.allow_nan = True, True
+        return tags
