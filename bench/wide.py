@@ -140,7 +140,8 @@ def selections() -> Table:
 
 def speed() -> Table:
     yield SPEED_HEADER
-    setup = "rng = np.random.default_rng(0); x, by = rng.standard_normal((100_000, 100), np.float32), rng.random(100_000) < 0.5"
+    setup = "rng = np.random.default_rng(0); x = rng.standard_normal((100_000, 100), np.float32)"
+    setup += "; by = rng.random(100_000) < 0.5"
     call = "once(lambda: kd.compare(x, by, key=0))"
     first, second, peak = in_fresh_process(f"[{call}, {call}, peak_bytes()]", setup)
     for name, duration in (("first", first), ("second", second)):

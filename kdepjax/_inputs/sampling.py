@@ -141,7 +141,7 @@ class Sampling(Pytree):
         if not (self.clusters and self.clusters.is_counted and is_concrete(self.weights)):
             return
         totals = np.bincount(self.clusters.numbers, self.weights)
-        count, effective = np.count_nonzero(totals), _effective_count(totals)
+        count, effective = int(np.count_nonzero(totals)), _effective_count(totals)
         if count < _HANDFUL or effective < _HANDFUL / 2:
             unequal = f", so unequal that they count as {effective:.1f}" * (count >= _HANDFUL)
             advice = " If the question is about changes within these clusters, adjust for them instead, as strata."
@@ -161,7 +161,7 @@ class Sampling(Pytree):
             4 if is_exact else _HANDFUL
         ):
             caution(
-                f"{samples[np.argmin(counts)].name} has only {fewest} {'cluster' if self.clusters else 'row'}"
+                f"{samples[counts.index(fewest)].name} has only {fewest} {'cluster' if self.clusters else 'row'}"
                 f"{'s' * (fewest > 1)}, so this test can hardly reject, however large the effect."
             )
 
