@@ -34,7 +34,7 @@ class Side(NamedTuple):
 
 
 class Scanned(NamedTuple):
-    """A scan, and what its wide side's units stand for: first single `columns`, and then `pairs` of them, in groups."""
+    """A scan, and what its scores stand for: first single `columns`, and then `pairs` of them."""
 
     scan: Scan
     columns: np.ndarray
@@ -62,7 +62,7 @@ class Scanned(NamedTuple):
         n_pairs = min(width * (width - 1) // 2, MOST_PAIRS, _MOST_PAIR_SCORES // narrow_costs.size)
         wide, pairs = _features(side, count, n_pairs)
         costs = jnp.asarray(_costs(side.few, count, -(-n_pairs // count)))
-        scan = Scan(wide, narrow, costs, jnp.asarray(narrow_costs), narrow_is_x)
+        scan = Scan(wide, narrow, costs, jnp.asarray(narrow_costs), width, narrow_is_x)
         return cls(scan, np.array(side.few.number_columns + side.few.label_columns, np.int32), pairs)
 
     def components(self, scores: Array) -> Array:
@@ -75,27 +75,11 @@ class Scanned(NamedTuple):
         return scores[:, np.argsort(self.columns)]
 
     def strongest(self, observed: Array, is_pair: Array) -> Array:
-        """Two columns: the best one twice, or a pair from the best group of pairs."""
+        """Two columns: the best one twice, or the best pair."""
         best = jnp.full(2, jnp.argmax(observed[: len(self.columns)]))
         if self.pairs is not None:
-            best = jnp.where(is_pair, self._best_pair(jnp.argmax(observed[len(self.columns) :])), best)
+            best = jnp.where(is_pair, rows_at(self.pairs.T, jnp.argmax(observed[len(self.columns) :])), best)
         return rows_at(self.columns, best)
-
-    def _best_pair(self, group: Array) -> Array:
-        """By the plain covariances of a group's products."""
-        count = self.scan.wide_costs.shape[1]
-        places = group * count + jnp.arange(count)
-
-        def of_block(rows: Array, used: Array) -> tuple[Array, Array, Array]:
-            f, g = (
-                rows_at(self.scan.wide.at(rows), len(self.columns) * count + places) * used,
-                self.scan.narrow.at(rows),
-            )
-            return jnp.sum(f[:, None] * g, axis=2), f.sum(axis=1), jnp.sum(g * used, axis=1)
-
-        cross, of_f, of_g = self.scan.wide.sum(of_block)
-        sizes = jnp.abs(cross - jnp.outer(of_f, of_g) / self.scan.wide.n).max(axis=1)
-        return jnp.asarray(self.pairs)[:, places[jnp.argmax(sizes)]]
 
 
 def _costs(sample: Sample, count: int, n_groups: int) -> np.ndarray:

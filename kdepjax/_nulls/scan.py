@@ -26,13 +26,15 @@ _ROUNDING = 1e-8  # a variance below this, per row, is what centring left of a c
 class Scan(NamedTuple):
     """Each side's features have a variance of about 1, and its costs the shape (units, features in each).
 
-    Each way of resampling has a method, which gives the scores of the `wide` side's units: shape (1 + B, units).
+    Each way of resampling has a method, which gives the scores of the `wide` side: shape (1 + B, scores). Its first
+    `n_columns` units have one score each, and the later ones, of products, have one for each feature.
     """
 
     wide: LowRank
     narrow: LowRank
     wide_costs: Array
     narrow_costs: Array
+    n_columns: int
     narrow_is_x: bool = False
 
     @property
@@ -55,7 +57,7 @@ class Scan(NamedTuple):
             return self._scores(squares / jnp.maximum(variances, _ROUNDING * n), unit[1][None])[0]
 
         units = f.reshape(*self.wide_costs.shape, n), self.wide_costs
-        return batched_map(of_unit, units, item_size=4 * g.size * self.wide_costs.shape[1]).T
+        return self._collected(batched_map(of_unit, units, item_size=4 * g.size * self.wide_costs.shape[1])).T
 
     def under_orders(self, rows: Array, projection: Array, orders: Array) -> Array:
         """For a few rows, which the `projection` centres within the strata that the orders keep to."""
@@ -98,13 +100,19 @@ class Scan(NamedTuple):
 
     def _of_crosses(self, crosses: Array, variances: Array) -> Array:
         squares = jnp.where(variances > _ROUNDING * self.wide.n, crosses**2 / variances, 0)
-        return self._scores(squares[..., None], self.wide_costs)[:, 0]
+        return self._collected(self._scores(squares[..., None], self.wide_costs))[:, 0]
 
     def _scores(self, squares: Array, costs: Array) -> Array:
-        """From z², of shape (features of these units, the narrow side's, m), to shape (units, m)."""
+        """From z², of shape (features of these units, the narrow side's, m), to each unit's score and its features'."""
         total_costs = costs[:, :, None, None, None] + self.narrow_costs[..., None]
         excess = jnp.maximum(squares.reshape(*total_costs.shape[:-1], -1) - total_costs, 0)
-        return excess.sum(axis=(1, 3)).max(axis=1)
+        of_features = excess.sum(axis=3)
+        if self.n_columns == len(self.wide_costs):
+            return of_features.sum(axis=1, keepdims=True).max(axis=2)
+        return jnp.hstack([of_features.sum(axis=1, keepdims=True), of_features]).max(axis=2)
+
+    def _collected(self, scores: Array) -> Array:
+        return jnp.vstack([scores[: self.n_columns, 0], scores[self.n_columns :, 1:].reshape(-1, scores.shape[2])])
 
 
 def _standardised(features: Array) -> Array:

@@ -125,6 +125,10 @@ class InterpolatedScores(Pytree):
         slopes = jnp.where(gaps > 0, 1 / jnp.maximum(gaps, jnp.finfo(gaps.dtype).tiny), 0)
         # A step at either end keeps apart the events that are too rare to be among the few rows.
         total = self.heights[0] + jnp.sign(columns - jnp.clip(columns, self.knots[0], self.knots[-1])) / 2
-        for knot, slope, rise in zip(self.knots[:-1], slopes, jnp.diff(self.heights, axis=0), strict=True):
-            total += rise * jnp.clip((columns - knot) * slope, 0, 1)
+
+        def add(total: Array, step: tuple[Array, ...]) -> tuple[Array, None]:
+            knot, slope, rise = step
+            return total + rise * jnp.clip((columns - knot) * slope, 0, 1), None
+
+        total = jax.lax.scan(add, total, (self.knots[:-1], slopes, jnp.diff(self.heights, axis=0)))[0]
         return jax.lax.optimization_barrier(total).mT

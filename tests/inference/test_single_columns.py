@@ -27,7 +27,7 @@ def test_the_scan_sees_the_same_resamples_as_the_kernels(design, narrow_is_x, rn
     """With one feature a side and no cost, its score is a multiple of HSIC under linear kernels, plus a constant."""
     features = [jnp.asarray(own, jnp.float32) for own in rng.normal(size=(2, design.n, 1))]
     x, y = (Gram.stack([LowRank.of_factor(own)]) for own in features)
-    scan = Scan(*((y, x) if narrow_is_x else (x, y)), jnp.zeros((1, 1)), jnp.zeros((1, 1)), narrow_is_x)
+    scan = Scan(*((y, x) if narrow_is_x else (x, y)), jnp.zeros((1, 1)), jnp.zeros((1, 1)), 1, narrow_is_x)
     exact = (Gram.stack([Gram.of(kd.kernels.Linear(), Sample.of(own))]) for own in features)
     draws = design.draws(Problem(*exact, scan=scan), jax.random.key(0), 99)
     assert np.corrcoef(draws.values[:, 0], draws.scanned[:, 0])[0, 1] > 0.995
