@@ -34,8 +34,9 @@ class Comparison(Displayed, Pytree):
     Attributes:
         pvalue: of no difference in all columns together.
         names: of the columns. `groups` are those of the groups, in order.
-        adjusted_pvalue: family-wise, so that with a chance of 95% no unchanged column gets 0.05 or less.
-        change: in a few words, such as "higher in b"; "no clear change" if the adjusted p-value is above 0.05.
+        adjusted_pvalue: family-wise, so that with a chance of at least 95% no unchanged column gets 0.05 or less.
+        change: in a few words, such as "higher in b"; "no clear change" if the adjusted p-value is above 0.05, and
+            "not tested" if it is NaN.
         between: the two groups, (a, b), that the effect compares. Of more than two, they are those that differ most.
         effect: for numbers P(b > a) + P(b = a)/2, and for labels b's share less a's of the class that moved most.
         low, high: its 95% interval, which is not corrected for the other columns.
@@ -135,6 +136,9 @@ def compare(
     if given is not None and weights is not None:
         raise ValueError("given= has no valid null together with weights=, since its regressions are not weighted")
     if is_name(by, raw):
+        for argument, own in {"columns": columns, "given": given, "strata": strata, "clusters": clusters}.items():
+            if by in (as_names(own, raw) or ()):
+                raise ValueError(f"the column {by!r} is named both by by= and by {argument}=")
         by = raw.pop(list(raw)[position_of(by, tuple(raw), "by")])
     if columns is not None:
         named = [name for own in (given, strata, clusters, weights) for name in as_names(own, raw) or ()]
@@ -164,7 +168,7 @@ def compare(
     change = tuple(
         own.words.format(group=group_names[own.more_in], name=repr(name))
         if adjusted <= np.float32(ALPHA)
-        else "no clear change"
+        else ("not tested" if np.isnan(adjusted) else "no clear change")
         for own, name, adjusted in zip(effects, classes, np.asarray(pvalues, np.float32), strict=True)
     )
     effect, low, high = map(jax.device_put, np.array([own[-4:-1] for own in effects], table.sample.dtype).T)
@@ -187,7 +191,9 @@ def compare(
 
 def _value_at(column: Data, row: int) -> Any:
     value = np.asarray(getattr(column, "codes", column) if isinstance(column, Labels) else column).ravel()[row]
-    value = value.item() if isinstance(value, np.generic) and value.dtype.kind not in "Mm" else value
+    if isinstance(value, np.datetime64):
+        return str(np.datetime_as_string(value, unit="auto"))
+    value = value.item() if isinstance(value, np.generic) and value.dtype.kind != "m" else value
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

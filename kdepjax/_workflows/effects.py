@@ -16,6 +16,8 @@ from kdepjax._inputs.table import Table
 CONFIDENCE = 0.95
 _CLEAR_SCORE = 2.5  # in standard errors. If no named kind of change reaches it, the change is of another shape
 _CLOSE_RIVAL = 2  # so many standard errors behind the largest change, another might as well have been chosen
+_SPREAD_OVER_LEVEL = 2.5  # a shift in a skewed column also widens it, with up to about twice the shift's score
+_UNSEEN_ROWS = 2  # a group with one value only is given the variance of so many others, as in the rule of three
 _MOST_CLASSES = 8  # those that moved most are looked at more closely
 _MOST_INDICATORS = 200  # for a label that is adjusted for
 _MEMORIES_PER_STRETCH, _FEWEST_STRETCHES = 8, 8
@@ -77,7 +79,9 @@ class Effects:
         places = self._places(rows, codes, self.weights[rows])
         level = self._largest(rows, places)
         distances = np.abs(places - _means(places, self.groups[rows], self.weights[rows]))
-        slopes |= {"higher in {group}": level, "wider in {group}": self._largest(rows, distances)}
+        slopes["higher in {group}"], spread = level, self._largest(rows, distances)
+        if codes.max() > 1 and (level.score < _CLEAR_SCORE or spread.score > _SPREAD_OVER_LEVEL * level.score):
+            slopes["wider in {group}"] = spread
         best = max(slopes.values(), key=lambda slope: slope.score)
         pair = best if np.isin([best.a, best.b], self.groups[rows]).all() else level
         return _effect(slopes, pair, 0, self._superiority(rows, codes, pair), len(rows))
@@ -106,7 +110,7 @@ class Effects:
         slope = self._slope(rows, places, pair.a, pair.b, noise)._replace(n_rivals=pair.n_rivals)
         estimate = float(np.clip(0.5 + slope.estimate, 0, 1))
         if min(estimate, 1 - estimate) < 1e-9:  # the groups do not overlap, which shows no variance
-            bound = ((1 - CONFIDENCE) / 2) ** (2 / (slope.degrees + 2))
+            bound = ((1 - CONFIDENCE) / 2) ** (1 / max(min(in_b.sum(), (~in_b).sum(), slope.degrees + 2), 1))
             return (1.0, bound, 1.0) if estimate > 0.5 else (0.0, 0.0, 1 - bound)
         margin = _quantile(slope) * slope.error / (estimate * (1 - estimate))
         low, high = scipy.special.expit(scipy.special.logit(estimate) + np.array([-margin, margin]))
@@ -121,17 +125,22 @@ class Effects:
         return ((masses.cumsum() - masses / 2)[codes] - (totals.cumsum() - totals)[strata]) / totals[strata]
 
     def _largest(self, rows: np.ndarray, outcome: np.ndarray) -> _Slope:
-        """The slope between the two groups whose adjusted means lie farthest apart."""
+        """The slope between the two groups whose adjusted means lie the most standard errors apart."""
         groups, outcome = self.groups[rows], outcome.astype(float)
         there, first = np.unique(groups, return_index=True) if self.n_groups > 2 else (np.arange(2), None)
         if first is None:
             return self._slope(rows, outcome, 0, 1, outcome)
         means = _means(self._adjuster(rows)(outcome), groups, self.weights[rows])[first]
-        a, b = sorted(there[np.argsort(means)[[0, -1]]].tolist())
+        sizes, pairs = np.bincount(groups, self.weights[rows])[there], np.transpose(np.triu_indices(len(there), 1))
+        if not len(pairs):
+            return _Slope(0, 1, np.nan, np.nan, 1)
+        gaps, errors = np.abs(np.diff(means[pairs])[:, 0]), np.sqrt(np.sum(1 / sizes[pairs], axis=1))
+        best = np.argmax(gaps / errors)
+        a, b = there[pairs[best]].tolist()
         is_in = np.isin(groups, [a, b])
         slope = self._slope(rows[is_in], outcome[is_in], a, b, outcome[is_in])
-        gaps = np.abs(means[:, None] - means)[np.triu_indices(len(means), 1)]
-        return slope._replace(n_rivals=int(np.sum(gaps >= gaps.max() - _CLOSE_RIVAL * np.nan_to_num(slope.error))))
+        least = (gaps[best] - _CLOSE_RIVAL * np.nan_to_num(slope.error)) / errors[best]
+        return slope._replace(n_rivals=int(np.sum(gaps / errors >= least)))
 
     def _slope(self, rows: np.ndarray, outcome: np.ndarray, a: int, b: int, noise: np.ndarray) -> _Slope:
         """With a sandwich variance from the residuals of `noise`, over clusters or stretches of time."""
@@ -146,6 +155,10 @@ class Effects:
         sizes = np.bincount(units, pulls * in_b)
         count = max(total**2 / np.sum(sizes**2), 3)
         variance = np.sum(np.bincount(units, pulls * residuals) ** 2) * count / (count - 2)
+        step = np.diff(np.unique(outcome)).max(initial=0)
+        for own in (self.groups[rows] == group for group in (a, b)):
+            least = _UNSEEN_ROWS * (step * pulls[own].mean()) ** 2 if own.any() else 0
+            variance += max(least - np.sum((pulls * residuals)[own] ** 2), 0)
         return _Slope(a, b, pulls @ outcome / total, math.sqrt(variance) / total, count - 2)
 
     def _units(self, rows: np.ndarray, residuals: np.ndarray) -> np.ndarray:

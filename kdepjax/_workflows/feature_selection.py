@@ -25,8 +25,8 @@ class FeatureSelection(Displayed, Pytree):
     Attributes:
         selected: the columns' names, in the order in which they were taken.
         pvalues: of each, given the others. They are not corrected for the search, so they are no evidence to publish.
-        explained: the cross-validated share of the target's variance that the columns up to each one explain. For a
-            label it is that of its commonest class.
+        explained: the cross-validated share of variance that the columns up to each one explain: of the target's normal
+            scores, or for a label of its commonest class's indicator.
         n_columns: how many there were to choose from.
 
     Example:
@@ -118,11 +118,14 @@ def _search(
 
     selected: list[int] = []
     given_others, seen, promising, is_whole = np.zeros(0), {frozenset(selected)}, columns, True
+    visited: list[tuple[list[int], np.ndarray]] = []
     while len(selected) < most:
         pvalues = pvalues_of(promising, selected)
-        found = [column for column, own in zip(promising, pvalues, strict=True) if own <= level]
-        found = [column for column in found if frozenset([*selected, column]) not in seen]
+        passed = [column for column, own in zip(promising, pvalues, strict=True) if own <= level]
+        found = [column for column in passed if frozenset([*selected, column]) not in seen]
         if not found and is_whole:
+            if passed:  # columns that displace each other have led in a circle, so the best set on the way is kept
+                selected, given_others = max(visited, key=lambda own: tests.explained(target, own[0]) if own[0] else 0)
             break
         if not found:
             promising, is_whole = [column for column in columns if column not in selected], True
@@ -134,6 +137,7 @@ def _search(
         seen.add(frozenset(selected))
         while selected and (given_others := pvalues_of(selected, selected)).max() > level:
             del selected[int(given_others.argmax())]
+        visited.append((list(selected), given_others))
         promising = [
             c for c, own in zip(promising, pvalues, strict=True) if own <= max(_STILL_PROMISING, level) and c != best
         ]

@@ -137,3 +137,20 @@ def test_the_family_wise_level_and_the_coverage_beside_a_column_that_differs(rng
     dense.assert_level(pvalues[:, 1:].min(axis=1), alpha=0.1, least=0.08)
     truth = np.array([0.75, 0.5, 0.5, 0.5, 0.5])
     dense.assert_level(1.0 * ((low < truth) & (truth < high)), least=0.04, most=0.055)
+
+
+def test_a_shift_in_rare_events_is_not_called_wider(rng):
+    is_b = np.arange(2000) % 2
+    data = {"flag": rng.random(2000) < 0.05 + 0.1 * is_b, "count": rng.poisson(0.1 + 0.2 * is_b)}
+    assert kd.compare(data, np.array(["a", "b"])[is_b], key=0).change == ("higher in b", "higher in b")
+
+
+def test_a_small_group_with_no_event_does_not_shrink_the_interval():
+    found = kd.compare({"kind": ["rare"] * 15 + ["usual"] * 305}, ["a"] * 300 + ["b"] * 20, key=0)
+    assert 2 / 20 < (found.high[0] - found.low[0]) / 2 < 4 / 20  # the rule of three
+
+
+def test_a_tiny_group_does_not_take_over_a_clear_difference(rng):
+    groups = np.repeat(["a", "b", "c"], [400, 400, 2])
+    values = np.append(rng.normal(size=800) + (groups[:800] == "b") / 2, [1.0, 1.5])
+    assert kd.compare({"value": values}, groups, key=0).between == (("a", "b"),)
