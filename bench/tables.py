@@ -101,8 +101,8 @@ def linear_graphs() -> Table:
         yield [str(noise), f"{ours:.3f}", f"{fisher:.3f}", against("0.03 below at most", ours >= fisher - 0.03)]
 
 
-def sachs(file: str) -> Table:
-    path = Path(file).resolve()
+def sachs_graph(sachs: str) -> Table:
+    path = Path(sachs).resolve()
     data, edges = np.log(pd.read_csv(path)), pd.read_csv(path.with_name("sachs_edges.csv"))
     truth = np.zeros((data.shape[1],) * 2, bool)
     truth[tuple(data.columns.get_indexer(edges.iloc[:, end]) for end in (0, 1))] = True
