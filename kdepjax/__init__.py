@@ -1,6 +1,8 @@
 """Kernel measures and tests of dependence, on JAX."""
 
 from kdepjax import _stored, datasets, interop, kernels, operators, plot, selection
+from kdepjax._drift.change_points import ChangePoints, change_points
+from kdepjax._drift.monitor import Alarm, Monitor
 from kdepjax._inference.any_statistic import bootstrap, permutation_test
 from kdepjax._inference.classifier import classifier_test
 from kdepjax._inference.conditional.granger import granger_test
@@ -35,17 +37,21 @@ from kdepjax.operators import RKHSFunction
 __version__ = "0.1.0"
 
 __all__ = [
+    "Alarm",
     "AssumptionWarning",
     "CausalGraph",
+    "ChangePoints",
     "Comparison",
     "DependenceTable",
     "FeatureSelection",
     "Interval",
     "LagProfile",
+    "Monitor",
     "RKHSFunction",
     "Study",
     "TestResult",
     "bootstrap",
+    "change_points",
     "cka",
     "classifier_test",
     "compare",

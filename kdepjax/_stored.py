@@ -1,12 +1,14 @@
 """The names under which objects are pickled, which stay the same wherever their classes move.
 
 A public class is pickled under its public module. Every other class that a result, kernel or operator holds is
-pickled under this one, so it must be listed here, and its attributes must keep their names and meanings.
+pickled under this one, so it must be listed here or in a monitor's file, and its attributes must keep their names and
+meanings.
 """
 
 import sys
 from types import ModuleType
 
+from kdepjax._drift import storage
 from kdepjax._inference.classifier import ClassifierResult
 from kdepjax._inference.conditional.test import ConditionalResult
 from kdepjax._inference.scorer import Encoding, Scorer, apply_towers
@@ -24,6 +26,7 @@ from kdepjax.kernels._features import Nystrom, RandomFourier, _Anchored
 from kdepjax.kernels._nystrom import Basis
 from kdepjax.operators._regression import ConditionalMean, RidgePredictor, _Regression
 
+globals().update(storage.CLASSES)
 _RESULTS = ClassifierResult, ConditionalResult, Conflict, Encoding, Scorer, apply_towers, _Snapshot
 _LAWS = Cauchy, ChiSquareMixture, Gamma, HalfNormal, Normal, PartlyResampled, Resampled
 _KERNELS = BandPass, Joint, Nystrom, OnColumns, Product, RandomFourier, Scaled, Sum, _Anchored
@@ -42,7 +45,7 @@ _MOVED: dict[str, dict[str, type]] = {
 
 def name_classes(*public_modules: str) -> None:
     """Gives each class its lasting name, and lets `pickle` find it under that of version 1 too."""
-    for private in (*_RESULTS, *_LAWS, *_KERNELS, *_FUNCTIONS, *_DATA):
+    for private in (*_RESULTS, *_LAWS, *_KERNELS, *_FUNCTIONS, *_DATA, *storage.CLASSES.values()):
         private.__module__ = __name__
     for module in map(sys.modules.__getitem__, public_modules):
         for public in (getattr(module, name) for name in module.__all__):

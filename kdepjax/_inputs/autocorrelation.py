@@ -29,6 +29,7 @@ _MOST_JUMPS, _JUMP = 4, 16  # how many jumps are put down to classes, and their 
 _LEAP = 5  # typical steps
 _FEWEST_EFFECTIVE_ROWS = 10  # two random walks come to 6 or so, and AR(0.9) series of 300 rows to 35
 _NEARLY_SORTED = 0.97
+_STRETCH_COUNTS, _HARMFUL_RATIO = (10, 40, 250), 1.4
 _SHAPES = np.positive, np.abs  # levels, and spreads as in financial returns
 
 
@@ -139,6 +140,21 @@ def warn_of_wandering(sides: Sequence[Series], is_paired: bool, residuals: np.nd
     # Of a single side, it is the slowest column against the next.
     each = np.split(slack, [len(sides[0].places)]) if sides[1:] else [slack, np.sort(slack)[min(1, len(slack) - 1) :]]
     _warn_if_slow(columns.places, each, columns.values.shape[1], _FEWEST_EFFECTIVE_ROWS)
+
+
+def slowest_column(values: np.ndarray) -> int | None:
+    """Of columns of shape (k, n), the one whose means over stretches of rows vary most beyond chance, if any does."""
+    chosen = np.arange(0, len(values), -(-len(values) // (4 * _MOST_COLUMNS)))
+    scores, n = _scores(np.nan_to_num(values[chosen])), values.shape[1]
+    variances = scores.var(axis=1)
+    for size in sorted({max(n // count, 2) for count in _STRETCH_COUNTS}):
+        means = scores[:, : n // size * size].reshape(len(scores), -1, size).mean(axis=2)
+        ratios = size * means.var(axis=1, ddof=1) / np.maximum(variances, 1e-12)
+        # Wilson and Hilferty's cube root makes the ratio about normal.
+        error = math.sqrt(2 / 9 / (n // size - 1))
+        if ratios.max() > max(_HARMFUL_RATIO, (1 + error * (_threshold(len(scores)) + 0.5)) ** 3):
+            return int(chosen[ratios.argmax()])
+    return None
 
 
 def _slack(values: np.ndarray) -> np.ndarray:

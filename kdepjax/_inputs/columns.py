@@ -26,6 +26,7 @@ class Columns(NamedTuple):
     values: Any
     are_labels: bool = False
     missing: np.ndarray | None = None
+    times: str = ""  # "dates" or "durations", if the values are those in seconds
 
     def gaps(self) -> np.ndarray:
         return ~np.isfinite(self.values) | (False if self.missing is None else self.missing)
@@ -54,7 +55,7 @@ def read_column(values: np.ndarray, place: str) -> Columns:
     if kind in "Mm":
         if kind == "M":
             values = values - np.datetime64(0, "s")
-        return Columns((values / np.timedelta64(1, "s"))[:, None])
+        return Columns((values / np.timedelta64(1, "s"))[:, None], times="dates" if kind == "M" else "durations")
     if kind not in "OUST":
         raise TypeError(f"{place} has dtype {values.dtype}; only real numbers, dates and labels are supported")
     items = values.tolist()
@@ -78,7 +79,7 @@ def _with_gaps(present: Columns, missing: np.ndarray) -> Columns:
     values[~missing] = present.values
     if present.missing is not None:
         gaps[~missing] = present.missing
-    return Columns(values, present.are_labels, gaps)
+    return present._replace(values=values, missing=gaps)
 
 
 def _read_objects(items: list[Any], place: str) -> Columns:
@@ -88,7 +89,7 @@ def _read_objects(items: list[Any], place: str) -> Columns:
         return all(issubclass(found, classes) for found in types)
 
     if items and all_are(datetime.timedelta, np.timedelta64):  # first, since NumPy's durations count as integers
-        return Columns(np.array([_in_seconds(item) for item in items])[:, None])
+        return Columns(np.array([_in_seconds(item) for item in items])[:, None], times="durations")
     if any(issubclass(found, np.timedelta64) for found in types):
         raise TypeError(f"{place} holds durations beside other values: convert them all to one kind")
     if items and all(found.__name__ == "Period" for found in types):

@@ -65,12 +65,20 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
-def require(module: str, extra: str) -> Any:
-    """An optional library, imported on first use."""
+def require(module: str, library: str = "") -> Any:
+    """An optional module, imported on first use. `library` is its name for pip, if that differs."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ImportError(f"this needs {module.partition('.')[0]}: pip install 'kdepjax[{extra}]'") from error
+        library = library or module.partition(".")[0]
+        raise ImportError(f"this needs {library}: pip install {library}") from error
+
+
+def generator_of(key: Array, needed_by: str) -> np.random.Generator:
+    """For the draws that are made on the host."""
+    if not is_concrete(key):
+        raise TypeError(f"{needed_by} needs concrete values: it cannot run under jit or vmap")
+    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
 
 
 def check_choice(name: str, value: Any, allowed: Collection[str]) -> None:

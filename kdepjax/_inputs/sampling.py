@@ -79,6 +79,10 @@ class Partition(Pytree):
         stated = [own.n_classes if isinstance(own, Labels) and labels.width == 1 else None for own in parts]
         return cls(numbers, count, min(len(labels), max(own or len(labels) for own in stated)), False)
 
+    def of_rows(self, rows: np.ndarray) -> "Partition":
+        """Numbered afresh, since a class may have none of these rows."""
+        return self if len(rows) == len(self.numbers) else Partition.of(Sample.of(self.numbers[rows, None]))
+
     def sums(self, values: Array) -> Array:
         """Over the rows of each class, along the first axis."""
         return class_sums(values, self.numbers, self.most)
@@ -131,7 +135,7 @@ class Sampling(Pytree):
     def of_rows(self, rows: np.ndarray) -> "Sampling":
         """For some rows of a table, which has no weights."""
         each = {"strata": self.strata, "clusters": self.clusters}
-        return self._replace(**{name: own._replace(numbers=own.numbers[rows]) for name, own in each.items() if own})
+        return self._replace(**{name: own.of_rows(rows) for name, own in each.items() if own})
 
     def marked(self, values: Array) -> Array:
         return values if self.mark is None else values * self.mark.astype(values.dtype)

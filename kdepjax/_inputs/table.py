@@ -68,6 +68,15 @@ class Table(NamedTuple):
         labels = Sample([np.transpose(marks).astype(sample.dtype)], (len(marks),), tuple(range(len(marks))))
         return join_columns(sample, labels)
 
+    def of_rows(self, rows: np.ndarray) -> "Table":
+        return self._replace(
+            sample=self.sample[rows],
+            present=None if self.present is None else self.present[:, rows],
+            given=[column[rows] for column in self.given],
+            sampling=self.sampling.of_rows(rows),
+            original_rows=self.original_rows[rows],
+        )
+
     def keywords_for(self, rows: np.ndarray) -> dict[str, Any]:
         """Those that tell a test of these rows how they were collected."""
         clusters = self.sampling.clusters
@@ -138,8 +147,8 @@ def read_table(
     Columns that the `keywords` name leave the table. A target that is called "by" holds labels, and needs a value.
     """
     keywords.given()
-    whole = _with_labels(_read_columns("data", data), categorical)
-    columns, design = _split_off(whole, keywords.by_row() | ({} if given is None else {"given": given}))
+    whole = _with_labels(read_columns("data", data), categorical)
+    columns, design = split_off(whole, keywords.by_row() | ({} if given is None else {"given": given}))
     targets = [] if target is None else [(as_classes if target_name == "by" else read_variable)(target_name, target)]
     adjusting = [own for own in [design.pop("given", None)] if own and own.width]
     variables = [columns, *targets, *adjusting]
@@ -193,26 +202,39 @@ def read_table(
     )
 
 
-def _with_labels(table: Variable, categorical: Any) -> Variable:
+def categorical_positions(table: Variable, categorical: Any) -> set[int]:
     names = table.column_names or tuple(range(table.width))
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise ValueError(f"columns are known by name, but data has two named {repeated[0]!r}")
+        raise ValueError(f"columns are known by name, but {table.name} has two named {repeated[0]!r}")
     is_one = not isinstance(categorical, Iterable) or is_name(categorical, names)
     chosen = () if categorical is None else [categorical] if is_one else categorical
-    if not (positions := {position_of(name, names, "categorical") for name in chosen}):
+    return {position_of(name, names, "categorical") for name in chosen}
+
+
+def value_at(column: Data, row: int) -> Any:
+    """As the user wrote it, in Python's own types."""
+    value = np.asarray(getattr(column, "codes", column) if isinstance(column, Labels) else column).ravel()[row]
+    if isinstance(value, np.datetime64):
+        return str(np.datetime_as_string(value, unit="auto"))
+    value = value.item() if isinstance(value, np.generic) and value.dtype.kind != "m" else value
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _with_labels(table: Variable, categorical: Any) -> Variable:
+    if not (positions := categorical_positions(table, categorical)):
         return table
     return replace(
         table, blocks=[as_labels(c) if at in positions else c for at, c in enumerate(table.single_columns())]
     )
 
 
-def _split_off(table: Variable, by_row: dict[str, Data]) -> tuple[Variable, dict[str, Variable]]:
+def split_off(table: Variable, by_row: dict[str, Data]) -> tuple[Variable, dict[str, Variable]]:
     """The table without the columns that some keywords name, and each keyword's values."""
     names, design = table.column_names or tuple(range(table.width)), {}
     taken: set[int] = set()
     for keyword, value in by_row.items():
         if (wanted := as_names(value, names, len(table))) is None:
-            design[keyword] = _read_columns(keyword, value)
+            design[keyword] = read_columns(keyword, value)
             continue
         chosen = [position_of(name, names, keyword) for name in wanted]
         design[keyword], taken = replace(_columns_at(table, chosen), name=keyword), taken | set(chosen)
@@ -251,7 +273,7 @@ def as_classes(name: str, data: Data) -> Variable:
     return replace(variable, blocks=list(map(as_labels, variable.blocks)))
 
 
-def _read_columns(name: str, data: Data) -> Variable:
+def read_columns(name: str, data: Data) -> Variable:
     if not isinstance(data, Mapping):
         return read_variable(name, data)
     columns = [read_variable(f"{name}, column {label!r},", values) for label, values in data.items()]

@@ -62,7 +62,7 @@ class Variable:
 
     def single_columns(self) -> list[Columns]:
         return [
-            Columns(b.values[:, at, None], b.are_labels, None if b.missing is None else b.missing[:, at, None])
+            b._replace(values=b.values[:, at, None], missing=None if b.missing is None else b.missing[:, at, None])
             for b in self.blocks
             for at in range(b.values.shape[1])
         ]

@@ -34,10 +34,14 @@ class Pytree(metaclass=_FrozenAfterInit):
     def _attributes(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != _LEAF_NAMES}
 
+    @classmethod
+    def _holding(cls, **attributes: Any) -> Self:
+        node = object.__new__(cls)
+        vars(node).update(attributes)
+        return _freeze(node)
+
     def _replace(self, **changes: Any) -> Self:
-        copy = object.__new__(type(self))
-        vars(copy).update(self._attributes(), **changes)
-        return _freeze(copy)
+        return self._holding(**self._attributes() | changes)
 
 
 def layout_of(tree: Any) -> tuple[Any, ...]:

@@ -15,7 +15,7 @@ from kdepjax._inputs.labels import Labels
 from kdepjax._inputs.options import Key, as_key, is_concrete
 from kdepjax._inputs.reading import read_for_test
 from kdepjax._inputs.sampling import Keywords
-from kdepjax._inputs.table import Table, as_names, columns_by_name, is_name, position_of, read_table
+from kdepjax._inputs.table import Table, as_names, columns_by_name, is_name, position_of, read_table, value_at
 from kdepjax._inputs.variable import Data
 from kdepjax._nulls.pvalues import adjusted, stepped_down
 from kdepjax._numerics.pytree import Pytree
@@ -162,13 +162,11 @@ def compare(
     effects = list(map(Effects(table, groups).of, tested))
     is_label = tuple(column in table.sample.label_columns for column in tested)
     classes = tuple(
-        _value_at(raw[table.names[at]], table.original_rows[own.row_of_class]) if is_label[at] else None
+        value_at(raw[table.names[at]], table.original_rows[own.row_of_class]) if is_label[at] else None
         for at, own in enumerate(effects)
     )
     change = tuple(
-        own.words.format(group=group_names[own.more_in], name=repr(name))
-        if adjusted <= np.float32(ALPHA)
-        else ("not tested" if np.isnan(adjusted) else "no clear change")
+        words_if_clear(own.words.format(group=group_names[own.more_in], name=repr(name)), adjusted)
         for own, name, adjusted in zip(effects, classes, np.asarray(pvalues, np.float32), strict=True)
     )
     effect, low, high = map(jax.device_put, np.array([own[-4:-1] for own in effects], table.sample.dtype).T)
@@ -189,12 +187,10 @@ def compare(
     )
 
 
-def _value_at(column: Data, row: int) -> Any:
-    value = np.asarray(getattr(column, "codes", column) if isinstance(column, Labels) else column).ravel()[row]
-    if isinstance(value, np.datetime64):
-        return str(np.datetime_as_string(value, unit="auto"))
-    value = value.item() if isinstance(value, np.generic) and value.dtype.kind != "m" else value
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+def words_if_clear(words: str, adjusted_pvalue: np.float32) -> str:
+    if np.isnan(adjusted_pvalue):
+        return "not tested"
+    return words if adjusted_pvalue <= np.float32(ALPHA) else "no clear change"
 
 
 def _groups(table: Table, column: int, by: Data) -> tuple[np.ndarray, tuple[Any, ...]]:
@@ -207,7 +203,7 @@ def _groups(table: Table, column: int, by: Data) -> tuple[np.ndarray, tuple[Any,
         )
     has_value = table.has_value(column)[first]
     names = [
-        _value_at(by, row) if known else "(missing)"
+        value_at(by, row) if known else "(missing)"
         for row, known in zip(table.original_rows[first], has_value, strict=True)
     ]
     declared = list(getattr(getattr(by, "dtype", None), "categories", ()))

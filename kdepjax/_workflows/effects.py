@@ -6,7 +6,7 @@ place in its column's distribution, whose slope is P(b > a) + P(b = a)/2 − 1/2
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
@@ -100,7 +100,7 @@ class Effects:
         return chosen, best._replace(n_rivals=n_rivals if len(slopes) > 2 else best.n_rivals)
 
     def _superiority(self, rows: np.ndarray, codes: np.ndarray, pair: _Slope) -> tuple[float, float, float]:
-        """P(b > a) + P(b = a)/2, and its interval on the scale of log odds."""
+        """P(b > a) + P(b = a)/2, and its interval."""
         is_in = np.isin(self.groups[rows], [pair.a, pair.b])
         rows, codes = rows[is_in], codes[is_in]
         weights, in_b = self.weights[rows], self.groups[rows] == pair.b
@@ -108,13 +108,8 @@ class Effects:
         if self.strata is None and self.basis is None:  # DeLong's variance, which is right under large effects too
             noise = np.where(in_b, *(self._places(rows, codes, weights * own) for own in (~in_b, in_b)))
         slope = self._slope(rows, places, pair.a, pair.b, noise)._replace(n_rivals=pair.n_rivals)
-        estimate = float(np.clip(0.5 + slope.estimate, 0, 1))
-        if min(estimate, 1 - estimate) < 1e-9:  # the groups do not overlap, which shows no variance
-            bound = ((1 - CONFIDENCE) / 2) ** (1 / max(min(in_b.sum(), (~in_b).sum(), slope.degrees + 2), 1))
-            return (1.0, bound, 1.0) if estimate > 0.5 else (0.0, 0.0, 1 - bound)
-        margin = _quantile(slope) * slope.error / (estimate * (1 - estimate))
-        low, high = scipy.special.expit(scipy.special.logit(estimate) + np.array([-margin, margin]))
-        return estimate, low, high
+        n_fewer = min(in_b.sum(), (~in_b).sum(), slope.degrees + 2)
+        return tuple(chance_interval(0.5 + slope.estimate, _quantile(slope) * slope.error, n_fewer))
 
     def _places(self, rows: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """For each row, the share of its stratum's weight that lies below it, with ties counted half."""
@@ -187,6 +182,19 @@ class Effects:
         basis = np.transpose([centred(column) for column in self.basis[rows].T])
         inverse = np.linalg.pinv(basis.T * weights @ basis, rcond=1e-10, hermitian=True)
         return lambda values: centred(values) - basis @ (inverse @ (basis.T @ (weights * values)))
+
+
+def chance_interval(estimate: Any, margin: Any, n_fewer: Any) -> np.ndarray:
+    """Estimates of P(b > a), and the ends of their intervals on the scale of log odds: shape (3, ...).
+
+    Groups that do not overlap show no variance, and get the bound that the smaller one's `n_fewer` rows allow.
+    """
+    estimate, bound = np.clip(estimate, 0, 1), ((1 - CONFIDENCE) / 2) ** (1 / np.maximum(n_fewer, 1))
+    inner = np.clip(estimate, 1e-9, 1 - 1e-9)
+    odds, margin = scipy.special.logit(inner), margin / (inner * (1 - inner))
+    low = np.select([estimate > inner, estimate < inner], [bound, 0], scipy.special.expit(odds - margin))
+    high = np.select([estimate > inner, estimate < inner], [1, 1 - bound], scipy.special.expit(odds + margin))
+    return np.array([np.where(estimate == inner, estimate, np.round(estimate)), low, high])
 
 
 def _effect(

@@ -11,7 +11,7 @@ GREY = "#666666"
 
 def axes_for(ax: Any, size: tuple[float, float] = (6, 3.8)) -> Any:
     if ax is None:
-        ax = require("matplotlib.pyplot", "plot").subplots(figsize=size, layout="constrained")[1]
+        ax = require("matplotlib.pyplot").subplots(figsize=size, layout="constrained")[1]
     ax.spines[["top", "right"]].set_visible(False)
     return ax
 

@@ -110,6 +110,7 @@ CASES = [
         0,
         ignores_units=True,
     ),
+    Case(kd.change_points, lambda f, x, y, **o: f(x, key=0, **o).pvalue, "single", 1, ignores_units=True),
     Case(kd.pc, of_table(lambda graph: graph.pvalues[0, 1], test=kd.fisher_z_test), "paired", 1, False, True, True),
 ]
 # These hand rounded values to a function of the user's, and warn where that hurts.

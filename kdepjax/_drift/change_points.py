@@ -1,0 +1,269 @@
+"""The places at which a series changes its distribution."""
+
+import itertools
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from kdepjax._display import Display, Displayed, fields_of, format_pvalue, to_frame
+from kdepjax._drift.features import (
+    LEVEL,
+    MOST_FITTED,
+    SPREAD,
+    RowFeatures,
+    features_in_stretches,
+    fit_features,
+    floored,
+)
+from kdepjax._drift.reference import read_reference
+from kdepjax._drift.segments import Blocks, Evidence, likeliest_cut
+from kdepjax._inputs.gaps import NanPolicy
+from kdepjax._inputs.options import Key, as_count, as_key, as_probability, as_static_number, caution, generator_of
+from kdepjax._inputs.variable import Data
+from kdepjax._numerics.pytree import Pytree
+from kdepjax._runtime import core
+
+_MIN_SIZE = 5
+_MOST_CELLS, _MOST_VALUES = 2**16, 2**24  # beyond either, neighbouring rows are summed into cells
+_FEWEST_RESAMPLES, _MOST_RESAMPLES = 199, 9999
+_ROWS_PER_TRIAL_CUT, _MOST_TRIAL_CUTS = 150, 8
+_ROWS_PER_STEP, _MOST_STEPS, _COST_OF_CUT = 25, 48, 3  # for further trial cuts. The cost is in units of log n
+_FEWEST_MEANS = 50  # an autocorrelation is estimated from at least so many
+_HARMFUL_CORRELATION, _STANDARD_ERRORS = 0.15, 3.0
+
+
+class ChangePoints(Displayed, Pytree):
+    """What `change_points` returns.
+
+    Attributes:
+        locations: the first row of each new segment, counted from 0.
+        pvalue: of no change at all.
+        columns: for each change, the names of the columns that moved.
+        n_rows: the length of the series.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> kd.change_points([0, 1] * 20 + [5, 6] * 20, key=0).to_dict()["locations"]
+        [40]
+    """
+
+    _static = ("columns",)
+
+    def __init__(self, locations: Array, pvalue: Array, columns: tuple[tuple[Any, ...], ...], n_rows: int) -> None:
+        self.locations, self.pvalue, self.columns, self.n_rows = locations, pvalue, columns, n_rows
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result as plain Python values, fit for JSON."""
+        return fields_of(self, "locations pvalue columns n_rows")
+
+    def to_frame(self) -> Any:
+        """One row per change, as a pandas table, or a polars one if only that is there."""
+        return to_frame({"location": np.asarray(self.locations), "columns": [_listed(own) for own in self.columns]})
+
+    def _display(self) -> Display:
+        count, text = len(self.columns), format_pvalue(self.pvalue, 2)
+        title = f"{count or 'No'} change{'s' * (count > 1)} in {self.n_rows:,} rows: p {'= ' * (text[0] != '<')}{text}"
+        rows = [[f"{at:,}", _listed(own, 10)] for at, own in zip(self.locations.tolist(), self.columns, strict=True)]
+        return Display(title, rows, ["location", "columns"])
+
+
+def _listed(names: tuple[Any, ...], most: int | None = None) -> str:
+    shown = names[:most]
+    return ", ".join(map(str, shown)) + f" and {len(names) - len(shown)} more" * (shown != names)
+
+
+def change_points(
+    x: Data,
+    *,
+    key: Key,
+    alpha: float = 0.05,
+    min_size: int | None = None,
+    series: bool = False,
+    categorical: Any = None,
+    nan_policy: NanPolicy = "raise",
+) -> ChangePoints:
+    """Where the distribution of the rows changes, with a p-value, and with no penalty to choose.
+
+    The largest t·(m − t)/m·MMD²(before t, after t), over windows of many lengths m, is ranked among permutations of the
+    rows. The series is split while that is significant, and each cut is then placed and tested between its neighbours.
+
+    Args:
+        x: a table, a dict of columns or an array, of shape (n, ...), in time order.
+        key: a JAX key or a seed.
+        alpha: the chance of reporting a change that is none.
+        min_size: the fewest rows in a segment. The default is 5.
+        series: whether rows depend on their neighbours. A change must then exceed what such memory brings about.
+        categorical: the names of number columns to read as labels.
+        nan_policy: "indicator" also finds changes in the gaps; "omit" skips the rows that have any; or "raise".
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> load, heat = np.random.default_rng(0).normal(size=(2, 600))
+        >>> heat[400:] += 5
+        >>> found = kd.change_points({"load": load, "heat": heat}, key=0)
+        >>> found.locations.tolist(), found.columns
+        ([400], (('heat',),))
+    """
+    generator = generator_of(as_key(key, "change_points"), "change_points")
+    alpha = float(as_probability("alpha", as_static_number("alpha", alpha)))
+    min_size = _MIN_SIZE if min_size is None else as_count("min_size", min_size)
+    if not isinstance(series, bool | np.bool_):
+        raise TypeError(f"series must be True or False, got {series!r}")
+    schema, rows, kept, _, n_rows = read_reference("x", x, categorical, nan_policy, max(2 * min_size, 4), as_ranks=True)
+    features = fit_features(rows[generator.choice(len(rows), min(len(rows), MOST_FITTED), replace=False)], schema)
+    search = _Search(features, rows, generator, alpha, min_size)
+    pvalue, cuts = search.with_memory() if series else search.run()
+    if cuts and not series and (column := search.autocorrelated_column(cuts)) is not None:
+        caution(
+            f"the rows are not independent: column {schema.names[schema.order[column]]!r} is autocorrelated within "
+            "the segments, so some changes may be no more than slow swings. Pass series=True."
+        )
+    parts = np.split(search.cells, cuts)
+    columns = tuple(schema.named(search.moved(*pair)) for pair in itertools.pairwise(parts))
+    locations = kept[search.in_rows(cuts)].astype(np.int32)
+    return ChangePoints(jax.device_put(locations), jax.device_put(np.float32(pvalue)), columns, n_rows)
+
+
+class _Search:
+    """Binary segmentation. Its cuts count cells, which are the sums of `cell_size` rows, scaled to a row's variance."""
+
+    def __init__(
+        self, features: RowFeatures, rows: np.ndarray, generator: np.random.Generator, alpha: float, min_size: int
+    ) -> None:
+        self.features, self.rows, self.generator, self.alpha, self.min_rows = features, rows, generator, alpha, min_size
+        width = self._features_of(0, 1).shape[1]
+        self.cell_size = size = -(-len(rows) // min(_MOST_CELLS, _MOST_VALUES // width))
+        n, stretch = len(rows) // size * size, 4096 * size
+        stretches = (self._features_of(start, min(start + stretch, n)) for start in range(0, n, stretch))
+        self.cells = np.vstack([own.reshape(-1, size, width).sum(axis=1) / size**0.5 for own in stretches])
+        self.min_size, self.inflation = min(-(-min_size // size), len(self.cells) // 2), np.ones(width, np.float32)
+        self.n_resamples = int(np.clip(4 / alpha, _FEWEST_RESAMPLES, _MOST_RESAMPLES))
+
+    def run(self) -> tuple[float, list[int]]:
+        """The p-value of the whole series, and the cuts."""
+        n, cuts, tested = len(self.cells), [], {}
+
+        def evidence(start: int, end: int) -> Evidence:
+            if (start, end) not in tested:
+                tested[start, end] = self._blocks(start, end).test(self.generator, self.n_resamples)
+            return tested[start, end]
+
+        def excess(start: int, end: int) -> float:
+            """Above 1 if there is no clear change. Segments share the level by their lengths."""
+            return evidence(start, end).extrapolated / self.alpha * (n / (end - start))
+
+        waiting = [(0, n)]
+        while waiting:
+            start, end = waiting.pop()
+            if end - start >= 2 * self.min_size and excess(start, end) <= 1:
+                cuts.append(cut := self._placed([start + edge for edge in evidence(start, end).edges], start, end))
+                waiting += [(start, cut), (cut, end)]
+
+        edges, at = [0, *sorted(cuts), n], 1
+        while at < len(edges) - 1:  # a cut that was a little off leaves a sliver, which was cut off in its turn
+            start, end = edges[at - 1], edges[at + 1]
+            if len(edges) > 3 and excess(start, end) > 1:
+                del edges[at]
+                at = max(at - 1, 1)
+                continue
+            edges[at] = self._placed(edges[at - 1 : at + 2], start, end)
+            at += 1
+        for at in range(1, len(edges) - 1):
+            edges[at] = self._placed(edges[at - 1 : at + 2], edges[at - 1], edges[at + 1])
+        whole = evidence(0, n)
+        return whole.pvalue if whole.pvalue <= self.alpha or not cuts else whole.extrapolated, edges[1:-1]
+
+    def with_memory(self) -> tuple[float, list[int]]:
+        """Changes would pass for memory, so that is measured within segments: trial ones, and then those found."""
+        known = self._trial_cuts()
+        while True:
+            self.inflation = _inflation(_less_means(self.cells, known), len(known))
+            pvalue, cuts = self.run()
+            if len(cuts) <= len(known):
+                return pvalue, cuts
+            known = cuts
+
+    def autocorrelated_column(self, cuts: list[int]) -> int | None:
+        numbers, labels = self.features.split(_less_means(self.cells, cuts))[:2]
+        correlations = np.append(_correlations(numbers[:, LEVEL]), _correlations(labels).max(axis=0))
+        chance = np.sqrt((_STANDARD_ERRORS**2 + 2 * np.log(numbers.shape[2] + labels[0].size)) / len(self.cells))
+        return int(correlations.argmax()) if correlations.max() > max(_HARMFUL_CORRELATION, chance) else None
+
+    def moved(self, before: np.ndarray, after: np.ndarray) -> Array:
+        shift, variances = after.mean(axis=0) - before.mean(axis=0), np.vstack([before, after]).var(axis=0)
+        return _moved(
+            self.features, shift / np.sqrt(self.inflation), variances, np.float32(1 / len(before) + 1 / len(after))
+        )
+
+    def in_rows(self, cuts: list[int]) -> list[int]:
+        """Each cut is placed within the cells on either side of it."""
+        size, edges = self.cell_size, [0, *(cut * self.cell_size for cut in cuts), len(self.rows)]
+        for at in range(1, len(edges) - 1 if size > 1 else 0):
+            before, guess, after = edges[at - 1 : at + 2]
+            start, end = max(before, guess - 32 * size), min(after, guess + 32 * size)
+            low, high = max(guess - size, before + self.min_rows), min(guess + size, after - self.min_rows)
+            edges[at] = start + likeliest_cut(self._features_of(start, end), guess - start, low - start, high - start)
+        return edges[1:-1]
+
+    def _trial_cuts(self) -> list[int]:
+        """The clearest few; or more, if steps with some memory fit a feature better than memory alone does, by BIC."""
+        cuts: list[int] = []
+        n, costs = len(self.cells), []
+        numbers, labels = self.features.split(self.cells)[:2]
+        plain = np.hstack([numbers[:, : SPREAD + 1].reshape(n, -1), labels.reshape(n, -1)])
+        clearest = cache(lambda start, end: (*self._blocks(start, end).clearest(), start, end))
+        while True:
+            left = _less_means(plain, sorted(cuts))
+            innovations = left.var(axis=0) * (1 - _correlations(left).clip(0) ** 2)
+            costs.append(n * np.log(innovations + 0.01) + _COST_OF_CUT * len(cuts) * np.log(n))
+            score, window, start, end = max(itertools.starmap(clearest, itertools.pairwise([0, *sorted(cuts), n])))
+            if score <= 0 or len(cuts) >= min(n // _ROWS_PER_STEP + 1, _MOST_STEPS):
+                break
+            cuts.append(self._placed([start + edge for edge in window], start, end))
+        return sorted(cuts[: max(min(1 + n // _ROWS_PER_TRIAL_CUT, _MOST_TRIAL_CUTS), np.argmin(costs, axis=0).max())])
+
+    def _placed(self, window: list[int], start: int, end: int) -> int:
+        """The cut near a guess, judged by a window of cells around it, in the segment from `start` to `end`."""
+        first, guess, last = window
+        low, high = max(first + 1, start + self.min_size), min(last - 1, end - self.min_size)
+        if not first < guess < last or low > high:
+            return int(np.clip(guess, start + self.min_size, end - self.min_size))
+        return first + likeliest_cut(self.cells[first:last], guess - first, low - first, high - first)
+
+    def _blocks(self, start: int, end: int) -> Blocks:
+        return Blocks(self.features, self.cells[start:end], self.inflation, self.min_size)
+
+    def _features_of(self, start: int, end: int) -> np.ndarray:
+        return np.vstack(list(features_in_stretches(self.features, self.rows[start:end])))
+
+
+@core
+def _moved(features: RowFeatures, shift: Any, variances: Any, share: Any) -> Array:
+    return features.moved(shift**2 / floored(variances, share))
+
+
+def _less_means(values: np.ndarray, cuts: list[int]) -> np.ndarray:
+    return np.vstack([own - own.mean(axis=0) for own in np.split(values, cuts)])
+
+
+def _correlations(centred: np.ndarray) -> np.ndarray:
+    """From one row to the next."""
+    return np.sum(centred[1:] * centred[:-1], axis=0) / (np.sum(centred**2, axis=0) + 1e-6 * len(centred))
+
+
+def _inflation(residuals: np.ndarray, n_cuts: int) -> np.ndarray:
+    """Each feature's long-run variance over its variance: the largest that AR(1) fits to means of 1, 2, 4, … rows give.
+
+    The mean of each segment hides some memory, which is added back.
+    """
+    n, variances = len(residuals), residuals.var(axis=0) + 1e-6
+    means, size, largest = residuals, 1, np.ones_like(variances)
+    while size == 1 or (len(means) >= _FEWEST_MEANS and size**3 <= 4 * n):
+        correlations = _correlations(means)
+        correlations = np.minimum(correlations + (1 + 3 * correlations) * (1 + n_cuts) / len(means), 1 - 1 / n)
+        largest = np.maximum(largest, size * means.var(axis=0) / variances * (1 + correlations) / (1 - correlations))
+        means, size = (means[: len(means) - 1 : 2] + means[1::2]) / 2, 2 * size
+    return largest

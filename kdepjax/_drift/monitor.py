@@ -1,0 +1,210 @@
+"""A monitor of drift: fitted once on a reference, and then given batches or a stream."""
+
+import os
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from kdepjax._display import Display, Displayed, fields_of
+from kdepjax._drift import storage
+from kdepjax._drift.baseline import Baseline, Periods, with_periods
+from kdepjax._drift.batch import Margins, compared
+from kdepjax._drift.features import MOST_FITTED, fit_features
+from kdepjax._drift.reference import read_reference
+from kdepjax._drift.schema import Schema
+from kdepjax._drift.stream import Detector, State, advanced, fresh_state
+from kdepjax._inputs.autocorrelation import slowest_column
+from kdepjax._inputs.gaps import NanPolicy
+from kdepjax._inputs.options import Key, as_key, as_static_number, caution, generator_of, is_concrete
+from kdepjax._inputs.variable import Data
+from kdepjax._numerics.pytree import Pytree
+from kdepjax._workflows.comparison import Comparison
+
+_FEWEST_ROWS, _MOST_ROWS = 50, 2**16 + MOST_FITTED  # of a reference. More would hardly sharpen its means
+_SHORTEST_RUN = 10
+
+
+class Alarm(Displayed, Pytree):
+    """What `Monitor.update` returns. Once it is raised, it stays as it is until the monitor is reset.
+
+    Attributes:
+        raised: whether a row since the last reset has passed the threshold.
+        row: the first that did, counted from 0 since the last reset, or else −1.
+        columns: the names of the columns that had moved by that row. `moved` is their mask, which works under `jit`.
+        statistics: one for each row of this update, the first of which has the number `start`. A skipped row has NaN.
+        threshold: what a statistic must pass.
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> reference = np.random.default_rng(0).normal(size=(500, 2))
+        >>> alarm = kd.Monitor.fit(reference, key=0, run_length=100).update(reference[:20] + [0, 9])[1]
+        >>> bool(alarm.raised), alarm.columns
+        (True, (1,))
+    """
+
+    _static = ("names",)
+    names: tuple[Any, ...]
+    raised: Array
+    row: Array
+    moved: Array
+    start: Array
+    statistics: Array
+    threshold: Array
+
+    @property
+    def columns(self) -> tuple[Any, ...]:
+        if not is_concrete(self.moved) or np.ndim(self.moved) != 1:
+            raise TypeError("columns needs one concrete alarm. Under jit, and for a stack of alarms, use moved.")
+        return tuple(self.names[at] for at in np.flatnonzero(self.moved))
+
+    def __bool__(self) -> bool:
+        return bool(self.raised)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The alarm as plain Python values, fit for JSON."""
+        return fields_of(self, "raised row columns start statistics threshold")
+
+    def _display(self) -> Display:
+        if not is_concrete(self.raised) or np.ndim(self.raised):
+            return Display(f"Alarms, of shape {np.shape(self.raised)}", [])
+        if not self.raised:
+            return Display(f"No alarm in {int(self.start) + len(self.statistics):,} rows", [])
+        shown = ", ".join(map(str, self.columns[:10])) + f" and {len(self.columns) - 10} more" * (
+            len(self.columns) > 10
+        )
+        return Display(f"Alarm at row {int(self.row):,}", [["moved", shown]])
+
+
+class Monitor(Displayed, Pytree):
+    """Watches rows for drift from a reference. It is immutable, and is made by `Monitor.fit` or `Monitor.load`.
+
+    It keeps exponential averages a ← a + λ·(φ(row) − a) of frozen features φ, at four speeds λ. An alarm is raised once
+    they lie further from the reference's means than chance would take them once in `run_length` rows.
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> rng = np.random.default_rng(0)
+        >>> def rows(n, delay):
+        ...     return {"delay": delay * rng.exponential(size=n), "gate": rng.choice(["a", "b", "c"], n)}
+        >>> monitor = kd.Monitor.fit(rows(2000, delay=1), key=0)
+        >>> monitor.check(rows(200, delay=2)).change
+        ('higher in batch', 'no clear change')
+        >>> monitor, alarm = monitor.update(rows(500, delay=1))
+        >>> alarm
+        No alarm in 500 rows
+        >>> monitor.update(rows(500, delay=2))[1].columns
+        ('delay',)
+    """
+
+    _static = ("run_length",)
+    run_length: float
+    _schema: Schema
+    _baseline: Baseline
+    _margins: Margins
+    _periods: Periods | None
+    _detector: Detector
+    _state: State
+    _key: Array
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("a monitor is made by Monitor.fit(reference, key=...) or Monitor.load(path)")
+
+    @classmethod
+    def fit(
+        cls,
+        reference: Data,
+        *,
+        key: Key,
+        run_length: float = 10_000,
+        periods: Data = None,
+        categorical: Any = None,
+        nan_policy: NanPolicy = "indicator",
+    ) -> "Monitor":
+        """Fits features on a third of the reference, and learns from the rest how far chance moves their means.
+
+        Args:
+            reference: a table, a dict of columns or an array, of shape (n, ...) with at least 50 rows.
+            key: a JAX key or a seed.
+            run_length: the mean number of rows between false alarms.
+            periods: each row's day or batch, by name or as data. Only what exceeds their differences is then drift.
+            categorical: the names of number columns to read as labels.
+            nan_policy: "indicator" watches the gaps too; "omit" skips the rows that have any; or "raise".
+        """
+        key, run_length = as_key(key, "Monitor.fit"), as_static_number("run_length", run_length)
+        if not _SHORTEST_RUN <= run_length < np.inf:
+            raise ValueError(
+                f"run_length counts rows, and must be finite and at least {_SHORTEST_RUN}; got {run_length}"
+            )
+        generator = generator_of(key, "Monitor.fit")
+        schema, rows, kept, labels, _ = read_reference(
+            "reference", reference, categorical, nan_policy, _FEWEST_ROWS, periods, (generator, _MOST_ROWS)
+        )
+        if periods is None and (slowest := slowest_column(rows.T)) is not None:
+            caution(
+                f"the rows of the reference are autocorrelated: column {schema.names[schema.order[slowest]]!r} differs "
+                "between stretches of rows by more than chance, so ordinary days will raise alarms. Pass each row's "
+                "day or batch as periods=. If the rows are merely sorted, shuffle them."
+            )
+        fitted, held_out = np.split(generator.permutation(len(rows)), [min(len(rows) // 3, MOST_FITTED)])
+        baseline, summary, offsets = Baseline(fit_features(rows[fitted], schema), rows[held_out]), None, None
+        if labels is not None:
+            baseline, summary, offsets = with_periods(baseline, rows[held_out], labels[held_out])
+        period_length = 1 if labels is None else (kept[-1] + 1) / len(np.unique(labels))
+        detector = Detector(baseline, key, run_length, offsets, period_length)
+        parts: dict[str, Any] = {"_baseline": baseline, "_margins": Margins(rows, schema), "_periods": summary}
+        parts |= {"_detector": detector, "_state": fresh_state(baseline), "_key": jax.random.key_data(key)}
+        return cls._holding(run_length=run_length, _schema=schema, **jax.device_put(parts))
+
+    @property
+    def names(self) -> tuple[Any, ...]:
+        """Of the columns."""
+        return self._schema.names
+
+    def check(self, batch: Data) -> Comparison:
+        """Compares a batch of any size with the reference, as `compare` would. It does not change the monitor."""
+        rows = self._schema.read("batch", batch)
+        if not is_concrete(rows) or not is_concrete(self._key):
+            raise TypeError("check needs concrete values: under jit or vmap, use update")
+        rows = rows[~np.isnan(rows).any(axis=1)] if self._schema.nan_policy == "omit" else rows
+        if not len(rows):
+            raise ValueError("the batch has no usable row")
+        return compared(self._schema, self._baseline, self._margins, self._periods, self._key, rows)
+
+    def update(self, rows: Data) -> tuple["Monitor", Alarm]:
+        """The monitor after one more row or many, and its alarm. On arrays it works under `jit` and `lax.scan`."""
+        encoded, start = self._schema.read("rows", rows), self._state.n_rows
+        if is_concrete(start) and int(start) + len(encoded) >= 2**31:
+            raise OverflowError("a monitor counts up to 2**31 rows: reset it")
+        skips_gaps = self._schema.nan_policy != "indicator"
+        state, statistics = advanced(self._baseline, self._detector, self._state, encoded, skips_gaps)
+        row, moved = (np.asarray(own) if is_concrete(own) else own for own in state[2:])
+        raised, moved = jax.device_put([row >= 0, moved[np.argsort(self._schema.order)]])
+        fields = {"raised": raised, "row": state.row, "moved": moved, "start": start, "statistics": statistics}
+        return self._replace(_state=state), Alarm._holding(
+            names=self.names, threshold=self._detector.threshold, **fields
+        )
+
+    def reset(self) -> "Monitor":
+        """The monitor as it was before any row."""
+        return self._replace(_state=jax.device_put(fresh_state(self._baseline)))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one .npz file, state included, at once or not at all. It holds up to 1,024 of the reference's rows."""
+        storage.save(self._attributes(), path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Monitor":
+        """Reads what `save` wrote, in this release or an earlier one. It runs no code from the file."""
+        return cls._holding(**storage.load(path))
+
+    def _display(self) -> Display:
+        rows = [["run_length", f"{self.run_length:,.0f}"]]
+        rows += [["periods", str(self._periods.count)]] if self._periods else []
+        if is_concrete(row := self._state.row) and not np.ndim(row):
+            rows += [
+                ["rows seen", f"{int(self._state.n_rows):,}"],
+                ["alarm", f"at row {row}" if int(row) >= 0 else "none"],
+            ]
+        return Display(f"Monitor of {len(self.names)} column{'s' * (len(self.names) > 1)}", rows)

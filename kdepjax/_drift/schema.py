@@ -1,0 +1,245 @@
+"""The columns of a reference, and the reading of later rows against them."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from kdepjax._inputs.columns import label_code
+from kdepjax._inputs.gaps import NanPolicy, refuse_gaps
+from kdepjax._inputs.labels import Labels
+from kdepjax._inputs.options import is_concrete, unchecked
+from kdepjax._inputs.table import categorical_positions, columns_by_name, read_columns, value_at
+from kdepjax._inputs.variable import Data, Variable, as_array
+
+UNSEEN = -1  # the number of every class that the reference had at most once
+_MOST_CLASSES = 256  # the rarer ones count as unseen
+_LARGEST = 1e18  # in units of a column's scale. The square of it is still finite in float32
+_ROWS_FOR_SCALE = 1024
+_TIMES = "dates", "durations"
+
+
+class Column(NamedTuple):
+    """A number is read as (value − origin)/scale, and a label as its place among `classes`, the commonest first.
+
+    A class is known by its entry in `codes` if a batch has labels, and in `numbers` if it has numbers.
+    """
+
+    name: Any
+    kind: str  # "numbers", "dates", "durations", "text", or "codes" for labels that are not text
+    origin: float = 0.0
+    scale: float = 1.0
+    classes: tuple[Any, ...] | None = None
+    codes: tuple[float, ...] = ()
+    numbers: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class Schema:
+    """It encodes rows as float32, with the number columns before the labels, and NaN for a gap."""
+
+    columns: tuple[Column, ...]
+    row_shape: tuple[int, ...]
+    is_named: bool
+    nan_policy: NanPolicy
+    ignored: tuple[Any, ...] = ()  # the names of columns that a batch may have as well
+
+    @classmethod
+    def of(
+        cls, data: Data, table: Variable, rows: np.ndarray, values: np.ndarray, categorical: Any, **settings: Any
+    ) -> "Schema":
+        """Fitted on the `values` of some `rows` of the table that was read from the user's `data`."""
+        names = table.column_names or tuple(range(table.width))
+        labels = set(table.label_columns) | categorical_positions(table, categorical)
+        written = _as_written(data, table) if labels else {}
+        columns = []
+        for at, (name, kind) in enumerate(zip(names, _kinds(table), strict=True)):
+            column, own = Column(plain_name(name), kind), values[:, at]
+            columns.append(_with_classes(column, own, written[name], rows) if at in labels else _scaled(column, own))
+        return cls(tuple(columns), table.shape[1:], table.column_names is not None, **settings)
+
+    @cached_property
+    def names(self) -> tuple[Any, ...]:
+        return tuple(column.name for column in self.columns)
+
+    @cached_property
+    def order(self) -> np.ndarray:
+        """For each encoded column, its place among the user's."""
+        return np.argsort([column.classes is not None for column in self.columns], kind="stable")
+
+    @cached_property
+    def n_numbers(self) -> int:
+        return sum(column.classes is None for column in self.columns)
+
+    @cached_property
+    def class_counts(self) -> tuple[int, ...]:
+        return tuple(len(column.classes) for column in self.columns if column.classes is not None)
+
+    def named(self, flags: Any) -> tuple[Any, ...]:
+        """The names of the encoded columns where `flags` holds, in the user's order."""
+        return tuple(self.names[at] for at in np.sort(self.order[np.asarray(flags)]))
+
+    def read(self, name: str, data: Data) -> Any:
+        """One row or many, checked against the reference and encoded: shape (n, columns)."""
+        data = self._as_rows(name, data)
+        with unchecked():
+            table = read_columns(name, data)
+        places = self._places(table)
+        if self.nan_policy == "raise" and table.is_concrete:
+            refuse_gaps(table, table.gaps() & np.isin(np.arange(table.width), places))
+        values, labels = as_floats(table), set(table.label_columns)
+        values = values if places == list(range(table.width)) else values[:, np.array(places)]
+        encoded = self.encoded(values, [place in labels for place in places])
+        self._check_types(data, table, places, encoded)
+        return encoded
+
+    def encoded(self, values: Any, are_codes: list[bool]) -> Any:
+        """From floats in the reference's order of columns. `are_codes` says which were read as labels."""
+        library: Any = np if isinstance(values, np.ndarray) else jnp
+        own = self.order[: self.n_numbers]
+        origins, scales = (
+            np.array([(self.columns[at].origin, self.columns[at].scale) for at in own], values.dtype).reshape(-1, 2).T
+        )
+        shifted = (values[:, own] if self.class_counts else values) - origins[None]
+        shifted /= scales[None]
+        parts = [library.clip(shifted, -_LARGEST, _LARGEST)]
+        parts += [_class_numbers(self.columns[at], values[:, at, None], are_codes[at]) for at in self.order[len(own) :]]
+        return library.concatenate(parts, axis=1, dtype=np.float32)
+
+    def _as_rows(self, name: str, data: Data) -> Data:
+        if isinstance(data, Labels):
+            return Labels(self._as_rows(name, data.codes), data.n_classes)
+        if isinstance(data, list | tuple) and data and all(isinstance(row, Mapping) for row in data):
+            return {key: [row.get(key) for row in data] for key in dict.fromkeys(k for row in data for k in row)}
+        is_series = hasattr(data, "iloc") and data.ndim == 1
+        is_column = is_series and self.names == (plain_name(data.name),) and len(data) > 1
+        if is_series and not is_column and self.is_named and set(map(plain_name, data.index)) & set(self.names):
+            data = data.to_dict()
+        if isinstance(data, Mapping):
+            return {
+                key: [own] if not isinstance(own, Labels) and not np.ndim(own) else own for key, own in data.items()
+            }
+        if hasattr(data, "columns") or (hasattr(data, "name") and len(self.columns) == 1):
+            return data
+        array = as_array(name, data)
+        return array[None] if array.shape == (self.row_shape if len(self.columns) > 1 else ()) else array
+
+    def _places(self, table: Variable) -> list[int]:
+        """Where the table has each of the reference's columns."""
+        if not (self.is_named and table.column_names):
+            is_reshaped = min(len(table.shape) - 1, len(self.row_shape)) > 1 and table.shape[1:] != self.row_shape
+            if table.width != len(self.columns) or is_reshaped:
+                had = f"rows of shape {self.row_shape}" if is_reshaped else f"{len(self.columns)} columns"
+                raise ValueError(f"the reference has {had}, but {table.name} has shape {table.shape}")
+            return list(range(table.width))
+        categorical_positions(table, None)  # refuses a repeated name
+        places = {plain_name(name): at for at, name in enumerate(table.column_names)}
+        known = {*self.names, *self.ignored}
+        missing, extra = [name for name in self.names if name not in places], [n for n in places if n not in known]
+        if missing or extra:
+            faults = [f"lacks {missing}"] * bool(missing) + [f"has the extra {extra}"] * bool(extra)
+            raise ValueError(f"{table.name} needs the columns of the reference, but {' and '.join(faults)}")
+        return [places[name] for name in self.names]
+
+    def _check_types(self, data: Data, table: Variable, places: list[int], encoded: Any) -> None:
+        faults, kinds = [], _kinds(table)
+        for column, place, at in zip(self.columns, places, np.argsort(self.order), strict=True):
+            was, now = column.kind, kinds[place]
+            if now == "codes" and column.classes is None:
+                now = "labels"
+            elif now == "codes":  # only the values as they were written show whether they are text
+                unseen = np.flatnonzero(encoded[:, at] == UNSEEN) if is_concrete(encoded) and column.numbers else []
+                is_text = len(unseen) and isinstance(
+                    value_at(list(_as_written(data, table).values())[place], int(unseen[0])), str
+                )
+                now = "text" if is_text and was not in _TIMES else was
+            elif now == "numbers" and (was == "codes" or (was in _TIMES and not table.is_concrete)):
+                now = was
+            if now != was and not (is_concrete(encoded) and np.isnan(encoded[:, at]).all()):
+                faults.append(f"column {column.name!r} holds {now}, where the reference had {was}")
+        if faults:
+            raise TypeError(f"in {table.name}, {'; '.join(faults)}. Convert to the types of the reference.")
+
+
+def as_floats(table: Variable, rows: Any = slice(None)) -> Any:
+    """Shape (n, width), with NaN for every gap, and in float64 on the host."""
+    if not table.is_concrete:
+        values = table.blocks[0].values.astype(float)
+        return jnp.where(jnp.isfinite(values), values, jnp.nan)
+    values = np.hstack([block.values[rows] for block in table.blocks], dtype=float)
+    np.putmask(values, np.isinf(values), np.nan)
+    if any(block.missing is not None for block in table.blocks):
+        values[table.gaps()[rows]] = np.nan
+    return values
+
+
+def plain_name(name: Any) -> Any:
+    """As a file can hold it."""
+    name = name.item() if isinstance(name, np.generic) else name
+    return name if isinstance(name, str | int | float) else str(name)
+
+
+def _as_written(data: Data, table: Variable) -> dict[Any, Any]:
+    data = data.codes if isinstance(data, Labels) else data
+    if len(table.shape) == 2:
+        return columns_by_name(data)
+    flat = as_array(table.name, data).reshape(len(table), -1)
+    return dict(zip(table.column_names or range(table.width), flat.T, strict=True))
+
+
+def _scaled(column: Column, values: np.ndarray) -> Column:
+    """Only a column far from 0 is shifted, since a shift would merge the small values of a skewed one."""
+    few = values[:: max(len(values) // _ROWS_FOR_SCALE, 1)]
+    if not (few := few[~np.isnan(few)]).any():
+        return column
+    low, middle, high = np.quantile(few, [0.1, 0.5, 0.9], method="lower")
+    # Both stay exact in float32, so that traced rows are encoded as the host encodes them.
+    mantissa, exponent = np.frexp(middle)
+    origin = float(np.ldexp(float(np.float32(mantissa)), exponent)) if 0 < 1000 * (high - low) < abs(middle) else 0.0
+    sizes = np.abs(few - origin)
+    return column._replace(origin=origin, scale=float(2.0 ** np.round(np.log2(np.quantile(sizes[sizes > 0], 0.9)))))
+
+
+def _with_classes(column: Column, values: np.ndarray, written: Data, rows: np.ndarray) -> Column:
+    codes, first, counts = np.unique(values, return_index=True, return_counts=True)
+    common = [at for at in np.argsort(-counts, kind="stable") if counts[at] > 1 and not np.isnan(codes[at])]
+    written, common = np.asarray(written.codes if isinstance(written, Labels) else written), common[:_MOST_CLASSES]
+    classes = tuple(plain_name(value_at(written, rows[first[at]])) for at in common)
+    own = tuple(codes[common].tolist())
+    if column.kind != "codes":
+        column = column._replace(classes=classes, codes=tuple(float(label_code(code)) for code in own), numbers=own)
+    elif any(isinstance(name, str) for name in classes):
+        column = column._replace(kind="text", classes=classes, codes=own)
+    else:
+        column = column._replace(classes=classes, codes=own, numbers=tuple(map(float, classes)))
+    _refuse_long_codes(column, np.float64)
+    return column
+
+
+def _refuse_long_codes(column: Column, dtype: Any) -> None:
+    if (largest := np.abs(column.numbers).max(initial=0)) >= 2 / np.finfo(dtype).eps:
+        raise ValueError(
+            f"column {column.name!r} has classes with codes up to {largest:.3g}, which {np.dtype(dtype)} cannot tell "
+            "apart. Number the classes from 0, or pass them as text."
+        )
+
+
+def _kinds(table: Variable) -> list[str]:
+    kinds = [["codes" if own.are_labels else own.times or "numbers"] * own.values.shape[1] for own in table.blocks]
+    return list(itertools.chain(*kinds))
+
+
+def _class_numbers(column: Column, values: Any, are_codes: bool) -> Any:
+    library: Any = np if isinstance(values, np.ndarray) else jnp
+    _refuse_long_codes(column, values.dtype)
+    known = np.array([*(column.codes if are_codes else column.numbers or column.codes), np.inf], values.dtype)
+    if np.any(known[:-1] % 1) and column.kind not in _TIMES:  # 0.1 is one class in either precision
+        known, values = known.astype(np.float32), values.astype(np.float32)
+    order = np.argsort(known)
+    ordered, at = library.asarray(known[order]), library.searchsorted(known[order][:-1], values)
+    found = library.where(ordered[at] == values, library.asarray(order, np.float32)[at], UNSEEN)
+    return library.where(library.isnan(values), np.nan, found)

@@ -1,0 +1,94 @@
+"""Charts of a monitor's alarm and of change points."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kdepjax._drift.change_points import ChangePoints
+from kdepjax._drift.monitor import Alarm
+from kdepjax._drift.schema import as_floats, plain_name
+from kdepjax._inputs.options import unchecked
+from kdepjax._inputs.table import read_columns
+from kdepjax._inputs.variable import Data
+from kdepjax.plot._style import BLUE, GREY, SKY, VERMILION, axes_for, check_type, plain
+
+_MOST_COLUMNS, _MOST_POINTS = 6, 5000
+
+
+def monitor(alarm: Alarm | Sequence[Alarm], *, ax: Any = None) -> Any:
+    """The statistic of each row against the threshold, for one update or for a list of updates in their order.
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> rows = np.random.default_rng(0).normal(size=(500, 2))
+        >>> alarm = kd.Monitor.fit(rows, key=0, run_length=100).update(rows[:20] + [0, 9])[1]
+        >>> kd.plot.monitor(alarm).get_xlabel()
+        'row'
+    """
+    alarms = list(alarm) if isinstance(alarm, list | tuple) and alarm else [alarm]
+    for own in alarms:
+        check_type(own, Alarm, "Monitor.update")
+    each: list[Any] = alarms
+    statistics = np.concatenate([np.ravel(own.statistics) for own in each])
+    ax, first = axes_for(ax), int(np.ravel(each[0].start)[0])
+    ax.plot(
+        first + np.arange(len(statistics)), statistics, color=BLUE, linewidth=1, marker="." * (len(statistics) < 50)
+    )
+    ax.axhline(np.ravel(each[0].threshold)[0], color=GREY, linestyle="--", label="threshold")
+    marked, seen = None, first
+    for own in each:  # a reset starts the count again, and a stack from `lax.scan` ends with its latest state
+        row, reset_at = int(np.ravel(own.row)[-1]), seen - int(np.ravel(own.start)[0])
+        if row >= 0 and reset_at + row != marked:
+            moved = np.reshape(own.moved, (-1, len(own.names)))[-1]
+            label = f"alarm: {_named([own.names[at] for at in np.flatnonzero(moved)])}"
+            ax.axvline(reset_at + row, color=VERMILION, label=label if marked is None else None)
+            marked = reset_at + row
+        seen += np.size(own.statistics)
+    ax.set_yscale("symlog", linthresh=2 * abs(float(np.ravel(each[0].threshold)[0])) + 1)
+    ax.yaxis.set_major_formatter("{x:g}")
+    ax.set(xlabel="row", ylabel="distance from the reference")
+    ax.legend(loc="upper left", fontsize="small")
+    return ax
+
+
+def change_points(result: ChangePoints, x: Data, *, ax: Any = None) -> Any:
+    """The columns that moved most often, one above the other, with each segment's quartiles and a line at each change.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> x = [0, 1] * 20 + [5, 6] * 20
+        >>> kd.plot.change_points(kd.change_points(x, key=0), x).get_xlabel()
+        'row'
+    """
+    check_type(result, ChangePoints, "change_points")
+    with unchecked():
+        table = read_columns("x", x)
+    names, moved = list(map(plain_name, table.column_names or range(table.width))), sum(result.columns, ())
+    if len(table) != result.n_rows or not set(moved) <= set(names):
+        raise ValueError(f"x must be the {result.n_rows:,} rows that were searched, but has shape {table.shape}")
+    shown = sorted(sorted(range(table.width), key=lambda at: -moved.count(names[at]))[:_MOST_COLUMNS])
+    ax, values = axes_for(ax, (7, 2 + 0.7 * len(shown))), as_floats(table)
+    rows, edges = np.arange(0, len(table), -(-len(table) // _MOST_POINTS)), [0, *result.locations.tolist(), len(table)]
+    for lane, at in enumerate(shown):
+        own, is_label = values[:, at], at in table.label_columns
+        own = np.where(np.isnan(own), np.nan, np.unique(own, return_inverse=True)[1]) if is_label else own
+        if len(shown) > 1 and not np.isnan(own).all():
+            low, high = np.nanquantile(own, [0.005, 0.995])
+            own = 0.8 * (np.clip((own - low) / (high - low or 1), -0.1, 1.1) - 0.5) - lane
+        ax.plot(rows, own[rows], ".", color=SKY, markersize=max(1, 5 - len(rows) / 250))
+        for start, end in itertools.pairwise(edges if not is_label else []):
+            if not np.isnan(own[start:end]).all():
+                quartiles = np.nanquantile(own[start:end], [0.25, 0.5, 0.75])
+                ax.hlines(quartiles, start - 0.5, end - 0.5, color=BLUE, linewidth=[0.7, 2, 0.7], zorder=3)
+    for edge in edges[1:-1]:
+        ax.axvline(edge - 0.5, color=VERMILION)
+    if len(shown) > 1:
+        ax.set_yticks(-np.arange(len(shown)), [plain(names[at]) for at in shown])
+    ax.set(xlabel="row", ylabel=plain(names[0]) if table.width == 1 and table.column_names else "")
+    return ax
+
+
+def _named(names: list[Any]) -> str:
+    return ", ".join(map(plain, names[:3])) + ", …" * (len(names) > 3)
