@@ -1,11 +1,13 @@
 """Many conditional independence tests between the columns of one table."""
 
 import hashlib
+import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
+import cachetools
 import jax
 import numpy as np
 
@@ -19,13 +21,13 @@ from kdepjax._inference.conditional.test import (
     residual_sides,
 )
 from kdepjax._inputs.labels import Labels
-from kdepjax._inputs.options import as_key, caution, unchecked
+from kdepjax._inputs.options import as_key, caution, to_host, unchecked
 from kdepjax._inputs.sample import Sample, join_columns
-from kdepjax._inputs.sampling import Sampling
 from kdepjax._inputs.table import Table
 from kdepjax._runtime import core
 
 _PADDED_ROWS = 4000  # up to here, a program for a new width of z costs more than computing on padding
+_KEPT_BYTES = 2**27
 
 
 class Query(NamedTuple):
@@ -35,17 +37,34 @@ class Query(NamedTuple):
     y: int
     given: tuple[int, ...]
 
+    @property
+    def question(self) -> tuple[frozenset[int], frozenset[int]]:
+        """Whatever the order of the columns."""
+        return frozenset(self[:2]), frozenset(self.given)
+
+
+class Regressions:
+    """The latest regressions, known by the contents of their columns, so that tables and threads can share them."""
+
+    def __init__(self) -> None:
+        kept: Any = cachetools.LRUCache(_KEPT_BYTES, lambda own: sum(leaf.nbytes for leaf in jax.tree.leaves(own)))
+        self.get = cachetools.cached(kept, lambda name, _: name, threading.Lock())(lambda _, compute: compute())
+
 
 class ColumnTests:
     """Keys, and the order of a test's arguments, follow the columns' contents and not their places in the table."""
 
-    def __init__(self, table: Table, key: Any, test: Callable[..., Any] | None) -> None:
+    def __init__(
+        self, table: Table, key: Any, test: Callable[..., Any] | None, regressions: Regressions | None = None
+    ) -> None:
         if test is not None and not callable(test):
             raise TypeError(f"test must be a function (x, y, z, *, key), such as kd.fisher_z_test; got {test!r}")
         self.table, self.test = table, None if test is conditional_independence_test else test
         self.key = as_key(key, None if self.test else "the default conditional test")
         self.fingerprints = [_fingerprint(table, column) for column in range(len(table.names))]
         self._features = lru_cache(4 * len(table.names))(self._features_of)
+        self._regressions = regressions or Regressions()
+        self._contents = lru_cache(None)(self._contents_of)
 
     def warn_of_copies(self) -> None:
         if self.test is not None and not getattr(self.test, "__module__", "").startswith("kdepjax"):
@@ -78,13 +97,13 @@ class ColumnTests:
     def explained(self, column: int, given: Sequence[int]) -> float:
         """The share of the column's variance that the given ones explain."""
         rows = self.table.complete_rows([column, *given])
-        (conditioner, _, _), (_, features) = self._prepared(given, rows), self._features(column, rows.tobytes())
+        conditioner, (_, features) = self._conditioner(given, rows), self._features(column, rows.tobytes())
         assert conditioner is not None
         return float(conditioner.residuals(features.blocks[0], np.asarray(features.priors)[0]).explained)
 
     def less_given(self, features: Any, given: Sequence[int]) -> Any:
         """What the given columns leave of some features of all rows, of shape (n, k), by one regression."""
-        conditioner, _, _ = self._prepared(given, np.arange(len(self.table.sample)))
+        conditioner = self._conditioner(given, np.arange(len(self.table.sample)))
         assert conditioner is not None
         return conditioner.rough_residuals(features)
 
@@ -115,36 +134,46 @@ class ColumnTests:
                     f"{self._describe(query)}, {FEWEST_ROWS} complete rows are needed; there are {len(own)}"
                 )
             batches[frozenset(query.given), own.tobytes()].append(query)
-        for (given, rows), batch in batches.items():
-            (conditioner, scores, sampling), sides, is_determined = (
-                self._prepared(given, np.frombuffer(rows, int)),
-                {},
-                {},
-            )
+        for (given, packed), batch in batches.items():
+            rows = np.frombuffer(packed, int)
+            conditioner, sampling = self._conditioner(given, rows), self.table.sampling.of_rows(rows)
+            scores = self._padded([], rows).parts[0].T if conditioner is None else conditioner.scores
+            sides, name = {}, self._name_of(given, rows)
             for column in {column for query in batch for column in query[:2]}:
-                sides[column], is_determined[column] = self._side(column, rows, conditioner)
-            pairs = [sorted(query[:2], key=self.order) for query in batch]
-            outcomes = [pvalue_of(sides[x], sides[y], scores, sampling) for x, y in pairs]
-            for query, (pvalue, tested) in zip(batch, outcomes, strict=True):
-                yield query, float(pvalue), bool(tested) and not (is_determined[query.x] or is_determined[query.y])
+                fit = partial(self._side, column, packed, conditioner)
+                sides[column] = self._regressions.get((name, self._contents(column)), fit)
+            pairs = [[sides[column] for column in sorted(query[:2], key=self.order)] for query in batch]
+            outcomes = [pvalue_of(x[0], y[0], scores, sampling) for x, y in pairs]
+            for query, (x, y), (pvalue, tested) in zip(batch, pairs, outcomes, strict=True):
+                yield query, float(pvalue), bool(tested) and not (x[1] or y[1])
 
-    def _prepared(self, given: Iterable[int], rows: np.ndarray) -> tuple[Conditioner | None, Any, Sampling]:
-        """The regression on the given columns and the strata, if there are any; their scores; and the rows' design."""
-        given, sampling = sorted(given, key=self.order), self.table.sampling.of_rows(rows)
-        z = self._padded(given, rows)
-        if not (given or sampling.strata):
-            return None, z.parts[0].T, sampling
-        conditioner = Conditioner.of(z, self._key_of(given), sampling)
-        return conditioner, conditioner.scores, sampling
+    def _conditioner(self, given: Iterable[int], rows: np.ndarray) -> Conditioner | None:
+        """The regression on the given columns and the strata, if there are any."""
+        given = sorted(given, key=self.order)
+        if not (given or self.table.sampling.strata):
+            return None
+        return self._regressions.get(
+            self._name_of(given, rows),
+            lambda: Conditioner.of(self._padded(given, rows), self._key_of(given), self.table.sampling.of_rows(rows)),
+        )
 
-    def _side(self, column: int, rows: bytes, conditioner: Conditioner | None) -> tuple[Side, bool]:
+    def _side(self, column: int, rows: bytes, conditioner: Conditioner | None) -> tuple[Side, np.bool_]:
         """And whether the column is a linear function of z."""
         sample, features = self._features(column, rows)
         if conditioner is None:
-            return plain_side(features), False
+            return plain_side(features), np.False_
         rest, shares = conditioner.less_lines(sample)
         (side,) = residual_sides(conditioner, [features if np.all(np.asarray(shares) == 1) else features_of(rest)])
-        return side, not np.any(np.asarray(shares))
+        return side, ~np.any(np.asarray(shares))
+
+    def _name_of(self, given: Iterable[int], rows: np.ndarray) -> Hashable:
+        """All that a regression depends on, but for the design: tables that share regressions have none."""
+        return frozenset(map(self._contents, given)), digest(rows, jax.random.key_data(self.key))
+
+    def _contents_of(self, column: int) -> bytes:
+        table, present = self.table, None if self.table.present is None else self.table.present[column]
+        reading = column in table.sample.label_columns, table.gaps_are_values, table.sample.dtype
+        return digest(table.given[column], present, reading, str(table.given[column].dtype))
 
     def _features_of(self, column: int, rows: bytes) -> tuple[Sample, Features]:
         sample = self.table.variable([column])[np.frombuffer(rows, int)]
@@ -177,8 +206,8 @@ class ColumnTests:
         return Labels(array, None) if sample.label_columns else array
 
     def _key_of(self, columns: list[int]) -> Any:
-        digest = hashlib.blake2b(b"".join(self.fingerprints[column] for column in columns), digest_size=4).digest()
-        return None if self.key is None else _folded_in(self.key, np.uint32(int.from_bytes(digest)))
+        number = hashlib.blake2b(b"".join(self.fingerprints[column] for column in columns), digest_size=4).digest()
+        return None if self.key is None else _folded_in(self.key, np.uint32(int.from_bytes(number)))
 
     def _describe(self, query: Query) -> str:
         x, y, *given = (self.table.names[column] for column in (query.x, query.y, *query.given))
@@ -188,6 +217,13 @@ class ColumnTests:
 @core
 def _folded_in(key: jax.Array, number: np.uint32) -> jax.Array:
     return jax.random.fold_in(key, number)
+
+
+def digest(*values: Any) -> bytes:
+    """Of the bytes of arrays, and of how all else prints."""
+    leaves = to_host(jax.tree.leaves(values))
+    parts = (leaf.tobytes() if isinstance(leaf, np.ndarray) else repr(leaf).encode() for leaf in leaves)
+    return hashlib.blake2b(b"".join(parts), digest_size=16).digest()
 
 
 def _pvalue_in(result: Any) -> float:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kdepjax._display import Display, Displayed, fields_of, format_pvalue, plain_values
+from kdepjax._display import Display, Displayed, fields_of, format_pvalue, plain_values, to_frame
 from kdepjax._inputs.options import require
 
 Edge = tuple[Any, Any]
@@ -29,6 +29,9 @@ class CausalGraph(Displayed):
         conflicts: the edges on which tests, rules or background knowledge disagree, each with its reason.
         n_tests: how many tests were run.
         screened: whether only the most promising conditioning sets were tested.
+        stability: the share of half-samples in which `adjacency[i, j]` holds, or None without `n_subsamples`.
+        edge_stability: the share in which i and j have an edge of any direction. Less `stability[j, i]`, it is the
+            share that has the arrow i → j itself.
 
     Example:
         >>> import numpy as np, kdepjax as kd
@@ -45,6 +48,8 @@ class CausalGraph(Displayed):
     conflicts: list[Conflict]
     n_tests: int
     screened: bool
+    stability: np.ndarray | None = None
+    edge_stability: np.ndarray | None = None
 
     @property
     def directed_edges(self) -> list[Edge]:
@@ -62,7 +67,7 @@ class CausalGraph(Displayed):
 
     def to_networkx(self) -> Any:
         """A `networkx.DiGraph`, with arrows both ways for an undirected edge. Each has its `pvalue` and `directed`."""
-        graph = require("networkx", "interop").DiGraph()
+        graph = require("networkx").DiGraph()
         graph.add_nodes_from(self.names)
         for i, j in np.argwhere(self.adjacency):
             graph.add_edge(
@@ -89,7 +94,30 @@ class CausalGraph(Displayed):
         """The graph as plain Python values, fit for JSON. Separating sets become a list of [a, b, given]."""
         separating = [(*pair, given) for pair, given in self.separating_sets.items() if pair == by_name(pair)]
         fields = fields_of(self, "names directed_edges undirected_edges adjacency pvalues conflicts n_tests screened")
+        fields |= fields_of(self, "stability edge_stability")
         return fields | {"separating_sets": plain_values(separating)}
+
+    def to_frame(self) -> Any:
+        """One row per edge, as a pandas table, or a polars one if only that is there.
+
+        `stability` is the share of half-samples with the edge, however directed, and `arrow_stability` the share with
+        the arrow from `source` to `target`. They are NaN without `n_subsamples`, and the second for an undirected edge.
+        """
+        edges, n_directed = self.edges, len(self.directed_edges)
+        columns: dict[str, Any] = {"source": [a for a, _ in edges], "target": [b for _, b in edges]}
+        columns["directed"] = np.arange(len(edges)) < n_directed
+        measures = np.reshape([self._measures(edge) for edge in edges], (-1, 3)).T
+        columns |= dict(zip(("pvalue", "stability", "arrow_stability"), measures, strict=True))
+        return to_frame(columns | {"conflict": ["; ".join(self._reasons(edge)) for edge in edges]})
+
+    def _measures(self, edge: Edge) -> tuple[float, float, float]:
+        """The p-value, the edge's stability, and the arrow's."""
+        i, j = map(self.names.index, edge)
+        if self.stability is None or self.edge_stability is None:
+            return self.pvalues[i, j], np.nan, np.nan
+        is_arrow = self.adjacency[i, j] and not self.adjacency[j, i]
+        of_arrow = round(self.edge_stability[i, j] - self.stability[j, i], 12) if is_arrow else np.nan
+        return self.pvalues[i, j], self.edge_stability[i, j], of_arrow
 
     def _reasons(self, edge: Edge) -> list[str]:
         return [conflict.reason for conflict in self.conflicts if set(conflict.edge) == set(edge)]
@@ -99,16 +127,18 @@ class CausalGraph(Displayed):
 
     def _display(self) -> Display:
         rows, directed, edges = [], self.directed_edges, self.edges
+        stabilities = [] if self.stability is None else ["stability", "of the arrow"]
         absent = [
             conflict.edge for conflict in self.conflicts if {conflict.edge, conflict.edge[::-1]}.isdisjoint(edges)
         ]
         for a, b in sorted(absent + edges, key=lambda edge: not self._reasons(edge)):
             link = "->" if (a, b) in directed else "(no edge)" if (a, b) in absent else "--"
-            pvalue = self.pvalues[self.names.index(a), self.names.index(b)]
-            rows.append([f"{a} {link} {b}", format_pvalue(pvalue, 2), "; ".join(self._reasons((a, b)))])
+            pvalue, *shares = self._measures((a, b))
+            cells = ["" if np.isnan(share) else f"{share:.2f}" for share in shares[: len(stabilities)]]
+            rows.append([f"{a} {link} {b}", format_pvalue(pvalue, 2), *cells, "; ".join(self._reasons((a, b)))])
         counts = f"edges: {len(edges)}, conflicts: {len(self.conflicts)}, tests: {self.n_tests:,}"
         title = f"Causal graph of {len(self.names)} columns ({counts}{', screened' * self.screened})"
-        return Display(title, rows, ["edge", "largest p-value", "conflict" * bool(self.conflicts)])
+        return Display(title, rows, ["edge", "largest p-value", *stabilities, "conflict" * bool(self.conflicts)])
 
 
 def by_name(names: Any) -> Any:

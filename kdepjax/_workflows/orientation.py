@@ -46,7 +46,11 @@ def on_cycles(arrows: np.ndarray) -> np.ndarray:
 
 
 def orient(
-    skeleton: np.ndarray, separating: Mapping[Pair, tuple[int, ...]], allowed: np.ndarray
+    skeleton: np.ndarray,
+    separating: Mapping[Pair, tuple[int, ...]],
+    allowed: np.ndarray,
+    pvalues: np.ndarray,
+    required: np.ndarray,
 ) -> tuple[np.ndarray, list[Dispute]]:
     """The adjacency matrix, and the conflicts. Background knowledge prevails; other disputed edges stay undirected."""
     graph, disputed = skeleton & allowed, np.zeros_like(skeleton)
@@ -75,7 +79,13 @@ def orient(
     for a, b, c in chains:
         if arrows[a, b] and arrows[c, b]:
             conflicts.append(((a, b), "part of a collider that its separating set rules out"))
-    return graph, conflicts + _listed(on_cycles(arrows), "on a directed cycle")
+    while (cyclic := on_cycles(graph & ~graph.T)).any():
+        # Those that the tests directed go first. The required ones alone form no cycle.
+        free = next(own for own in (cyclic & allowed.T, cyclic & ~required) if own.any())
+        weakest = free & (pvalues == pvalues[free].max())
+        graph |= weakest.T
+        conflicts += _listed(weakest, "its arrow was the weakest of a directed cycle, and is left out")
+    return graph, conflicts
 
 
 def _unshielded(skeleton: np.ndarray) -> Iterator[tuple[int, int, int]]:

@@ -9,17 +9,20 @@ import scipy
 
 from kdepjax._display import progress_bar
 from kdepjax._inputs.gaps import NanPolicy
-from kdepjax._inputs.options import Key, as_count, as_probability, as_static_number, is_concrete
+from kdepjax._inputs.options import Key, as_count, as_key, as_probability, as_static_number, generator_of, is_concrete
 from kdepjax._inputs.sampling import Keywords
 from kdepjax._inputs.table import read_table
 from kdepjax._inputs.variable import Data
 from kdepjax._workflows.column_tests import ColumnTests, Query
 from kdepjax._workflows.graph import CausalGraph, Conflict, Edge, by_name
+from kdepjax._workflows.halves import halves, settled_pvalue
 from kdepjax._workflows.orientation import Dispute, Pair, orient, read_knowledge
 from kdepjax._workflows.screen import Screen
 
 _SCREENED_VALUES = 50_000  # rows times columns, beyond which testing every set takes many minutes
 _CLEAR_DEPENDENCE = 0.01  # over the number of pairs: chance gives such a p-value in one table of 200
+
+_Outcomes = dict[tuple[frozenset[int], frozenset[int]], float]  # p-values, by their two columns and the given ones
 
 
 def pc(
@@ -36,6 +39,7 @@ def pc(
     series: bool = False,
     categorical: Any = None,
     screen: bool | None = None,
+    n_subsamples: int = 0,
     nan_policy: NanPolicy = "raise",
     progress: bool | None = None,
 ) -> CausalGraph:
@@ -47,7 +51,7 @@ def pc(
 
     Args:
         data: a table, a dict of columns or an array, of shape (n, p).
-        key: needed by the default test.
+        key: needed by the default test and by `n_subsamples`.
         alpha: each test's level. A smaller one gives fewer edges.
         test: any `test(x, y, z, *, key)` that returns a `TestResult` or a p-value; z is None at first. By default,
             `conditional_independence_test`.
@@ -59,6 +63,8 @@ def pc(
         categorical: the names of number columns to read as labels.
         screen: tests only the conditioning sets that an additive model finds most promising, which may keep an edge
             that another set would remove. By default it is on for the default test beyond 50,000 values.
+        n_subsamples: repeats the search on so many random halves of the rows, clusters or stretches of a series, to
+            give each edge its `stability`. 50 is enough. It needs a key, and leaves the graph itself as it is.
         nan_policy: "raise"; "omit" to drop for each test the rows that it lacks; or "indicator" to read gaps as values.
         progress: shows a bar; by default only at a terminal or in a notebook.
 
@@ -73,17 +79,35 @@ def pc(
         raise TypeError("pc needs concrete values: it cannot run under jit or vmap")
     alpha, names = float(as_probability("alpha", as_static_number("alpha", alpha))), table.names
     largest = len(names) if max_conditioning is None else as_count("max_conditioning", max_conditioning, 0)
+    if n_subsamples := as_count("n_subsamples", n_subsamples, 0):
+        generator = generator_of(as_key(key, "n_subsamples"), "pc")
     (allowed, needed), tests = read_knowledge(table, forbidden, required, tiers), ColumnTests(table, key, test)
     tests.warn_of_copies()
     table.sampling.warn_of_few_clusters()
     if screen is None:
         screen = tests.test is None and len(table.sample) * len(names) > _SCREENED_VALUES
 
-    search = _Search(tests, alpha, allowed, needed | needed.T, Screen(table) if screen else None)
-    for size in range(largest + 1):
-        if not search.remove_edges(size, progress):
-            break
-    adjacency, conflicts = orient(search.skeleton, search.separating, allowed)
+    def searched(
+        tests: ColumnTests, progress: bool | None, settled: _Outcomes
+    ) -> tuple[_Search, np.ndarray, list[Dispute]]:
+        search = _Search(tests, alpha, allowed, needed | needed.T, Screen(tests.table) if screen else None, settled)
+        for size in range(largest + 1):
+            if not search.remove_edges(size, progress):
+                break
+        return search, *orient(search.skeleton, search.separating, allowed, search.pvalues, needed)
+
+    search, adjacency, conflicts = searched(tests, progress, {})
+    found = np.zeros((n_subsamples, *adjacency.shape), bool)
+    if n_subsamples:
+        bound = settled_pvalue(alpha) if tests.test is None else -1
+        settled = {question: pvalue for question, pvalue in search.outcomes.items() if pvalue < bound}
+        with progress_bar(n_subsamples, "pc, half-samples", progress) as bar:
+            for own, rows in zip(found, halves(table, generator), strict=False):
+                try:
+                    own[:] = searched(ColumnTests(table.of_rows(rows), key, test), False, settled)[1]
+                except ValueError as error:
+                    raise ValueError(f"on a half-sample of {len(rows)} rows, {error}") from error
+                bar.update()
     conflicts += [
         ((i, j), "required, but tested as independent") for i, j in np.argwhere(needed & (search.pvalues > alpha))
     ]
@@ -96,6 +120,7 @@ def pc(
         sorted((_named_conflict(names, *conflict) for conflict in conflicts), key=str),
         search.n_tests,
         bool(screen),
+        *(own.mean(axis=0) for own in (found, found | found.mT) if n_subsamples),
     )
 
 
@@ -105,14 +130,21 @@ def _named_conflict(names: tuple[Any, ...], ends: Pair | frozenset[int], reason:
 
 
 class _Search:
-    """The skeleton, thinned by conditioning sets of one size after another."""
+    """The skeleton, thinned by conditioning sets of one size after another. `settled` tests are not run again."""
 
     def __init__(
-        self, tests: ColumnTests, alpha: float, allowed: np.ndarray, required: np.ndarray, screen: Screen | None
+        self,
+        tests: ColumnTests,
+        alpha: float,
+        allowed: np.ndarray,
+        required: np.ndarray,
+        screen: Screen | None,
+        settled: _Outcomes,
     ) -> None:
         self.tests, self.alpha, self.allowed, self.required, self.screen = tests, alpha, allowed, required, screen
         self.columns = sorted(range(len(allowed)), key=tests.order)
         self.skeleton, self.pvalues, self.n_tests = ~np.eye(len(allowed), dtype=bool), np.zeros(allowed.shape), 0
+        self.outcomes = dict(settled)
         self.separating: dict[Pair, tuple[int, ...]] = {}
         self.untested: dict[Pair, tuple[int, ...]] = {}
         self.clearly_dependent: list[Pair] = []
@@ -141,12 +173,12 @@ class _Search:
             rounds = [tuple(itertools.chain(*lists))]
         with progress_bar(sum(len(list(filter(None, own))) for own in rounds), f"pc, given {size}", progress) as bar:
             for own in rounds:
-                queries, found = [query for query in own if query and self.skeleton[query[:2]]], {}
-                for query, pvalue in self.tests.pvalues(queries):
-                    found[query] = pvalue
+                queries = [query for query in own if query and self.skeleton[query[:2]]]
+                for query, pvalue in self.tests.pvalues([q for q in queries if q.question not in self.outcomes]):
+                    self.outcomes[query.question] = np.nan if pvalue is None else pvalue
                     bar.update()
                 for query in queries:
-                    self._record(query, found[query])
+                    self._record(query, self.outcomes[query.question])
         return bool(lists)
 
     def _queries(self, x: int, y: int, size: int) -> list[Query]:
@@ -158,10 +190,10 @@ class _Search:
         sets = dict.fromkeys(given for own in parents for given in itertools.combinations(own, size))
         return [Query(x, y, given) for given in sets]
 
-    def _record(self, query: Query, pvalue: float | None) -> None:
+    def _record(self, query: Query, pvalue: float) -> None:
         """Of several separating sets, the one with the largest p-value is kept."""
         self.n_tests += 1
-        if pvalue is None:
+        if np.isnan(pvalue):
             self.untested.setdefault(query[:2], query.given)
             return
         if not query.given and pvalue * self.pvalues.size < _CLEAR_DEPENDENCE:

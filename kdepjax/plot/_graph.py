@@ -19,6 +19,8 @@ _STYLES: dict[str, dict[str, Any]] = {
 def graph(graph: CausalGraph, *, ax: Any = None) -> Any:
     """The columns on a circle, in an order that keeps edges short.
 
+    After `pc(n_subsamples=)`, an edge is the thicker the more stable it is, and bears its stability.
+
     Example:
         >>> import numpy as np, kdepjax as kd
         >>> data = np.random.default_rng(0).normal(size=(200, 3)).cumsum(axis=1)
@@ -36,15 +38,29 @@ def graph(graph: CausalGraph, *, ax: Any = None) -> Any:
         kind = list(_STYLES)[2 if graph._reasons((a, b)) else int((a, b) not in directed)]
         ends = {"patchA": nodes[a].get_bbox_patch(), "patchB": nodes[b].get_bbox_patch(), "mutation_scale": 16}
         arrow = {"arrowstyle": "-|>" if (a, b) in directed else "-", "linewidth": 1.4, **ends, **_STYLES[kind]}
+        if not np.isnan(stability := graph._measures((a, b))[1]):
+            arrow |= {"linewidth": 0.5 + 2.3 * stability**2, "alpha": 0.35 + 0.65 * stability}
+            if p <= _MOST_BOXES:  # off the middle, where the long edges all cross
+                box = {"boxstyle": "round,pad=0.15", "facecolor": "white", "edgecolor": "none"}
+                place = 0.58 * points[a] + 0.42 * points[b]
+                ax.text(*place, f"{stability:.0%}", ha="center", va="center", size=8, bbox=box, zorder=5)
         if p > _MOST_BOXES:  # bent inwards, or a short edge would run over the nodes between its ends
             (xa, ya), (xb, yb) = points[a], points[b]
             arrow["connectionstyle"] = f"arc3,rad={-0.3 * np.sign(xa * yb - ya * xb) * (1 + xa * xb + ya * yb):.3f}"
         # After the nodes, since their boxes have a size only once they are drawn.
         ax.annotate("", points[b], points[a], arrowprops=arrow, zorder=4)
         used.add(kind)
-    if handles := [ax.plot([], label=kind, **style)[0] for kind, style in _STYLES.items() if kind in used]:
+    handles = [ax.plot([], label=kind, **style)[0] for kind, style in _STYLES.items() if kind in used]
+    if handles and graph.stability is not None:
+        handles += ax.plot([], label="thicker: in more half-samples", color="black", linewidth=2.8)
+    if handles:
         ax.legend(
-            handles=handles, loc="upper center", bbox_to_anchor=(0.5, 0.02), ncols=3, frameon=False, fontsize="small"
+            handles=handles,
+            loc="upper center",
+            bbox_to_anchor=(0.5, 0.02),
+            ncols=2 + (len(handles) == 3),
+            frameon=False,
+            fontsize="small",
         )
     reach = 1.15 + (min(max(len(str(name)) for name in graph.names), 40) / 26 if p > _MOST_BOXES else 0)
     ax.set(xlim=(-reach - 0.2, reach + 0.2), ylim=(-reach - 0.2, reach), aspect="equal" if p > _MOST_BOXES else "auto")

@@ -1,4 +1,5 @@
 import itertools
+import warnings
 from functools import partial
 
 import networkx as nx
@@ -116,3 +117,81 @@ def test_copied_columns_and_odd_results_are_named(rng):
         kd.pc({"a": a, "b": b, "twice": 2 * a}, test=kd.fisher_z_test)
     with pytest.raises(TypeError, match="one p-value, got True"):
         kd.pc({"a": a, "b": b}, test=lambda *data, key: True)
+
+
+@settings(max_examples=60)
+@given(st.integers(0, 2**31), st.integers(0, 6))
+def test_no_answers_of_a_test_give_a_directed_cycle(seed, n_forbidden):
+    rng = np.random.default_rng(seed)
+    forbidden = [tuple(rng.choice(np.arange(1, 7), 2, replace=False).tolist()) for _ in range(n_forbidden)]
+    graph = kd.pc(np.tile(np.arange(7), (2, 1)), test=lambda *_, key: rng.random() ** 0.3 / 19, forbidden=forbidden)
+    assert nx.is_directed_acyclic_graph(nx.DiGraph(graph.directed_edges))
+
+
+def test_the_weakest_arrow_of_a_cycle_is_left_out_unless_it_is_required():
+    def test(x, y, z, *, key):
+        return (x[0] + y[0]) / 1000
+
+    search = partial(kd.pc, np.tile(np.arange(3), (2, 1)), test=test)
+    graph = search(forbidden=[(1, 0), (2, 1), (0, 2)])
+    assert (graph.undirected_edges, [conflict.edge for conflict in graph.conflicts]) == ([(1, 2)], [(1, 2)])
+    assert search(forbidden=[(1, 0), (0, 2)], required=[(1, 2)]).undirected_edges == [(0, 2)]
+
+
+def halves_seen(n=120, **options):
+    """The rows that a test of one's own is given, for each half-sample."""
+    seen = []
+
+    def test(x, y, z, *, key, **_):
+        seen.append(x.astype(int) % n)
+        return 1.0
+
+    with warnings.catch_warnings(action="ignore"):
+        kd.pc(np.c_[np.arange(n), n + np.arange(n)], key=0, test=test, n_subsamples=6, **options)
+    return seen[1:]
+
+
+def test_halves_take_rows_clusters_or_stretches_whole_and_once():
+    plain, clusters = halves_seen(), np.repeat(np.arange(24), [2, 8] * 12)
+    assert sorted([*plain[0], *plain[1]]) == list(range(120))
+    assert len({rows.tobytes() for rows in plain}) == 6
+    for rows in halves_seen(clusters=clusters):
+        assert len(chosen := np.unique(clusters[rows])) == 12
+        assert rows.tolist() == np.flatnonzero(np.isin(clusters, chosen)).tolist()
+    for rows in halves_seen(series=True):
+        assert len(rows) == 60
+        assert np.all(np.diff(rows) > 0)
+        assert np.sum(np.diff(rows) > 1) <= 3
+    with pytest.raises(ValueError, match="at least 4 clusters"):
+        halves_seen(clusters=np.arange(120) % 3)
+    with pytest.raises(ValueError, match="needs a key"):
+        kd.pc(np.eye(9), test=kd.fisher_z_test, n_subsamples=2)
+
+
+def test_stability_is_the_share_of_the_halves_graphs(rng):
+    a, b, c, d = rng.normal(size=(4, 120))
+    data = np.c_[a, b, a + b + c, 0.25 * a + d]
+    search = partial(kd.pc, key=0, test=kd.fisher_z_test)
+    graph, each = search(data, n_subsamples=6), np.array([search(data[rows]).adjacency for rows in halves_seen()])
+    np.testing.assert_array_equal(graph.adjacency, search(data).adjacency)
+    np.testing.assert_allclose(graph.stability, each.mean(axis=0))
+    frame = graph.to_frame()
+    assert list(zip(frame.source, frame.target, strict=True)) == graph.edges
+    for row in frame.itertuples():
+        forth, back = each[:, row.source, row.target], each[:, row.target, row.source]
+        assert row.stability == pytest.approx(np.mean(forth | back))
+        assert row.arrow_stability == pytest.approx(np.mean(forth & ~back) if row.directed else np.nan, nan_ok=True)
+    assert {f"{share:.0%}" for share in frame.stability} <= {text.get_text() for text in kd.plot.graph(graph).texts}
+    assert search(data).to_frame().stability.isna().all()
+    assert search(data, alpha=1e-300).to_frame().empty
+
+
+@pytest.mark.slow
+def test_leaving_out_settled_tests_changes_no_stability(rng, monkeypatch, compile_mode):
+    compile_mode("never")
+    a, b, c = rng.normal(size=(3, 300))
+    search = partial(kd.pc, np.c_[a, a + b / 2, 0.2 * a + c], key=0, n_subsamples=8)
+    found = search().stability
+    monkeypatch.setattr("kdepjax._workflows.pc.settled_pvalue", lambda _: 0)
+    np.testing.assert_array_equal(found, search().stability)
+    assert found[0, 1] == 1 > found[0, 2]
