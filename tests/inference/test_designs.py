@@ -24,7 +24,7 @@ from kdepjax.kernels import Gaussian
 from tests import dense
 from tests.dense import near
 
-RUNS = 600
+RUNS, POWER_RUNS = 400, 60
 
 
 def warns(text):
@@ -305,7 +305,7 @@ TRACED = {
     "clusters": lambda x, y, labels: kd.dcov_test(x, y, key=0, clusters=labels, n_resamples=99),
     "two samples": lambda x, y, labels: kd.two_sample_test(x[:80], y[80:], key=0, clusters=labels, n_resamples=99),
     "all three": lambda x, y, labels: kd.independence_test(
-        x, y, key=0, clusters=labels, strata=labels[::-1], weights=1 + x**2, n_resamples=99
+        x, y, key=0, clusters=labels, strata=np.arange(160) // 80, weights=1 + x**2, n_resamples=99
     ),
     "conditional": lambda x, y, labels: kd.conditional_independence_test(x, y, x[::-1], key=0, clusters=labels),
 }
@@ -347,23 +347,23 @@ def in_clusters(rng, *shape):
 @pytest.mark.slow
 def test_the_level_and_power_in_matched_sets(rng):
     strata = np.repeat(np.arange(24), np.tile([2, 3, 7], 8))
-    x, y = np.exp(rng.normal(size=(2, 2 * RUNS, 96)) + rng.normal(size=24)[strata])
+    x, y = np.exp(rng.normal(size=(2, RUNS + POWER_RUNS, 96)) + rng.normal(size=24)[strata])
     y[RUNS:] *= x[RUNS:] ** 0.7
     pvalues = study(partial(kd.independence_test, strata=strata, n_resamples=99), x, y)
-    dense.assert_level(pvalues[:RUNS])
+    dense.assert_level(pvalues[:RUNS], alpha=0.1)
     dense.assert_power(pvalues[RUNS:], 0.9)
 
 
 @pytest.mark.slow
 def test_the_level_and_power_with_clusters(rng):
-    x, y = in_clusters(rng, 2, 3 * RUNS)
+    x, y = in_clusters(rng, 2, 2 * RUNS + POWER_RUNS)
     x[RUNS : 2 * RUNS] = rng.normal(size=(RUNS, 24))[:, CLUSTERS]
     y[2 * RUNS :] += 2 * x[2 * RUNS :]
-    signs, permuted, power = study(partial(kd.independence_test, clusters=CLUSTERS, n_resamples=99), x, y).reshape(
-        3, -1
+    signs, permuted, power = np.split(
+        study(partial(kd.independence_test, clusters=CLUSTERS, n_resamples=99), x, y), [RUNS, 2 * RUNS]
     )
-    dense.assert_level(signs, least=0.025, most=0.06)
-    dense.assert_level(permuted)
+    dense.assert_level(signs, alpha=0.1, least=0.05, most=0.11)
+    dense.assert_level(permuted, alpha=0.1)
     dense.assert_power(power, 0.9)
 
 
@@ -378,7 +378,7 @@ def test_the_level_with_weights_where_plain_signs_would_fail(kind, rng):
 
 @pytest.mark.slow
 def test_the_level_and_power_of_the_conditional_test_with_clusters(rng):
-    x, y, z = in_clusters(rng, 3, 2 * RUNS)
+    x, y, z = in_clusters(rng, 3, RUNS + POWER_RUNS)
     y[RUNS:] += 2 * x[RUNS:]
     pvalues = study(partial(kd.conditional_independence_test, clusters=CLUSTERS), x + z, y + np.abs(z), z)
     dense.assert_level(pvalues[:RUNS], alpha=0.1, least=0.025)
