@@ -1,6 +1,7 @@
 """Runs the named tables, or all, and writes each into docs/benchmarks.md."""
 
 import argparse
+import inspect
 import platform
 import re
 import warnings
@@ -14,8 +15,10 @@ from bench import (
     core,
     defaults,
     designs,
+    drift,
     first_calls,
     methods,
+    plugins,
     scale,
     selection,
     tables,
@@ -39,6 +42,12 @@ TABLES = {
     "design-power": designs.power,
     "el-nino": designs.el_nino,
     "design-speed": designs.speed,
+    "run-lengths": drift.run_lengths,
+    "wine-delays": drift.wine_delays,
+    "checks": drift.checks,
+    "published-series": drift.published_series,
+    "false-changes": drift.false_changes,
+    "drift-speed": drift.speed,
     "clean": assumptions.clean,
     "broken": assumptions.broken,
     "checks-cost": assumptions.cost,
@@ -58,7 +67,10 @@ TABLES = {
     "false-discoveries": tables.false_discoveries,
     "graphs": tables.random_graphs,
     "linear-graphs": tables.linear_graphs,
-    "sachs": tables.sachs,
+    "sachs": tables.sachs_graph,
+    "stability": tables.stability,
+    "lagged-graphs": plugins.lagged,
+    "plug-ins": plugins.static,
 }
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 
@@ -75,6 +87,7 @@ def main() -> None:
     parser.add_argument("tables", nargs="*", metavar="table", help=", ".join(TABLES))
     parser.add_argument("--print-only", action="store_true", help="leave the docs as they are")
     parser.add_argument("--sachs", metavar="CSV", help="the Sachs data, with sachs_edges.csv beside it")
+    parser.add_argument("--wine", metavar="CSV", help="the white wine data, with wine_red.csv beside it")
     parser.add_argument("--earlier", metavar="FOLDER", help="only print compile times beside this checkout's")
     arguments = parser.parse_args()
     if arguments.earlier:
@@ -85,11 +98,12 @@ def main() -> None:
         parser.error(f"no such table: {', '.join(unknown)}")
     warnings.filterwarnings("ignore", "The number of replications is low")  # hyppo is timed on a few
     for name in arguments.tables or TABLES:
-        if name == "sachs" and not arguments.sachs:
-            print("The sachs table needs --sachs, and is left as it is.")
+        needed = [own for own in inspect.signature(TABLES[name]).parameters if own in ("sachs", "wine")]
+        if not all(paths := [getattr(arguments, own) for own in needed]):
+            print(f"The {name} table needs --{needed[0]}, and is left as it is.")
             continue
         lines = []
-        for cells in TABLES[name](*[arguments.sachs] * (name == "sachs")):
+        for cells in TABLES[name](*paths):
             lines.append("| " + " | ".join(cells) + " |")
             print(lines[-1], flush=True)
         lines.insert(1, "|" + " --- |" * len(cells))

@@ -10,7 +10,17 @@ from causallearn.search.ConstraintBased.PC import pc as their_pc
 from causallearn.utils.cit import CIT
 
 import kdepjax as kd
-from bench.measure import SPEED_HEADER, Table, against, in_fresh_process, once, side_by_side, speedup, warm
+from bench.measure import (
+    SPEED_HEADER,
+    Table,
+    against,
+    at_most_as_long,
+    in_fresh_process,
+    once,
+    side_by_side,
+    speedup,
+    warm,
+)
 
 
 def speed() -> Table:
@@ -122,3 +132,17 @@ def sachs_graph(sachs: str) -> Table:
     )
     yield speedup(f"`pc`: {described('kdepjax')}", ours, f"PC with KCI: {described('causal-learn, KCI')}", theirs, 10)
     yield speedup("`pc`, first call", first, "PC with KCI", theirs, 3)
+    repeated, single = side_by_side(warm(lambda: kd.pc(data, key=0, n_subsamples=50)), warm(lambda: kd.pc(data, key=0)))
+    yield at_most_as_long("`pc` with 50 half-samples", repeated, "one search", single, 15)
+
+
+def stability(n_graphs: int = 12) -> Table:
+    yield ["stability", "edges", "true"]
+    shares, are_true = [], []
+    for seed in range(n_graphs):
+        data, truth = map(np.asarray, kd.datasets.random_dag(seed, 500, 8, parents=1.5))
+        shares += list(kd.pc(data, key=seed, n_subsamples=20).edge_stability[np.triu_indices(8, 1)])
+        are_true += list((truth | truth.T)[np.triu_indices(8, 1)])
+    for low, high in ((0.8, 1), (0.5, 0.8), (0.2, 0.5), (0, 0.2)):
+        own = np.array(are_true)[(np.array(shares) > low) & (np.array(shares) <= high)]
+        yield [f"over {low}, up to {high}", str(len(own)), str(own.sum())]

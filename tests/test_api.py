@@ -1,5 +1,6 @@
 """docs/api.md pins the public names and signatures. Add to it freely; changing or removing a line breaks users."""
 
+import doctest
 import inspect
 import re
 from pathlib import Path
@@ -8,7 +9,15 @@ import pytest
 
 import kdepjax as kd
 
-MODULES = [kd, kd.kernels, kd.operators, kd.selection, kd.datasets, kd.plot, kd.interop.causallearn, kd.interop.sklearn]
+MODULES = [
+    kd,
+    kd.kernels,
+    kd.operators,
+    kd.selection,
+    kd.datasets,
+    kd.plot,
+]
+MODULES += [getattr(kd.interop, name) for name in kd.interop.__all__]
 PUBLIC = {
     f"{module.__name__.replace('kdepjax', 'kd')}.{name}": getattr(module, name)
     for module in MODULES
@@ -32,7 +41,7 @@ def lines_of(name, value):
         return [signature(name, value.__init__)]
     if issubclass(value, kd.kernels.Kernel) and value is not kd.kernels.Kernel:
         return [name + "()" if value.__init__ is object.__init__ else signature(name, value.__init__)]
-    methods = inspect.getmembers(value, inspect.isfunction)
+    methods = inspect.getmembers(value, lambda own: inspect.isfunction(own) or inspect.ismethod(own))
     return [name, *(signature(f"{name}.{own}", method) for own, method in methods if not own.startswith("_"))]
 
 
@@ -44,3 +53,12 @@ def test_the_page_lists_exactly_the_public_signatures():
 @pytest.mark.parametrize("name", [name for name, value in PUBLIC.items() if inspect.isfunction(value)])
 def test_every_public_function_has_an_example(name):
     assert ">>> " in PUBLIC[name].__doc__
+
+
+@pytest.mark.parametrize(
+    "name", [n for n, value in PUBLIC.items() if inspect.isclass(value) and ">>> " in value.__doc__]
+)
+def test_the_example_of_a_class_runs(name):
+    """doctest passes over these in their own files, since they bear the name of the public module."""
+    example = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, {}, name, None, 0)
+    assert not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE).run(example).failed

@@ -33,18 +33,19 @@ def test_selectors_keep_the_columns_that_matter(rng):
 
 def test_importing_the_package_imports_no_extra():
     code = "import sys, kdepjax; print(*sorted(set(sys.modules) & set(sys.argv)))"
-    extras = ["matplotlib", "causallearn", "sklearn", "networkx", "pandas", "polars"]
+    extras = ["matplotlib", "causallearn", "sklearn", "networkx", "pandas", "polars", "tigramite", "pgmpy", "dowhy"]
     assert subprocess.check_output([sys.executable, "-c", code, *extras], text=True).split() == []
 
 
 @pytest.mark.parametrize(
-    ("module", "call", "extra"),
+    ("module", "call", "library"),
     [
-        ("causallearn.utils.cit", lambda: kd.interop.causallearn.register(key=0), "interop"),
-        ("matplotlib.pyplot", lambda: kd.plot.power_curve(kd.Study(np.ones(3), {})), "plot"),
+        ("causallearn.utils.cit", lambda: kd.interop.causallearn.register(key=0), "causal-learn"),
+        ("matplotlib.pyplot", lambda: kd.plot.power_curve(kd.Study(np.ones(3), {})), "matplotlib"),
+        ("kdepjax.interop._tigramite", lambda: kd.interop.tigramite.ConditionalTest, "tigramite"),
     ],
 )
-def test_a_missing_extra_names_its_install_command(module, call, extra, monkeypatch):
+def test_a_missing_extra_names_its_install_command(module, call, library, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ImportError, match=rf"pip install 'kdepjax\[{extra}\]'"):
+    with pytest.raises(ImportError, match=f"pip install {library}$"):
         call()

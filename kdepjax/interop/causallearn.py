@@ -1,16 +1,14 @@
 """Our conditional independence test inside causal-learn's PC, FCI and CD-NOD."""
 
-import hashlib
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import jax
 import numpy as np
 
-from kdepjax._inputs.options import Key, as_key, require, unchecked
-from kdepjax._inputs.table import read_table
-from kdepjax._workflows.column_tests import ColumnTests, Query
+from kdepjax._inputs.options import Key, require, unchecked
+from kdepjax._workflows.column_tests import digest
+from kdepjax.interop._adapter import Adapter, storable_key
 
 __all__ = ["register"]
 
@@ -31,22 +29,21 @@ def register(name: str = "kdepjax", *, key: Key, test: Callable[..., Any] | None
         >>> pc(data, indep_test=name, show_progress=False).G.get_num_edges()
         2
     """
-    cit, key = require("causallearn.utils.cit", "interop"), as_key(key, "register")
-    cit.register_ci_test(name, _test_class(name, key, test))
+    require("causallearn.utils.cit", "causal-learn").register_ci_test(name, _test_class(name, storable_key(key), test))
     return name
 
 
-def _test_class(name: str, key: Any, test: Callable[..., Any] | None) -> type:
-    class Test(require("causallearn.utils.cit", "interop").CIT_Base):  # type: ignore[misc]
+def _test_class(name: str, key: np.ndarray, test: Callable[..., Any] | None) -> type:
+    class Test(require("causallearn.utils.cit", "causal-learn").CIT_Base):  # type: ignore[misc]
         def __init__(
             self, data: np.ndarray, categorical: Any = None, nan_policy: Any = "raise", cache_path: Any = None
         ) -> None:
             super().__init__(data, cache_path)
             self.options = categorical, nan_policy
-            self.tests = ColumnTests(read_table(data, categorical, nan_policy, minimum=2), key, test)
+            self.adapter = Adapter(data, key, test, categorical, nan_policy)
             # causal-learn's own check never compares these, and it hashes only the printed corners of the data.
-            settings = _describe(test), np.asarray(jax.random.key_data(key)), self.options, self.tests.table.given
-            source = {"method_name": name, "parameters_hash": _digest(settings)}
+            settings = _describe(test), key, self.options, self.adapter.table.given
+            source = {"method_name": name, "parameters_hash": digest(*settings).hex()}
             if any(self.pvalue_cache.get(entry, own) != own for entry, own in source.items()):
                 raise ValueError(
                     f"{cache_path} holds p-values of another test, key or data set, written by "
@@ -57,13 +54,12 @@ def _test_class(name: str, key: Any, test: Callable[..., Any] | None) -> type:
         def __call__(self, X: int, Y: int, condition_set: Iterable[int] | None = None) -> float:
             (x,), (y,), given, cache_key = self.get_formatted_XYZ_and_cachekey(X, Y, condition_set)
             if cache_key not in self.pvalue_cache:
-                ((_, pvalue),) = self.tests.pvalues([Query(x, y, tuple(given))])
-                self.pvalue_cache[cache_key] = 0.0 if pvalue is None else pvalue
+                self.pvalue_cache[cache_key] = self.adapter.pvalue(x, y, given)
             return self.pvalue_cache[cache_key]
 
         def __reduce__(self) -> tuple[Any, ...]:
             state = {"pvalue_cache": self.pvalue_cache, "cache_path": self.cache_path}
-            return _restored, (name, np.asarray(jax.random.key_data(key)), test, self.data, self.options), state
+            return _restored, (name, key, test, self.data, self.options), state
 
     return Test
 
@@ -71,15 +67,9 @@ def _test_class(name: str, key: Any, test: Callable[..., Any] | None) -> type:
 def _restored(name: str, key_data: np.ndarray, test: Any, data: np.ndarray, options: tuple[Any, ...]) -> Any:
     """Pickles name this function, since the class exists only once causal-learn is imported."""
     with unchecked():
-        return _test_class(name, as_key(key_data), test)(data, *options)
+        return _test_class(name, key_data, test)(data, *options)
 
 
 def _describe(test: Any) -> str:
     """With no address in memory, so that it is the same in every process."""
     return re.sub(r" at 0x\w+", "", repr(test))
-
-
-def _digest(settings: Any) -> str:
-    leaves = jax.tree.leaves(settings)
-    parts = (leaf.tobytes() if isinstance(leaf, np.ndarray) else repr(leaf).encode() for leaf in leaves)
-    return hashlib.blake2b(b"".join(parts), digest_size=16).hexdigest()

@@ -57,5 +57,4 @@ def __getattr__(name: str) -> Any:
     """The selector derives from scikit-learn's classes, so it is defined on first use."""
     if name != "DependenceSelector":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    require("sklearn", "interop")
-    return require("kdepjax.interop._selector", "interop").DependenceSelector
+    return require("kdepjax.interop._selector", "scikit-learn").DependenceSelector

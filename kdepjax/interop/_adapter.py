@@ -1,0 +1,75 @@
+"""The conditional test for libraries that ask one question at a time."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import scipy
+
+from kdepjax._inference.conditional.test import conditional_independence_test
+from kdepjax._inputs.gaps import NanPolicy
+from kdepjax._inputs.options import Key, as_key, unchecked
+from kdepjax._inputs.table import read_table
+from kdepjax._inputs.variable import Data
+from kdepjax._workflows.column_tests import ColumnTests, Query, Regressions
+
+# One for the process, since these libraries copy a test, or pickle it anew for each task of a worker.
+_REGRESSIONS = Regressions()
+
+
+class Adapter:
+    """Tests between a table's columns. Where nothing is left to test, the p-value is 0, so that an edge stays."""
+
+    def __init__(
+        self,
+        data: Data,
+        key: Key,
+        test: Callable[..., Any] | None = None,
+        categorical: Any = None,
+        nan_policy: NanPolicy = "raise",
+    ) -> None:
+        self._arguments = data, storable_key(key), test, categorical, nan_policy
+        self.table = read_table(data, categorical, nan_policy, minimum=2)
+        self._tests = ColumnTests(self.table, key, test, _REGRESSIONS)
+
+    def pvalue(self, x: int, y: int, given: Iterable[int]) -> float:
+        query = Query(x, y, tuple(given))
+        if len({x, y, *query.given}) < 2 + len(query.given):
+            names = [self.table.names[column] for column in (x, y, *query.given)]
+            raise ValueError(f"x, y and the given columns must all differ; got {names}")
+        ((_, pvalue),) = self._tests.pvalues([query])
+        return pvalue or 0.0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, self._arguments
+
+
+def _restored(*arguments: Any) -> Adapter:
+    with unchecked():
+        return Adapter(*arguments)
+
+
+def storable_key(key: Key) -> np.ndarray:
+    return np.asarray(jax.random.key_data(as_key(key, "the conditional test")))
+
+
+def pvalue_of_columns(x: Sequence[Data], y: Sequence[Data], z: Sequence[Data], key: Key) -> float:
+    """For a library that passes values and no names. Each variable is a list of its columns."""
+    sides = {"x": x, "y": y, "z": z}
+    adapter = Adapter({f"{name}[{at}]": own for name, side in sides.items() for at, own in enumerate(side)}, key)
+    places = [own.tolist() for own in np.split(np.arange(len(adapter.table.names)), [len(x), len(x) + len(y)])]
+    if len(x) == len(y) == 1:
+        return adapter.pvalue(0, 1, places[2])
+    with unchecked():
+        result = conditional_independence_test(*(adapter.table.variable(own) for own in places if own), key=key)
+    return float(result.pvalue) if result.tested else 0.0
+
+
+def strength_of(pvalue: float, n: int) -> float:
+    """The correlation that would have this p-value on n rows, by Fisher's z."""
+    return float(np.tanh(-scipy.special.ndtri(pvalue / 2) / np.sqrt(n))) + 0.0
+
+
+def pvalue_at(strength: float, n: int) -> float:
+    return float(2 * scipy.special.ndtr(-np.arctanh(strength) * np.sqrt(n))) if strength < 1 else 0.0

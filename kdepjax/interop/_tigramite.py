@@ -1,0 +1,45 @@
+"""The class behind `kd.interop.tigramite.ConditionalTest`. Importing this file imports tigramite."""
+
+from typing import Any
+
+import numpy as np
+from tigramite.independence_tests.independence_tests_base import CondIndTest
+
+from kdepjax._inputs.labels import Labels
+from kdepjax._inputs.options import Key, unchecked
+from kdepjax.interop._adapter import pvalue_at, pvalue_of_columns, storable_key, strength_of
+
+
+class ConditionalTest(CondIndTest):
+    """`conditional_independence_test` as the `cond_ind_test=` of PCMCI.
+
+    Series that the data frame's `data_type` marks as discrete are read as labels. A link's value lies between 0 and 1:
+    it is the correlation that would have the same p-value. The p-values rely on PCMCI's conditioning on each series'
+    past to take out autocorrelation. `mask_type` and `verbosity` are tigramite's own.
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> x, noise = np.random.default_rng(0).normal(size=(2, 300, 1))
+        >>> value, pvalue = kd.interop.tigramite.ConditionalTest(key=0).run_test_raw(x, x**2 + noise)
+        >>> pvalue < 0.001
+        True
+    """
+
+    __module__ = "kdepjax.interop.tigramite"
+    measure, two_sided, residual_based = "kdepjax", False, False
+
+    def __init__(self, *, key: Key, mask_type: str | None = None, verbosity: int = 0) -> None:
+        self.key = storable_key(key)
+        super().__init__(mask_type=mask_type, verbosity=verbosity)
+
+    def get_dependence_measure(self, array: np.ndarray, xyz: np.ndarray, data_type: Any = None) -> float:
+        """Each row of `array` is a lagged series, which `xyz` assigns to x, y or z."""
+        columns = list(array)
+        for at in [] if data_type is None else np.flatnonzero(np.all(data_type, axis=1)):
+            columns[at] = Labels(np.unique(array[at], return_inverse=True)[1], None)
+        x, y, z = ([columns[at] for at in np.flatnonzero(xyz == side)] for side in range(3))
+        with unchecked():
+            return strength_of(pvalue_of_columns(x, y, z, self.key), array.shape[1])
+
+    def get_analytic_significance(self, value: float, T: int, dim: int, xyz: np.ndarray) -> float:
+        return pvalue_at(value, T)
