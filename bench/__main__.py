@@ -1,7 +1,8 @@
-"""Runs the named tables, or all, and writes each into docs/benchmarks.md."""
+"""Runs the named tables, or all, and writes each into docs/benchmarks.md. Its targets are only printed."""
 
 import argparse
 import inspect
+import pkgutil
 import platform
 import re
 import warnings
@@ -9,68 +10,56 @@ from importlib.metadata import version
 from os import cpu_count
 from pathlib import Path
 
-from bench import (
-    assumptions,
-    conditional,
-    core,
-    defaults,
-    designs,
-    drift,
-    first_calls,
-    methods,
-    plugins,
-    scale,
-    selection,
-    tables,
-    wide,
-)
+import jax
 
+# A module is imported only if one of its tables is asked for, so that the others' peers need not be installed.
 TABLES = {
-    "first-calls": first_calls.first_calls,
-    "repeated-calls": first_calls.repeated_calls,
-    "speed": core.speed,
-    "nulls": core.nulls,
-    "default-speed": defaults.speed,
-    "default-level": defaults.level,
-    "default-power": defaults.power,
-    "wide-power": wide.power,
-    "one-column": wide.one_column,
-    "compare": wide.comparisons,
-    "select-features": wide.selections,
-    "wide-speed": wide.speed,
-    "design-level": designs.level,
-    "design-power": designs.power,
-    "el-nino": designs.el_nino,
-    "design-speed": designs.speed,
-    "run-lengths": drift.run_lengths,
-    "wine-delays": drift.wine_delays,
-    "checks": drift.checks,
-    "published-series": drift.published_series,
-    "false-changes": drift.false_changes,
-    "drift-speed": drift.speed,
-    "clean": assumptions.clean,
-    "broken": assumptions.broken,
-    "checks-cost": assumptions.cost,
-    "conditional": conditional.level_and_power,
-    "conditional-large": conditional.level_at_5000,
-    "conditional-held-out": conditional.level_held_out,
-    "conditional-speed": conditional.speed,
-    "learned": selection.learned,
-    "linear": selection.linear_time,
-    "series": methods.series,
-    "classifier": methods.classifier,
-    "methods-speed": methods.speed,
-    "scale": scale.speed,
-    "rank-power": scale.power,
-    "switch": scale.switch,
-    "table-speed": tables.speed,
-    "false-discoveries": tables.false_discoveries,
-    "graphs": tables.random_graphs,
-    "linear-graphs": tables.linear_graphs,
-    "sachs": tables.sachs_graph,
-    "stability": tables.stability,
-    "lagged-graphs": plugins.lagged,
-    "plug-ins": plugins.static,
+    "first-calls": "first_calls.first_calls",
+    "repeated-calls": "first_calls.repeated_calls",
+    "speed": "core.speed",
+    "nulls": "core.nulls",
+    "default-speed": "defaults.speed",
+    "default-level": "defaults.level",
+    "default-power": "defaults.power",
+    "wide-power": "wide.power",
+    "one-column": "wide.one_column",
+    "compare": "wide.comparisons",
+    "select-features": "wide.selections",
+    "wide-speed": "wide.speed",
+    "design-level": "designs.level",
+    "design-power": "designs.power",
+    "el-nino": "designs.el_nino",
+    "design-speed": "designs.speed",
+    "run-lengths": "drift.run_lengths",
+    "wine-delays": "drift.wine_delays",
+    "checks": "drift.checks",
+    "published-series": "drift.published_series",
+    "false-changes": "drift.false_changes",
+    "drift-speed": "drift.speed",
+    "clean": "assumptions.clean",
+    "broken": "assumptions.broken",
+    "checks-cost": "assumptions.cost",
+    "conditional": "conditional.level_and_power",
+    "conditional-large": "conditional.level_at_5000",
+    "conditional-held-out": "conditional.level_held_out",
+    "conditional-speed": "conditional.speed",
+    "learned": "selection.learned",
+    "linear": "selection.linear_time",
+    "series": "methods.series",
+    "classifier": "methods.classifier",
+    "methods-speed": "methods.speed",
+    "scale": "scale.speed",
+    "rank-power": "scale.power",
+    "switch": "scale.switch",
+    "table-speed": "tables.speed",
+    "false-discoveries": "tables.false_discoveries",
+    "graphs": "tables.random_graphs",
+    "linear-graphs": "tables.linear_graphs",
+    "sachs": "tables.sachs_graph",
+    "stability": "tables.stability",
+    "lagged-graphs": "plugins.lagged",
+    "sizes": "sizes.speed",
+    "plug-ins": "plugins.static",
 }
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 
@@ -79,7 +68,16 @@ def machine() -> str:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     processor = model[1] if model else platform.processor()
-    return f"{cpu_count()} cores of {processor}, Python {platform.python_version()}, JAX {version('jax')}"
+    return f"{jax.devices()[0].device_kind}, {cpu_count()} cores of {processor}, Python {platform.python_version()}, JAX {version('jax')}"
+
+
+def write(name: str, rows: list[list[str]]) -> None:
+    kept = [at for at, title in enumerate(rows[0]) if not title.startswith("target")]
+    lines = ["| " + " | ".join(cells[at] for at in kept) + " |" for cells in rows]
+    lines.insert(1, "|" + " --- |" * len(kept))
+    start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
+    before, rest = PAGE.read_text().split(start)
+    PAGE.write_text(before + "\n".join([start, *lines, end]) + rest.split(end)[1])
 
 
 def main() -> None:
@@ -97,21 +95,19 @@ def main() -> None:
     if unknown := set(arguments.tables) - set(TABLES):
         parser.error(f"no such table: {', '.join(unknown)}")
     warnings.filterwarnings("ignore", "The number of replications is low")  # hyppo is timed on a few
+    print(f"On {machine()}")
     for name in arguments.tables or TABLES:
-        needed = [own for own in inspect.signature(TABLES[name]).parameters if own in ("sachs", "wine")]
+        table = pkgutil.resolve_name(f"bench.{TABLES[name]}")
+        needed = [own for own in inspect.signature(table).parameters if own in ("sachs", "wine")]
         if not all(paths := [getattr(arguments, own) for own in needed]):
             print(f"The {name} table needs --{needed[0]}, and is left as it is.")
             continue
-        lines = []
-        for cells in TABLES[name](*paths):
-            lines.append("| " + " | ".join(cells) + " |")
-            print(lines[-1], flush=True)
-        lines.insert(1, "|" + " --- |" * len(cells))
+        rows = []
+        for cells in table(*paths):
+            rows.append(cells)
+            print("| " + " | ".join(cells) + " |", flush=True)
         if not arguments.print_only:
-            start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
-            before, rest = PAGE.read_text().split(start)
-            table = "\n".join([start, *lines, "", f"`python -m bench {name}`, on {machine()}.", end])
-            PAGE.write_text(before + table + rest.split(end)[1])
+            write(name, rows)
 
 
 if __name__ == "__main__":
