@@ -22,7 +22,7 @@ _N_OFFSETS = 1024
 _TAILS = 0.97, 0.997  # the scores of every component and speed are scaled to agree at these quantiles
 _FEWEST_ALARMS = 16  # a threshold that fewer simulated streams would pass is extrapolated
 # New rows have longer tails than the pool's, which matters more the rarer an alarm is. The threshold aims further off.
-_MARGINS = {50: 1.15, 1000: 1.6}
+_MARGINS = {50: 1.15, 1000: 1.35}
 
 
 class State(NamedTuple):
@@ -39,9 +39,11 @@ class Detector(Pytree):
         self, baseline: Baseline, key: Array, run_length: float, periods: np.ndarray | None, period_length: float
     ) -> None:
         """The threshold is found on streams that are resampled from the reference, each with an error of its own."""
+        # The rarer a false alarm must be, the less one odd row may count.
+        shortest = max(2 * np.log10(run_length / 10), _SHORTEST)
         # A longer average would mostly see the reference's own error.
-        longest = np.clip(min(float(baseline.count) / 3, run_length / 2), 2 * _SHORTEST, _LONGEST)
-        self.sizes = np.geomspace(_SHORTEST, longest, _N_SPEEDS, dtype=np.float32)[:, None]
+        longest = np.clip(min(float(baseline.count) / 3, run_length / 2), 2 * shortest, _LONGEST)
+        self.sizes = np.geomspace(shortest, longest, _N_SPEEDS, dtype=np.float32)[:, None]
         n_steps = int(min(2 ** np.ceil(np.log2(4 * run_length)), _MOST_STEPS))
         n_streams = int(np.clip(_SIMULATED_VALUES // (n_steps * max(len(baseline.means), 256)), 64, 1024))
         epochs = (np.arange(n_steps) // period_length).astype(np.int32)
