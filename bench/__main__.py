@@ -68,7 +68,8 @@ def machine() -> str:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     processor = model[1] if model else platform.processor()
-    return f"{jax.devices()[0].device_kind}, {cpu_count()} cores of {processor}, Python {platform.python_version()}, JAX {version('jax')}"
+    software = f"Python {platform.python_version()}, JAX {version('jax')}"
+    return f"{cpu_count()} cores of {processor}, {software}, computing on {jax.devices()[0].device_kind}"
 
 
 def write(name: str, rows: list[list[str]]) -> None:
@@ -89,7 +90,7 @@ def main() -> None:
     parser.add_argument("--earlier", metavar="FOLDER", help="only print compile times beside this checkout's")
     arguments = parser.parse_args()
     if arguments.earlier:
-        for cells in first_calls.compiling(str(Path(arguments.earlier).resolve())):
+        for cells in pkgutil.resolve_name("bench.first_calls.compiling")(str(Path(arguments.earlier).resolve())):
             print(" | ".join(cells), flush=True)
         return
     if unknown := set(arguments.tables) - set(TABLES):

@@ -19,7 +19,7 @@ def conditional(key: Key, n: int, problem: str = "index") -> tuple[Array, Array,
     """A problem with standard normal z. Returns x and y of shape (n,), and z of shape (n, d).
 
     x and y are independent given z in "null1" to "null4", "index", "spread", "product", "warped" and "tight". They are
-    dependent given z in "alt1" to "alt3" and "flip". `docs/simulation.md` has the formulas.
+    dependent given z in "alt1" to "alt3" and "flip". `docs/jax.md` has the formulas.
 
     Example:
         >>> import kdepjax as kd
