@@ -26,7 +26,7 @@ from kdepjax._inputs.sample import Sample, join_columns
 from kdepjax._inputs.table import Table
 from kdepjax._runtime import core
 
-_PADDED_ROWS = 4000  # up to here, a program for a new width of z costs more than computing on padding
+_PADDED_ROWS = 4000  # a program for each width of z costs more than padding does. Beyond this, there is less of it
 _KEPT_BYTES = 2**27
 
 
@@ -185,7 +185,8 @@ class ColumnTests:
         if strata := self.table.sampling.strata:
             z = join_columns(z, Sample([strata.numbers[rows, None].astype(z.dtype)], (1,), (0,)))
         z = z.columns(z.label_columns + z.number_columns)
-        width = max(z.width, 1) if len(rows) > _PADDED_ROWS and z.width < 5 else 3 * max(-(-z.width // 3), 1)
+        step = 2 if len(rows) > _PADDED_ROWS else 3
+        width = step * max(-(-z.width // step), 1)
         return Sample([np.pad(part, ((0, 0), (0, width - z.width))) for part in z.parts], (width,), z.label_columns)
 
     def _rows(self, query: Query) -> np.ndarray:
