@@ -110,3 +110,19 @@ def test_pcmci_plus_finds_a_curved_lagged_link(rng):
     search = PCMCI(DataFrame(series), kd.interop.tigramite.ConditionalTest(key=0))
     graph = search.run_pcmciplus(tau_max=2, pc_alpha=0.01)["graph"]
     assert np.argwhere(graph != "").tolist() == [[0, 0, 1], [0, 1, 2], [1, 1, 1]]
+    assert search.run_pc_stable(tau_max=2, pc_alpha=[1e-300, 0.01])[1] == [(1, -1), (0, -2)]
+
+
+def test_a_determined_column_keeps_its_edge_in_pc_and_gains_none_elsewhere(chain):
+    data = chain[["a", "c"]].assign(twice=2 * chain.a)
+    assert not kd.interop.pgmpy.ci_test(data, key=0)("twice", "c", ["a"])
+    assert kd.interop.dowhy.independence_test(key=0)(data.twice, data.c, data.a) == 1
+    assert kd.interop.tigramite.ConditionalTest(key=0).run_test_raw(*data.values.T[::-1, :, None]) == (0, 1)
+
+
+def test_data_that_is_changed_in_place_spoils_no_later_test(chain, rng):
+    data = chain[["a", "b", "c"]].to_numpy(copy=True)
+    earlier = kd.interop.pgmpy.ci_test(data, key=9)
+    data[:, 0] = rng.normal(size=N)
+    assert not earlier(0, 1, [2])
+    assert kd.interop.pgmpy.ci_test(data, key=9)(0, 1, [2])

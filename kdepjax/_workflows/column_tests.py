@@ -64,7 +64,8 @@ class ColumnTests:
         self.fingerprints = [_fingerprint(table, column) for column in range(len(table.names))]
         self._features = lru_cache(4 * len(table.names))(self._features_of)
         self._regressions = regressions or Regressions()
-        self._contents = lru_cache(None)(self._contents_of)
+        # Taken at once, since `given` may be a view of data that the user goes on to change.
+        self._contents = [self._contents_of(column) for column in range(len(table.names))]
 
     def warn_of_copies(self) -> None:
         if self.test is not None and not getattr(self.test, "__module__", "").startswith("kdepjax"):
@@ -141,7 +142,7 @@ class ColumnTests:
             sides, name = {}, self._name_of(given, rows)
             for column in {column for query in batch for column in query[:2]}:
                 fit = partial(self._side, column, packed, conditioner)
-                sides[column] = self._regressions.get((name, self._contents(column)), fit)
+                sides[column] = self._regressions.get((name, self._contents[column]), fit)
             pairs = [[sides[column] for column in sorted(query[:2], key=self.order)] for query in batch]
             outcomes = [pvalue_of(x[0], y[0], scores, sampling) for x, y in pairs]
             for query, (x, y), (pvalue, tested) in zip(batch, pairs, outcomes, strict=True):
@@ -168,7 +169,7 @@ class ColumnTests:
 
     def _name_of(self, given: Iterable[int], rows: np.ndarray) -> Hashable:
         """All that a regression depends on, but for the design: tables that share regressions have none."""
-        return frozenset(map(self._contents, given)), digest(rows, jax.random.key_data(self.key))
+        return frozenset(self._contents[column] for column in given), digest(rows, jax.random.key_data(self.key))
 
     def _contents_of(self, column: int) -> bytes:
         table, present = self.table, None if self.table.present is None else self.table.present[column]

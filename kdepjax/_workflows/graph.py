@@ -108,7 +108,7 @@ class CausalGraph(Displayed):
         columns["directed"] = np.arange(len(edges)) < n_directed
         measures = np.reshape([self._measures(edge) for edge in edges], (-1, 3)).T
         columns |= dict(zip(("pvalue", "stability", "arrow_stability"), measures, strict=True))
-        return to_frame(columns | {"conflict": ["; ".join(self._reasons(edge)) for edge in edges]})
+        return to_frame(columns | {"conflict": np.array(["; ".join(self._reasons(edge)) for edge in edges], str)})
 
     def _measures(self, edge: Edge) -> tuple[float, float, float]:
         """The p-value, the edge's stability, and the arrow's."""

@@ -1,15 +1,26 @@
 """Random halves of a table's rows. A bootstrap would not do, since repeated rows look like dependence."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import scipy
 
+from kdepjax._inference.conditional.test import FEWEST_ROWS
 from kdepjax._inputs.table import Table
+from kdepjax._workflows.column_tests import ColumnTests, Query
 
 _ROWS_PER_STRETCH = 50
 _FEWEST_STRETCHES, _MOST_STRETCHES = 3, 10  # in each half
 _SAFE_MARGIN = 3.3  # standard deviations
+
+
+class HalfTests(ColumnTests):
+    """A half whose gaps leave too few rows for a test does not find that edge."""
+
+    def pvalues(self, queries: Sequence[Query]) -> Iterator[tuple[Query, float | None]]:
+        thin = {query for query in queries if len(self._rows(query)) < FEWEST_ROWS}
+        yield from ((query, 1.0) for query in thin)
+        yield from super().pvalues([query for query in queries if query not in thin])
 
 
 def halves(table: Table, generator: np.random.Generator) -> Iterator[np.ndarray]:

@@ -15,7 +15,7 @@ from kdepjax._inputs.table import read_table
 from kdepjax._inputs.variable import Data
 from kdepjax._workflows.column_tests import ColumnTests, Query
 from kdepjax._workflows.graph import CausalGraph, Conflict, Edge, by_name
-from kdepjax._workflows.halves import halves, settled_pvalue
+from kdepjax._workflows.halves import HalfTests, halves, settled_pvalue
 from kdepjax._workflows.orientation import Dispute, Pair, orient, read_knowledge
 from kdepjax._workflows.screen import Screen
 
@@ -104,7 +104,7 @@ def pc(
         with progress_bar(n_subsamples, "pc, half-samples", progress) as bar:
             for own, rows in zip(found, halves(table, generator), strict=False):
                 try:
-                    own[:] = searched(ColumnTests(table.of_rows(rows), key, test), False, settled)[1]
+                    own[:] = searched(HalfTests(table.of_rows(rows), key, test), False, settled)[1]
                 except ValueError as error:
                     raise ValueError(f"on a half-sample of {len(rows)} rows, {error}") from error
                 bar.update()

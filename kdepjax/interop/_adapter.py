@@ -19,7 +19,7 @@ _REGRESSIONS = Regressions()
 
 
 class Adapter:
-    """Tests between a table's columns. Where nothing is left to test, the p-value is 0, so that an edge stays."""
+    """Tests between a table's columns."""
 
     def __init__(
         self,
@@ -31,15 +31,16 @@ class Adapter:
     ) -> None:
         self._arguments = data, storable_key(key), test, categorical, nan_policy
         self.table = read_table(data, categorical, nan_policy, minimum=2)
-        self._tests = ColumnTests(self.table, key, test, _REGRESSIONS)
+        self.tests = ColumnTests(self.table, key, test, _REGRESSIONS)
 
-    def pvalue(self, x: int, y: int, given: Iterable[int]) -> float:
+    def pvalue(self, x: int, y: int, given: Iterable[int], if_untested: float = 0.0) -> float:
+        """These libraries have no word for "nothing left to test". PC gets 0 then, so that its edge stays."""
         query = Query(x, y, tuple(given))
         if len({x, y, *query.given}) < 2 + len(query.given):
             names = [self.table.names[column] for column in (x, y, *query.given)]
             raise ValueError(f"x, y and the given columns must all differ; got {names}")
-        ((_, pvalue),) = self._tests.pvalues([query])
-        return pvalue or 0.0
+        ((_, pvalue),) = self.tests.pvalues([query])
+        return if_untested if pvalue is None else pvalue
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restored, self._arguments
@@ -55,15 +56,26 @@ def storable_key(key: Key) -> np.ndarray:
 
 
 def pvalue_of_columns(x: Sequence[Data], y: Sequence[Data], z: Sequence[Data], key: Key) -> float:
-    """For a library that passes values and no names. Each variable is a list of its columns."""
-    sides = {"x": x, "y": y, "z": z}
-    adapter = Adapter({f"{name}[{at}]": own for name, side in sides.items() for at, own in enumerate(side)}, key)
+    """For a library that passes values and no names. Each variable is a list of its columns.
+
+    If z determines x or y, the p-value is 1: they are then independent given z, and 0 would invent a link.
+    """
+    adapter = _on_columns(key, x=x, y=y, z=z)
     places = [own.tolist() for own in np.split(np.arange(len(adapter.table.names)), [len(x), len(x) + len(y)])]
     if len(x) == len(y) == 1:
-        return adapter.pvalue(0, 1, places[2])
+        return adapter.pvalue(0, 1, places[2], if_untested=1.0)
     with unchecked():
         result = conditional_independence_test(*(adapter.table.variable(own) for own in places if own), key=key)
-    return float(result.pvalue) if result.tested else 0.0
+    return float(result.pvalue) if result.tested else 1.0
+
+
+def unexplained_share(y: Data, z: Sequence[Data], key: Key) -> float:
+    """Of a column's variance, by cross-validation."""
+    return 1 - _on_columns(key, y=[y], z=z).tests.explained(0, range(1, 1 + len(z))) if z else 1.0
+
+
+def _on_columns(key: Key, **sides: Sequence[Data]) -> Adapter:
+    return Adapter({f"{name}[{at}]": own for name, side in sides.items() for at, own in enumerate(side)}, key)
 
 
 def strength_of(pvalue: float, n: int) -> float:

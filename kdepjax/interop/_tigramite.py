@@ -7,7 +7,7 @@ from tigramite.independence_tests.independence_tests_base import CondIndTest
 
 from kdepjax._inputs.labels import Labels
 from kdepjax._inputs.options import Key, unchecked
-from kdepjax.interop._adapter import pvalue_at, pvalue_of_columns, storable_key, strength_of
+from kdepjax.interop._adapter import pvalue_at, pvalue_of_columns, storable_key, strength_of, unexplained_share
 
 
 class ConditionalTest(CondIndTest):
@@ -34,12 +34,26 @@ class ConditionalTest(CondIndTest):
 
     def get_dependence_measure(self, array: np.ndarray, xyz: np.ndarray, data_type: Any = None) -> float:
         """Each row of `array` is a lagged series, which `xyz` assigns to x, y or z."""
-        columns = list(array)
-        for at in [] if data_type is None else np.flatnonzero(np.all(data_type, axis=1)):
-            columns[at] = Labels(np.unique(array[at], return_inverse=True)[1], None)
-        x, y, z = ([columns[at] for at in np.flatnonzero(xyz == side)] for side in range(3))
+        x, y, z = _sides(array, xyz, data_type)
         with unchecked():
             return strength_of(pvalue_of_columns(x, y, z, self.key), array.shape[1])
 
+    def get_model_selection_criterion(self, j: int, parents: list[tuple[int, int]], tau_max: int = 0) -> float:
+        """For `pc_alpha=None`: the share of series j's variance that these parents leave."""
+        array, xyz, data_type = self.dataframe.construct_array(
+            [(j, 0)], [(j, 0)], parents, tau_max, mask_type=self.mask_type
+        )
+        (own,), _, given = _sides(array, xyz, data_type)
+        with unchecked():
+            return unexplained_share(own, given, self.key)
+
     def get_analytic_significance(self, value: float, T: int, dim: int, xyz: np.ndarray) -> float:
         return pvalue_at(value, T)
+
+
+def _sides(array: np.ndarray, xyz: np.ndarray, data_type: Any) -> list[list[Any]]:
+    """The columns of x, of y and of z."""
+    columns = list(array)
+    for at in [] if data_type is None else np.flatnonzero(np.all(data_type, axis=1)):
+        columns[at] = Labels(np.unique(array[at], return_inverse=True)[1], None)
+    return [[columns[at] for at in np.flatnonzero(xyz == side)] for side in range(3)]

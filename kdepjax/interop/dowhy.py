@@ -17,7 +17,7 @@ def independence_test(*, key: Key) -> Callable[..., float]:
     """A function from `x, y, z=None` to a p-value, for `independence_test=` and `conditional_independence_test=`.
 
     Each argument has shape (n,) or (n, d), and text is read as labels. Where nothing is left to test, as when z
-    determines x, the p-value is 0.
+    determines x, the p-value is 1.
 
     Example:
         >>> import numpy as np, kdepjax as kd

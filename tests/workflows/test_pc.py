@@ -195,3 +195,9 @@ def test_leaving_out_settled_tests_changes_no_stability(rng, monkeypatch, compil
     monkeypatch.setattr("kdepjax._workflows.pc.settled_pvalue", lambda _: 0)
     np.testing.assert_array_equal(found, search().stability)
     assert found[0, 1] == 1 > found[0, 2]
+
+
+def test_a_half_with_too_few_complete_rows_counts_against_an_edge(rng):
+    a, noise = rng.normal(size=(2, 100))
+    data = np.c_[np.where(np.arange(100) < 19, a, np.nan), a + noise / 99]
+    assert kd.pc(data, key=0, test=kd.fisher_z_test, nan_policy="omit", n_subsamples=6).stability[0, 1] == 0.5
