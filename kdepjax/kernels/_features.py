@@ -26,6 +26,7 @@ from kdepjax.kernels._distance import Distance
 from kdepjax.kernels._dot_product import Linear, Polynomial
 from kdepjax.kernels._nystrom import DENSE_ROWS, Basis, draw_landmarks
 from kdepjax.kernels._radial import Radial
+from kdepjax.kernels._stored_key import StoresKey
 
 
 class FeatureKernel(BlockKernel):
@@ -73,7 +74,7 @@ class Nystrom(FeatureKernel):
         return Basis(self.kernel, self._anchors)
 
 
-class RandomFourier(FeatureKernel):
+class RandomFourier(StoresKey, FeatureKernel):
     def __init__(self, kernel: Radial, origin: Sample, rank: int, key: Array) -> None:
         super().__init__(kernel, origin, rank)
         self._key = key

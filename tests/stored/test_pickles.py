@@ -2,6 +2,7 @@
 
 import pickle
 import pickletools
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,9 @@ def assert_works_as_before(name, stored, expected):
 @pytest.mark.parametrize(("version", "name"), [(version, name) for version in FILES for name in FILES[version]])
 def test_a_stored_object_gives_the_values_that_it_gave(version, name):
     pickled, expected = FILES[version][name]
+    modules = {name for name in sys.modules if "prng" in name}
     assert_works_as_before(name, pickle.loads(pickled), expected)
+    assert modules == {name for name in sys.modules if "prng" in name}
 
 
 @pytest.mark.parametrize("name", OBJECTS)
@@ -31,6 +34,7 @@ def test_a_new_pickle_names_only_lasting_modules(name):
     pickled = pickle.dumps(made)
     texts = [text for _, text, _ in pickletools.genops(pickled) if isinstance(text, str)]
     assert set() < {text for text in texts if text.startswith("kdepjax")} <= LASTING
+    assert not any("prng" in text for text in texts)
     assert_works_as_before(name, pickle.loads(pickled), values_of(name, made))
 
 
