@@ -20,9 +20,15 @@ def _close_figures():
     plt.close("all")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "docs":
+            item.add_marker("slow")
+
+
 @pytest.fixture(autouse=True)
 def _optimise_only_simulations(request):
     """Most tests run each program once, and LLVM's passes would take most of their time. XLA's own passes still run."""
-    is_simulation = request.node.get_closest_marker("slow") and request.path.parent.name == "inference"
-    is_simulation = is_simulation or "the_level" in request.node.name
-    jax.config.update("jax_disable_most_optimizations", not is_simulation)
+    is_simulation = "level" in request.node.name or request.path.name == "test_large_default_tests.py"
+    jax.config.update("jax_disable_most_optimizations", not (is_simulation and request.node.get_closest_marker("slow")))

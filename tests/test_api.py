@@ -55,10 +55,8 @@ def test_every_public_function_has_an_example(name):
     assert ">>> " in PUBLIC[name].__doc__
 
 
-@pytest.mark.parametrize(
-    "name", [n for n, value in PUBLIC.items() if inspect.isclass(value) and ">>> " in value.__doc__]
-)
+@pytest.mark.parametrize("name", ["kd.interop.sklearn.DependenceSelector", "kd.interop.tigramite.ConditionalTest"])
 def test_the_example_of_a_class_runs(name):
-    """doctest passes over these in their own files, since they bear the name of the public module."""
+    """doctest passes over these, since their public module makes them only on first use."""
     example = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, {}, name, None, 0)
     assert not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE).run(example).failed

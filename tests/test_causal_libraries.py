@@ -32,6 +32,7 @@ def chain(rng):
     return pd.DataFrame({"a": a, "b": b, "kind": kind, "c": 2 * (kind == "high") + g})
 
 
+@pytest.mark.slow
 def test_the_plug_ins_give_the_p_value_of_pc(chain):
     expected = kd.pc(chain[["a", "kind", "b"]], key=3, alpha=0.01).pvalues[0, 1]
     assert expected > 0.01

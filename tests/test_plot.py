@@ -80,6 +80,7 @@ def test_a_wrong_argument_is_named_and_names_are_escaped():
     assert "&lt;b&gt;" in kd.pairwise_dependence({"<b>": range(9), "c": range(9)}, key=0)._repr_html_()
 
 
+@pytest.mark.slow
 def test_the_band_of_a_witness_holds_noise_and_no_signal(rng):
     def leaves_the_band(x, y):
         ax = kd.plot.witness(kd.mmd_witness(x, y), key=0, labels=["old", "new"])

@@ -27,6 +27,7 @@ def test_every_result_turns_into_strict_json(name):
     np.testing.assert_array_equal(plain[field], getattr(result, field))
 
 
+@pytest.mark.slow
 def test_a_result_unpacks_and_prints_a_floor_as_a_bound():
     statistic, pvalue = result = kd.independence_test(A, A + B, key=0)
     assert (statistic, pvalue) == (result.statistic, result.pvalue)

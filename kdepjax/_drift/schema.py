@@ -152,10 +152,10 @@ class Schema:
             if now == "codes" and column.classes is None:
                 now = "labels"
             elif now == "codes":  # only the values as they were written show whether they are text
-                unseen = np.flatnonzero(encoded[:, at] == UNSEEN) if is_concrete(encoded) and column.numbers else []
-                is_text = len(unseen) and isinstance(
-                    value_at(list(_as_written(data, table).values())[place], int(unseen[0])), str
-                )
+                is_text = False
+                if is_concrete(encoded) and column.numbers and (unseen := encoded[:, at] == UNSEEN).any():
+                    written = list(_as_written(data, table).values())[place]
+                    is_text = isinstance(value_at(written, int(unseen.argmax())), str)
                 now = "text" if is_text and was not in _TIMES else was
             elif now == "numbers" and (was == "codes" or (was in _TIMES and not table.is_concrete)):
                 now = was

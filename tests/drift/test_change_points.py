@@ -24,6 +24,7 @@ def autoregressive(rng, n=600):
         (lambda x: x * np.array([np.nan, 1, 1]), (0,)),
     ],
 )
+@pytest.mark.slow
 def test_a_changed_middle_is_found_and_named(change, columns, rng):
     x = rng.normal(size=(600, 3))
     x[200:400] = change(x[200:400])
@@ -45,6 +46,7 @@ def test_labels_gaps_and_the_result(rng):
         kd.plot.change_points(found, data[1:])
 
 
+@pytest.mark.slow
 def test_a_brief_burst_in_a_long_series_is_placed_to_the_row(rng):
     x = rng.normal(size=(140_000, 3))
     x[70_001:70_302] += 4
@@ -57,6 +59,7 @@ def test_a_cut_does_not_stay_at_a_wrong_guess(rng):
     assert [likeliest_cut(values, guess, 5, 295) for guess in (70, 130)] == [100, 100]
 
 
+@pytest.mark.slow
 def test_memory_is_warned_of_and_allowed_for(rng):
     x = autoregressive(rng)
     with pytest.warns(kd.AssumptionWarning, match="series=True"):
@@ -75,6 +78,7 @@ def test_the_level(rng):
 
 
 @pytest.mark.parametrize(("length", "count"), [(25, 4), (100, 10)])
+@pytest.mark.slow
 def test_many_steps_do_not_pass_for_memory(length, count, rng):
     x = np.repeat(np.arange(count) % 2 * 5, length) + rng.normal(size=length * count)
     np.testing.assert_allclose(kd.change_points(x, key=0, series=True).locations, range(length, len(x), length), atol=2)

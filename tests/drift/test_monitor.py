@@ -185,6 +185,7 @@ def test_bad_references_are_refused():
         fit(periods="site")
 
 
+@pytest.mark.slow
 def test_update_works_under_scan(on_arrays, rng):
     rows = rng.normal(size=(60, 2)).astype(np.float32) + np.outer(np.arange(60) > 9, [0, 4]).astype(np.float32)
     expected = on_arrays.update(rows)[1]

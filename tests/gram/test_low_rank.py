@@ -57,6 +57,7 @@ def test_each_null_agrees_with_its_exact_version(case, null):
     assert kd.hsic_test(x, y, **kernels, **options).critical_value(0.1) == near(expected, rel=tolerance)
 
 
+@pytest.mark.slow
 def test_swaps_are_permutations_of_y(rng):
     f, g = rng.normal(size=(2, 3, 83))
     swaps = Swaps(jax.random.key(0), 83, tuple_size=4, n_groups=3, drops_means=False)
@@ -105,6 +106,7 @@ def test_a_high_rank_gives_the_exact_value(measure, rng):
     assert measure(x, x + e, key=0, rank=48) == near(measure(x, x + e, key=0), rel=0.02)
 
 
+@pytest.mark.slow
 def test_streamed_gradients_match_finite_differences(case, rng, float64):
     x, y, *_ = case
     assert_gradient(lambda x: kd.hsic(x, y, rank=6, key=0), x, rng.normal(size=x.shape) / 100)

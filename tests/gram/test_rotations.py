@@ -34,6 +34,7 @@ def rotations(x, y, estimator):
         (1301, 2, "biased"),
     ],
 )
+@pytest.mark.slow
 def test_each_rotation_matches_the_dense_formula(n, width, estimator, rng, float64):
     x, y = rng.normal(size=(2, n, width))
     values = jax.jit(rotations, static_argnums=2)(x, y, estimator)
@@ -44,6 +45,7 @@ def test_each_rotation_matches_the_dense_formula(n, width, estimator, rng, float
 
 @pytest.mark.parametrize(("n", "n_sets"), [(6, 1), (5, 2), (4, 3)])
 @pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.slow
 def test_hsic_test_is_exact_by_enumeration(n, n_sets, tied, rng, monkeypatch):
     """Under the null every arrangement of y is equally likely, as is each further shuffle: count them all."""
     x, y = np.arange(n) % 2.0 if tied else rng.normal(size=n), np.arange(n) // 2.0 if tied else rng.normal(size=n)

@@ -95,6 +95,7 @@ def test_random_permutations_within_strata_are_uniform():
 
 
 @pytest.mark.parametrize(("kind", "n_large"), [(Exact, 47), (LowRank, 47), (LowRank, 300)])
+@pytest.mark.slow
 def test_multipliers_on_tuples_are_permutations_within_strata(kind, n_large, rng):
     sizes = [n_large, 3, 3, 1, 2, 7, 21, 12]
     strata, n = np.repeat(np.arange(8), sizes), sum(sizes)
@@ -128,6 +129,7 @@ def test_many_rows_in_strata_report_the_measure(estimator, n, rank, rng):
 
 @pytest.mark.parametrize("kind", [Exact, LowRank])
 @pytest.mark.parametrize("n_strata", [1, 3])
+@pytest.mark.slow
 def test_the_form_of_the_signs_matches_the_dense_formula(kind, n_strata, rng):
     n, count = 400, 12
     clusters, strata, weights = np.arange(n) % count, np.arange(n) // 5 % n_strata, rng.uniform(0.2, 2, n)
@@ -154,6 +156,7 @@ def test_the_form_of_the_signs_matches_the_dense_formula(kind, n_strata, rng):
     assert (expected.sum() - form.observed[0] * form.unit[0]) / bias == near(1, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_design_that_cannot_reach_the_level_says_so(rng):
     clusters, (x, y) = np.arange(30) % 3, rng.normal(size=(2, 30))
     with warns("no p-value below 0.1 can be expected"):
@@ -207,6 +210,7 @@ def test_other_misuse_is_refused():
         kd.mmd_test(ROWS, ROWS, estimator="linear", paired=True)
 
 
+@pytest.mark.slow
 def test_gaps_take_their_labels_and_their_partners_along(rng):
     (x, y), clusters = rng.normal(size=(2, 60)), np.array([f"p{at % 15}" for at in range(60)], object)
     gappy, lost = np.append(np.nan, x[1:]), np.append(None, clusters[1:])
@@ -222,6 +226,7 @@ def test_pairs_show_a_shift_that_is_tiny_beside_the_spread(rng):
     assert kd.two_sample_test(x, x + 1e-3 * (noise + 0.6), key=0, paired=True).pvalue <= 0.002
 
 
+@pytest.mark.slow
 def test_warnings_name_the_keywords_and_fall_silent_with_them(rng):
     patient = np.arange(240) // 8
     arm, level = patient % 3 == 0, 3 * rng.normal(size=30)[patient] + rng.normal(size=240)
@@ -236,6 +241,7 @@ def test_warnings_name_the_keywords_and_fall_silent_with_them(rng):
     assert kd.two_sample_test(level, level + rng.normal(size=240), key=0, paired=True).pvalue > 0.01
 
 
+@pytest.mark.slow
 def test_tables_take_a_design_by_name_or_as_data(rng):
     patient, site = np.arange(400) // 10, np.arange(400) // 100
     a, b, c = 2 * rng.normal(size=(3, 40))[:, patient] + rng.normal(size=(3, 400))
@@ -254,6 +260,7 @@ def test_tables_take_a_design_by_name_or_as_data(rng):
         kd.pairwise_dependence(table, key=0, clusters="patient")
 
 
+@pytest.mark.slow
 def test_the_bootstrap_of_clusters_gives_the_cluster_robust_error(rng):
     clusters = rng.integers(0, 80, 800)
     x = rng.normal(size=80)[clusters] + rng.normal(size=800) / 3
@@ -266,6 +273,7 @@ def test_the_bootstrap_of_clusters_gives_the_cluster_robust_error(rng):
 
 
 @given(st.integers(0, 2**31 - 1), st.sampled_from([None, 6]))
+@pytest.mark.slow
 def test_whole_weights_are_repeated_rows(seed, rank):
     rng = np.random.default_rng(seed)
     (x, y), counts = rng.normal(size=(2, 12)), np.append(rng.integers(0, 4, 6), [2] * 6)
@@ -291,6 +299,7 @@ def test_unbiased_weighted_measures_average_over_distinct_rows(rng):
 
 
 @pytest.mark.parametrize(("n", "rank"), [(40, None), (1100, 8)])
+@pytest.mark.slow
 def test_weights_of_one_and_zero_are_a_mask(n, rank, rng):
     (x, y), used = rng.normal(size=(2, n)), rng.random(n) < 0.8
     for measure in (kd.hsic, kd.cka):
@@ -325,6 +334,7 @@ def test_traced_labels_give_what_concrete_ones_do(name, rng):
     assert np.isnan(found[-1])
 
 
+@pytest.mark.slow
 def test_traced_negative_weights_give_nan(rng):
     x, y = rng.normal(size=(2, 20))
     values = jax.vmap(lambda w: kd.hsic(x, y, weights=w))(np.array([ROWS + 1, ROWS - 1]))
@@ -395,6 +405,7 @@ def test_designs_take_a_low_rank_on_many_rows(design, rng):
     assert test(x, y).pvalue > 0.02 > test(x, y + np.abs(x)).pvalue
 
 
+@pytest.mark.slow
 def test_a_rare_arm_of_small_clusters_gets_signs_and_a_lone_cluster_a_warning(rng):
     x, y = rng.normal(size=20), rng.normal(size=160)
     assert "random signs" in kd.mmd_test(x, y, key=0, clusters=(np.arange(20) // 2, 10 + np.arange(160) // 8)).method

@@ -14,6 +14,7 @@ def run(x, y, z):
     return kd.conditional_independence_test(x, y, z, key=0)
 
 
+@pytest.mark.slow
 def test_pc_finds_steep_linear_edges():
     x = 3 * A + 9 * B + E
     graph = kd.pc({"a": A, "b": B, "x": x, "y": 4 * A + 6 * x + F}, key=0)

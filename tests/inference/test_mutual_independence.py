@@ -47,6 +47,7 @@ def test_one_varying_variable_gives_p_1(null, rng):
     assert (result.statistic, result.pvalue) == (0, 1)
 
 
+@pytest.mark.slow
 def test_joint_mmd2_averages_to_hsic_under_a_product_kernel(rng):
     x, y = rng.normal(size=(2, 40))
     kernel = Gaussian(1.0).on(0) * Gaussian(2.0).on(1)

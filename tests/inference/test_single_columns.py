@@ -23,6 +23,7 @@ from tests import dense
 @pytest.mark.parametrize(
     "design", [Exchangeable(30), Exchangeable(150), *(Strata(np.arange(n) % 9, True) for n in (40, 150))]
 )
+@pytest.mark.slow
 def test_the_scan_sees_the_same_resamples_as_the_kernels(design, narrow_is_x, rng):
     """With one feature a side and no cost, its score is a multiple of HSIC under linear kernels, plus a constant."""
     features = [jnp.asarray(own, jnp.float32) for own in rng.normal(size=(2, design.n, 1))]
@@ -34,6 +35,7 @@ def test_the_scan_sees_the_same_resamples_as_the_kernels(design, narrow_is_x, rn
     assert 0.6 < draws.scanned.mean() < 1.5
 
 
+@pytest.mark.slow
 def test_a_columns_features_are_uncorrelated_and_no_more_than_its_values_allow(rng):
     scores = np.c_[rng.normal(size=400), rng.choice([-1.0, 1], 400), np.zeros(400)].astype(np.float32)
     labels = Sample([rng.integers(0, 3, (400, 1)).astype(np.float32)], (1,), (0,))
@@ -42,6 +44,7 @@ def test_a_columns_features_are_uncorrelated_and_no_more_than_its_values_allow(r
         np.testing.assert_allclose(np.cov(own), np.diag(np.arange(4) < count), atol=0.2)
 
 
+@pytest.mark.slow
 def test_the_result_names_the_column_or_the_pair(rng):
     x, y = (
         pd.DataFrame(own).add_prefix("c").assign(kind=rng.choice(list("ab"), 150))

@@ -13,6 +13,7 @@ from tests import dense
 from tests.dense import near
 
 
+@pytest.mark.slow
 def test_the_shift_null_holds_the_rotations_beyond_the_memory(rng):
     x, y = map(np.asarray, kd.datasets.ar_pair(0, 400))
     result, k, m = kd.hsic_test(x, y, null="shift"), dense.centred(dense.gaussian(x)), dense.gaussian(y)
@@ -74,6 +75,7 @@ def test_the_variance_factor_is_that_of_two_autoregressions():
         kd.lagged_dependence,
     ],
 )
+@pytest.mark.slow
 def test_trends_are_no_stationary_series(test, rng):
     with pytest.warns(kd.AssumptionWarning, match="changes so slowly.*differences"):
         test(*(rng.normal(size=(2, 200)) + 0.3).cumsum(axis=1), key=0)
@@ -96,6 +98,7 @@ def test_a_lag_scan_finds_which_series_leads(rng):
     assert kd.lagged_dependence(x, x, key=0, lags=[0]).strength[0] == near(1, rel=1e-2)
 
 
+@pytest.mark.slow
 def test_granger_is_the_conditional_test_on_shifted_rows(rng):
     x, y, z = rng.normal(size=(3, 100))
     past = np.c_[y[2:-1], y[:-3], z[2:-1], z[:-3]]

@@ -83,6 +83,7 @@ def test_fisher_z_takes_gaps_in_z_alone():
         kd.fisher_z_test(GAPPY, B, nan_policy="indicator")
 
 
+@pytest.mark.slow
 def test_dependence_that_gaps_in_z_may_explain_is_flagged():
     x, y, z = A + B / 3, A + E / 3, np.where(np.random.default_rng(1).random(150) < 0.3, np.nan, A)
     with pytest.warns(kd.AssumptionWarning, match="z has gaps"):

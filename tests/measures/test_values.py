@@ -102,6 +102,7 @@ def test_masked_rows_are_left_out_whatever_they_hold(measure, n, rng):
 
 
 @pytest.mark.parametrize("estimator", ["biased", "unbiased", "linear"])
+@pytest.mark.slow
 def test_masks_of_two_samples(estimator, rng):
     x, y = rng.normal(size=20), rng.normal(1, size=15)
     mask_x, mask_y = rng.permutation(20) < 9, rng.permutation(15) < 12

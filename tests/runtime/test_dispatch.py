@@ -173,6 +173,7 @@ def test_a_result_does_not_change_with_the_users_array():
 
 
 @pytest.mark.parametrize("mode", ["always", "never"])
+@pytest.mark.slow
 def test_old_shapes_are_freed_with_their_traces_and_code(mode, compile_mode, monkeypatch):
     compile_mode(mode)
     monkeypatch.setattr(dispatch, "_MOST_EQUATIONS", 5 * dispatch._EQUATIONS_PER_SHAPE)
@@ -208,6 +209,7 @@ def test_a_long_compilation_shows_on_a_terminal(is_terminal, monkeypatch, compil
     assert stream.getvalue().count("compiling") == is_terminal
 
 
+@pytest.mark.slow
 def test_the_first_calls_compile_nothing_and_import_no_slow_library():
     script = """
 import sys, jax, numpy as np, kdepjax as kd

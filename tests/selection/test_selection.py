@@ -76,6 +76,7 @@ def test_the_type2_error_and_sample_size_follow_the_population_values(rng):
 
 
 @pytest.mark.parametrize("optimizer", [None, optax.lbfgs()], ids=["default", "line search"])
+@pytest.mark.slow
 def test_optimize_finds_a_known_maximum_under_vmap(optimizer):
     def criterion(kernel, x, y):
         return -(jnp.log(kernel.bandwidth / x.mean()) ** 2)

@@ -78,6 +78,7 @@ def test_of_several_groups_it_takes_the_two_that_differ_most(rng):
 
 
 @pytest.mark.parametrize("keyword", ["given", "strata"])
+@pytest.mark.slow
 def test_what_is_adjusted_for_explains_a_difference(keyword, rng):
     site = rng.integers(0, 4, 600)
     arm, (a, b) = rng.random(600) < 0.2 + site / 5, rng.normal(size=(2, 600))
@@ -89,6 +90,7 @@ def test_what_is_adjusted_for_explains_a_difference(keyword, rng):
     assert keyword == "given" or found.low[1] < stats.norm.cdf(0.5**0.5) < found.high[1]
 
 
+@pytest.mark.slow
 def test_designs_widen_the_interval_and_weights_move_the_effect(rng):
     patient = np.arange(N) // 10
     data = {"y": 2 * rng.normal(size=30)[patient] + rng.normal(size=N), "patient": patient, "arm": patient % 2}

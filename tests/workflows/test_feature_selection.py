@@ -9,6 +9,7 @@ from sklearn.utils.estimator_checks import check_estimator
 import kdepjax as kd
 
 
+@pytest.mark.slow
 def test_it_keeps_causes_and_drops_their_copies(rng):
     a, b, c, noise, e, f, g = rng.normal(size=(7, 500))
     kind = np.where(c > 0, "high", "low")

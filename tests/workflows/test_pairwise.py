@@ -79,6 +79,7 @@ def test_gaps_are_named_or_dropped_per_pair(make, columns):
 
 
 @pytest.mark.parametrize("shape", [np.exp, lambda v: v > 2, lambda v: v * (abs(v) > 2)])
+@pytest.mark.slow
 def test_the_far_tail_holds_on_skewed_and_rare_values(shape, rng):
     pvalues = kd.pairwise_dependence(shape(rng.normal(size=(300, 150))).astype(float), key=0).pvalue
     pvalues = np.asarray(pvalues)[np.triu_indices(150, 1)]
