@@ -67,10 +67,11 @@ class SortedColumns(NamedTuple):
         total = weights.sum()
         centred = weights * (target - safe_divide(jnp.sum(weights * target), total))
         counts, sums = jnp.cumsum(weights[self.order], axis=1), jnp.cumsum(centred[self.order], axis=1)
-        can_split = self.ordered < jnp.roll(self.ordered, -1, axis=1)
+        can_split = self.ordered < (following := jnp.roll(self.ordered, -1, axis=1))
         can_split &= jnp.minimum(counts, total - counts) >= min(_FEWEST_ROWS, len(target) // 10)
         gains = jnp.where(can_split, safe_divide(sums**2 * total, counts * (total - counts)), 0)
-        cuts = jnp.take_along_axis(self.ordered, jnp.argmax(gains, axis=1)[:, None], axis=1)
+        # Midway, since XLA may compute a column anew for this comparison, and round the row at the cut otherwise.
+        cuts = jnp.take_along_axis(self.ordered + following, jnp.argmax(gains, axis=1)[:, None], axis=1) / 2
         return (self.columns > cuts) & (gains.max(axis=1, keepdims=True) > 0), gains.max(axis=1)
 
     def tree(self, target: Array, depth: int) -> Array:
