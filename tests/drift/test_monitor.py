@@ -258,7 +258,7 @@ def test_periods_excuse_ordinary_days_and_no_others(rng):
             flagged += [own.check(day).pvalue <= 0.05 for own in (blind, told)]
     assert flagged[0] > 60
     assert 1 <= flagged[1] <= stats.binom.ppf(0.999, 90, 0.07)
-    assert told.check(days(rng, 1) + np.array([0, 2])).change == ("no clear change", "higher in batch")
+    assert told.check(rng.normal(size=(200, 2)) + np.array([0, 2])).change == ("no clear change", "higher in batch")
 
 
 @pytest.mark.slow

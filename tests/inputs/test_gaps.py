@@ -11,7 +11,9 @@ from tests.inputs.test_every_function import CASES, X, Y, value
 A, B, E = np.random.default_rng(0).normal(size=(3, 150))
 GAPPY = np.where(B > 0, np.nan, A)
 # These need numbers alone, or a single column.
-CANNOT = kd.fisher_z_test, kd.pc, kd.pairwise_dependence
+CANNOT = kd.fisher_z_test, kd.pc, kd.pairwise_dependence, kd.select_features
+# This has a feature of its own for a number's gaps, which tests/drift checks.
+OWN_WAY = (kd.change_points,)
 # These are called again on points in the form of the data, which differs between the two tables.
 CALLED = kd.hsic_witness, kd.operators.conditional_mean
 
@@ -24,7 +26,7 @@ def by_hand(values, pooled):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
-    [case for case in CASES if case.takes_omit and case.function not in CANNOT + CALLED],
+    [case for case in CASES if case.takes_omit and case.function not in CANNOT + OWN_WAY + CALLED],
     ids=lambda case: case.function.__name__,
 )
 @pytest.mark.filterwarnings("ignore:the labels split")

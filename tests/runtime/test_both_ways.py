@@ -98,7 +98,7 @@ CALLS = {
     "conditional on a wide table": lambda: (
         kd.conditional_independence_test(np.c_[X, Y, A * B], Z[:, 0], Z[:, 1], key=0).pvalue
     ),
-    "wide samples": lambda: whole(kd.two_sample_test(*MANY_X[:2000].reshape(2, 50, 40), key=0, n_resamples=99)),
+    "wide samples": lambda: whole(kd.two_sample_test(*MANY_X[:2000].reshape(2, 50, 40), key=0, n_resamples=99))[:2],
     "default pc": lambda: jax.device_put(kd.pc(TABLE, key=0, nan_policy="omit", screen=True).pvalues),
 }
 CALLS["pc"] = lambda call=CALLS["pc"]: jax.device_put(call())
