@@ -70,6 +70,7 @@ def test_memory_is_warned_of_and_allowed_for(rng):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::kdepjax.AssumptionWarning")
+@pytest.mark.long
 def test_the_level(rng):
     found = [kd.change_points(rng.exponential(size=(100, 3)), key=key, alpha=0.2) for key in range(150)]
     low, high = stats.binom.interval(0.999, 150, 0.2 * 0.9)  # a tenth of the level is kept for brief bursts

@@ -262,6 +262,7 @@ def test_periods_excuse_ordinary_days_and_no_others(rng):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_level_and_the_run_length(rng):
     monitors = [kd.Monitor.fit(rng.exponential(size=(1000, 2)), key=key, run_length=50) for key in range(10)]
     pvalues = [own.check(rng.exponential(size=(50, 2))).pvalue for own in monitors for _ in range(30)]

@@ -379,6 +379,7 @@ def test_the_level_and_power_with_clusters(rng):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["wide", "rare"])
+@pytest.mark.long
 def test_the_level_with_weights_where_plain_signs_would_fail(kind, rng):
     x, y = rng.normal(size=(2, RUNS, 60, 30)) if kind == "wide" else 1.0 * (rng.random((2, RUNS, 200)) < 0.07)
     pvalues = study(partial(kd.independence_test, weights=rng.gamma(2, size=x.shape[1]), n_resamples=99), x, y)
@@ -387,6 +388,7 @@ def test_the_level_with_weights_where_plain_signs_would_fail(kind, rng):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_level_and_power_of_the_conditional_test_with_clusters(rng):
     x, y, z = in_clusters(rng, 3, RUNS + POWER_RUNS)
     y[RUNS:] += 2 * x[RUNS:]
@@ -397,6 +399,7 @@ def test_the_level_and_power_of_the_conditional_test_with_clusters(rng):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("design", ["strata", "clusters", "series"])
+@pytest.mark.long
 def test_designs_take_a_low_rank_on_many_rows(design, rng):
     labels = np.arange(8400) // 40
     x, y = rng.normal(size=(2, 210))[:, labels] + rng.normal(size=(2, 8400))

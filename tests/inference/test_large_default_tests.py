@@ -30,6 +30,7 @@ def test_independence_beyond_the_switch(rng):
     dense.assert_level([pvalue(np.sort(a), b > 1.6, key) for key, (a, b) in enumerate(draws)], alpha=0.5)
 
 
+@pytest.mark.long
 def test_a_small_sample_of_mixed_rows_is_found(rng):
     def table(n, words):
         return pd.DataFrame({"word": rng.choice(list(words), n), "number": rng.normal(size=n)})
@@ -41,6 +42,7 @@ def test_a_small_sample_of_mixed_rows_is_found(rng):
     dense.assert_level([pvalue("ab", key) for key in range(40)], alpha=0.5)
 
 
+@pytest.mark.long
 def test_labels_with_many_classes_keep_their_power(rng):
     x, other = rng.integers(1000, size=(2, N))
     y = np.where(rng.random(N) < 0.1, x, other)

@@ -87,6 +87,7 @@ def test_under_linear_kernels_the_saddlepoint_gives_the_correlation_test(rng):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_groups_remove_dependence_that_the_groups_explain(rng):
     groups = rng.integers(0, 3, 40)
     x, y = rng.normal(size=(2, RUNS + 1, 40)) + 2 * groups
@@ -97,6 +98,7 @@ def test_groups_remove_dependence_that_the_groups_explain(rng):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_groups_of_two_samples_come_stacked_or_as_a_pair(rng):
     groups = np.repeat([0, 1, 0, 1], [20, 5, 5, 15])
     x, y = np.split(rng.normal(size=(RUNS, 45)) + 3 * groups, [25], axis=1)

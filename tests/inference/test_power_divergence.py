@@ -66,6 +66,7 @@ def test_bad_bins_are_refused(bins):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_many_small_biases_do_not_add_up(rng):
     x, y = rng.normal(size=(2, 800, 5000))
     dense.assert_level(jax.vmap(lambda x, y: kd.power_divergence_test(x, y, lambda_=-0.5).pvalue)(x, y))

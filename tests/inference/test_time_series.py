@@ -135,6 +135,7 @@ SERIES_TESTS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SERIES_TESTS)
+@pytest.mark.long
 def test_the_level_of_the_default_tests_on_series(name):
     grid = {"n": [200], "coefficient": [0.8]}
     study = kd.simulate(SERIES_TESTS[name], kd.datasets.ar_pair, key=0, n_runs=800, grid=grid)
