@@ -176,7 +176,8 @@ def test_awkward_input_gives_the_result_of_the_clean_array(case):
     for dtype in (np.int8, np.float16, jnp.bfloat16):
         assert value(case, X.astype(dtype)) == expected
     if case.takes_omit:
-        padded = np.append(X, np.nan), np.append(Y, np.nan if case.kind == "samples" else 0)
+        lacks_both = case.kind == "samples" or case.function is kd.granger_test  # which never uses the last x
+        padded = np.append(X, np.nan), np.append(Y, np.nan if lacks_both else 0)
         assert value(case, *padded, nan_policy="omit") == expected
     if case.function not in ROUNDING:
         assert value(case, *both(case, lambda v: v + 1.7e9)) == expected

@@ -10,6 +10,7 @@ from kdepjax._numerics.arithmetic import safe_divide, safe_sqrt
 
 _ROWS_PER_TERM = 3
 _FEWEST_ROWS = 10  # on either side, or steps would single out rare events
+_LEAST_GAIN = 1e-6  # in rows' worth of variance. Less is the rounding of a target that is constant on these rows
 
 
 class Cells(NamedTuple):
@@ -51,6 +52,11 @@ def _cell_sums(values: Array, cell: Array) -> Array:
     return jnp.zeros_like(values).at[cell].add(values)[cell]
 
 
+def _first_best(gains: Array) -> Array:
+    """Along the last axis. A label's gains often tie, and rounding must not choose between them."""
+    return jnp.argmax(gains >= (1 - 1e-5) * gains.max(axis=-1, keepdims=True), axis=-1)
+
+
 class SortedColumns(NamedTuple):
     columns: Array  # (d, n)
     order: Array
@@ -71,8 +77,8 @@ class SortedColumns(NamedTuple):
         can_split &= jnp.minimum(counts, total - counts) >= min(_FEWEST_ROWS, len(target) // 10)
         gains = jnp.where(can_split, safe_divide(sums**2 * total, counts * (total - counts)), 0)
         # Midway, since XLA may compute a column anew for this comparison, and round the row at the cut otherwise.
-        cuts = jnp.take_along_axis(self.ordered + following, jnp.argmax(gains, axis=1)[:, None], axis=1) / 2
-        return (self.columns > cuts) & (gains.max(axis=1, keepdims=True) > 0), gains.max(axis=1)
+        cuts = jnp.take_along_axis(self.ordered + following, _first_best(gains)[:, None], axis=1) / 2
+        return (self.columns > cuts) & (gains.max(axis=1, keepdims=True) > _LEAST_GAIN), gains.max(axis=1)
 
     def tree(self, target: Array, depth: int) -> Array:
         """The splits of a regression tree, each as a contrast within its node: shape (2^depth − 1, n)."""
@@ -81,7 +87,7 @@ class SortedColumns(NamedTuple):
         def split(nodes: Array, node: Array) -> tuple[Array, Array]:
             within = nodes == node
             steps, gains = self.best_steps(target, within)
-            above = steps[jnp.argmax(gains)]
+            above = steps[_first_best(gains)]
             share = safe_divide(jnp.sum(above & within, dtype=target.dtype), jnp.sum(within, dtype=target.dtype))
             children = jnp.where(within, 2 * node + 1 + above.astype(jnp.int32), nodes)
             return children, jnp.where(within, above.astype(target.dtype) - share, 0)
