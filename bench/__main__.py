@@ -77,7 +77,8 @@ def write(name: str, rows: list[list[str]]) -> None:
     lines = ["| " + " | ".join(cells[at] for at in kept) + " |" for cells in rows]
     lines.insert(1, "|" + " --- |" * len(kept))
     start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
-    before, rest = PAGE.read_text().split(start)
+    page = PAGE.read_text()
+    before, rest = (page if start in page else f"{page}\n## {name}\n\n{start}{end}\n").split(start)
     PAGE.write_text(before + "\n".join([start, *lines, end]) + rest.split(end)[1])
 
 
