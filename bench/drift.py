@@ -3,6 +3,8 @@
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -85,20 +87,25 @@ def _days(sampler: Sampler, rng: np.random.Generator, n_days: int, size: int) ->
     return np.vstack(days)
 
 
-def checks(wine: str, n_references: int = 25) -> Table:
+def _for_checks(reference: np.ndarray, seed: int, **options: Any) -> kd.Monitor:
+    """Without the threshold for streams, which takes most of the time, and which `check` does not use."""
+    with mock.patch("kdepjax._drift.monitor.Detector", return_value=None), warnings.catch_warnings(action="ignore"):
+        return kd.Monitor.fit(reference, key=seed, **options)
+
+
+def checks(wine: str, n_runs: int = 400) -> Table:
+    """Each batch has a reference of its own, since a large one's outcome rests mostly on the reference's error."""
     sizes = 20, 200, 5000
     yield ["data", *(f"{size:,} rows" for size in sizes), "days, unnamed", "days as `periods=`", "targets"]
     for name, sampler in _samplers(wine).items():
         rng, pvalues = np.random.default_rng(0), []
-        for seed in range(n_references):
-            plain, days = kd.Monitor.fit(sampler(rng, 1000), key=seed, run_length=10), _days(sampler, rng, 14, 300)
-            with warnings.catch_warnings(action="ignore"):
-                blind = kd.Monitor.fit(days, key=seed, run_length=10)
-            told = kd.Monitor.fit(days, key=seed, run_length=10, periods=np.arange(len(days)) // 300)
-            for _ in range(16):
-                day = _days(sampler, rng, 1, 300)
-                found = [*(plain.check(sampler(rng, size)) for size in sizes), blind.check(day), told.check(day)]
-                pvalues.append([own.pvalue for own in found])
+        for seed in range(n_runs):
+            if seed % 10 == 0:
+                days = _days(sampler, rng, 14, 300)
+                blind, told = _for_checks(days, seed), _for_checks(days, seed, periods=np.arange(len(days)) // 300)
+            plain, day = _for_checks(sampler(rng, 1000), seed), _days(sampler, rng, 1, 300)
+            found = [*(plain.check(sampler(rng, size)) for size in sizes), blind.check(day), told.check(day)]
+            pvalues.append([own.pvalue for own in found])
         rates = np.mean(np.array(pvalues) <= np.float32(0.05), axis=0)
         targets = against("0.065 at most", rates[:3].max() <= 0.065), against("0.10 at most", rates[-1] <= 0.1)
         yield [name, *(f"{own:.3f}" for own in rates), "; ".join(targets)]

@@ -1,6 +1,7 @@
 """Our conditional test inside tigramite, pgmpy and dowhy, beside their own. Each search has a fresh process."""
 
 import warnings
+from pkgutil import resolve_name
 from typing import Any
 
 import networkx as nx
@@ -32,12 +33,13 @@ def lagged_search(method: str, seed: int) -> list[float]:
         for effect in range(5):
             causes = (f(series[t - lag, cause]) for (cause, own, lag), f in _LINKS.items() if own == effect)
             series[t, effect] += 0.5 * series[t - 1, effect] + sum(causes)
-    if method == "GPDC":
-        from tigramite.independence_tests.gpdc import GPDC as Test
-    elif method == "CMIknn":
-        from tigramite.independence_tests.cmiknn import CMIknn as Test
-    test, graphs = kd.interop.tigramite.ConditionalTest(key=seed) if method == "kdepjax" else Test(), []
-    search = PCMCI(DataFrame(series[100:]), test)
+    tests = {
+        "kdepjax": lambda: kd.interop.tigramite.ConditionalTest(key=seed),
+        "GPDC": resolve_name("tigramite.independence_tests.gpdc.GPDC"),
+        # Its own estimate of the block length fails on NumPy 2.4.
+        "CMIknn": lambda: resolve_name("tigramite.independence_tests.cmiknn.CMIknn")(sig_blocklength=5),
+    }
+    search, graphs = PCMCI(DataFrame(series[100:]), tests[method]()), []
     with warnings.catch_warnings(action="ignore"):
         duration = once(lambda: graphs.append(search.run_pcmciplus(tau_max=3, pc_alpha=_ALPHA)["graph"]))
     truth, counts = np.zeros((5, 5, 4), bool), np.ones((5, 5, 4), bool)
@@ -47,13 +49,13 @@ def lagged_search(method: str, seed: int) -> list[float]:
     return [duration, 2 * np.sum(found & truth) / (found.sum() + truth.sum()), found[counts & ~truth].mean()]
 
 
-def lagged(n_series: int = 20) -> Table:
+def lagged(n_series: int = 8) -> Table:
     yield ["PCMCI+ with", "series", "first search", "F1", "false links"]
+    _, f1, false = np.mean([lagged_search("kdepjax", seed) for seed in range(n_series)], axis=0)
+    yield ["kdepjax", f"mean of {n_series}", "", f"{f1:.2f}", f"{false:.3f}"]
     for method in ("kdepjax", "GPDC", "CMIknn"):
         found = in_fresh_process(f"lagged_search({method!r}, 0)", "from bench.plugins import lagged_search")
         yield [method, "the first", seconds(found[0]), f"{found[1]:.2f}", f"{found[2]:.3f}"]
-    _, f1, false = np.mean([lagged_search("kdepjax", seed) for seed in range(n_series)], axis=0)
-    yield ["kdepjax", f"mean of {n_series}", "", f"{f1:.2f}", f"{false:.3f}"]
 
 
 def _curved(seed: int, n: int = 1000) -> pd.DataFrame:
