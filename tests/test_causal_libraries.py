@@ -114,6 +114,7 @@ def test_pcmci_plus_finds_a_curved_lagged_link(rng):
     assert search.run_pc_stable(tau_max=2, pc_alpha=[1e-300, 0.01])[1] == [(1, -1), (0, -2)]
 
 
+@pytest.mark.slow
 def test_a_determined_column_keeps_its_edge_in_pc_and_gains_none_elsewhere(chain):
     data = chain[["a", "c"]].assign(twice=2 * chain.a)
     assert not kd.interop.pgmpy.ci_test(data, key=0)("twice", "c", ["a"])

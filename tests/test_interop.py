@@ -21,6 +21,7 @@ def test_causal_learn_finds_a_curved_collider_with_our_test(rng):
     assert fci(data, name, 0.01, show_progress=False)[0].graph[2].tolist() == [1, 1, 0]
 
 
+@pytest.mark.slow
 def test_selectors_keep_the_columns_that_matter(rng):
     data = rng.normal(size=(300, 20))
     target = data[:, 3] ** 2 + np.abs(data[:, 7]) * 2
@@ -31,6 +32,7 @@ def test_selectors_keep_the_columns_that_matter(rng):
     assert selector.get_support(indices=True).tolist() == [4]
 
 
+@pytest.mark.slow
 def test_importing_the_package_imports_no_extra():
     code = "import sys, kdepjax; print(*sorted(set(sys.modules) & set(sys.argv)))"
     extras = ["matplotlib", "causallearn", "sklearn", "networkx", "pandas", "polars", "tigramite", "pgmpy", "dowhy"]

@@ -33,6 +33,7 @@ def test_a_closed_form_null_is_drawn_as_its_density(frame, ax):
     np.testing.assert_allclose(height[height > 0], stats.halfnorm.pdf(at[height > 0]), rtol=0.02)
 
 
+@pytest.mark.slow
 def test_the_matrix_and_the_bars_show_the_strengths(frame, ax):
     table = kd.pairwise_dependence(frame, key=0)
     assert kd.plot.dependence_matrix(table, ax=ax).images[0].get_array()[0, 2] == near(table.strength[0, 2])

@@ -34,6 +34,7 @@ def test_a_changed_middle_is_found_and_named(change, columns, rng):
     assert found.pvalue < 0.01
 
 
+@pytest.mark.slow
 def test_labels_gaps_and_the_result(rng):
     data = pd.DataFrame({"size": rng.normal(size=200), "kind": [*rng.choice(["a", "b"], 120), *["c"] * 80]})
     data.loc[10:29, "size"] = np.nan
@@ -85,6 +86,7 @@ def test_many_steps_do_not_pass_for_memory(length, count, rng):
     np.testing.assert_allclose(kd.change_points(x, key=0, series=True).locations, range(length, len(x), length), atol=2)
 
 
+@pytest.mark.slow
 def test_a_column_of_dates_is_warned_of(rng):
     with pytest.warns(kd.AssumptionWarning, match="'day' of x holds dates"):
         kd.change_points({"day": pd.date_range("2020", periods=100), "v": rng.normal(size=100)}, key=0, series=True)

@@ -71,6 +71,7 @@ def test_swaps_are_permutations_of_y(rng):
 
 
 @given(st.sampled_from([1, 2, 10, 1031]), st.integers(0, 2**31 - 1))
+@pytest.mark.slow
 def test_a_mixed_order_holds_each_row_once(n, seed):
     assert sorted(
         jax.jit(pseudo_random_rows, static_argnums=2)(jax.random.key(seed), jnp.arange(n), n).tolist()

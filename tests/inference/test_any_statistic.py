@@ -29,6 +29,7 @@ def test_pvalues_match_scipys_enumeration(kind, statistic):
 
 
 @pytest.mark.parametrize("mode", ["always", "never"])
+@pytest.mark.slow
 def test_ties_survive_cancellation_in_the_statistic(mode, compile_mode):
     compile_mode(mode)
     x, y = np.random.default_rng(3).integers(2, size=(2, 60))

@@ -14,6 +14,7 @@ from tests.dense import near
 BILINEAR = lambda key, x, y: jnp.zeros((len(x), len(y))), lambda weights, x, y: x @ weights @ y
 
 
+@pytest.mark.slow
 def test_it_predicts_digits_that_it_has_not_seen():
     images, digits = load_digits(return_X_y=True)
     result = kd.classifier_test(images, kd.labels(digits), key=0)

@@ -25,6 +25,7 @@ def smoother(matrix, epsilon):
 
 
 @pytest.mark.parametrize("low_rank", [{}, {"rank": 30, "key": 0}], ids=["dense", "full rank"])
+@pytest.mark.slow
 def test_hsconic_and_kci_match_their_formulas(low_rank, small):
     k_x, k_y, k_z = map(dense.gaussian, small)
     a, b, m = dense.centred(k_x * k_z), dense.centred(k_y * k_z), np.eye(30) - smoother(dense.centred(k_z), 0.01)
@@ -46,6 +47,7 @@ def test_kcis_saddlepoint_agrees_with_its_simulated_null(small):
     assert kd.kci_test(*small).pvalue == near(pvalue, abs=4 * np.sqrt(pvalue / 4000) + 0.1 * pvalue)
 
 
+@pytest.mark.slow
 def test_constant_and_repeated_columns_of_z_change_nothing(small):
     x, y, z = small
     padded = np.column_stack([z, x * y, np.ones(30), z])
@@ -106,6 +108,7 @@ def test_the_default_test_holds_its_level_on_coded_sites_and_close_columns(rng):
     dense.assert_level(close, least=0.02)
 
 
+@pytest.mark.slow
 def test_rare_events_that_never_coincide_are_no_evidence(rng):
     x, y = (np.arange(N) % 20 == np.array([[0], [1]])).astype(float)
     assert default_test(x, y, rng.normal(size=(N, 2))).pvalue > 0.05

@@ -40,6 +40,7 @@ def test_the_level_holds_on_each_kind_of_awkward_data(test, rng):
 independence_test = partial(kd.independence_test, key=0, n_resamples=N - 1)
 
 
+@pytest.mark.slow
 def test_a_strong_effect_at_any_scale_reaches_the_smallest_pvalue(rng):
     x = rng.uniform(size=N)
     results = [independence_test(x, y) for y in (x, np.abs(x - 0.5), np.sin(25 * x))]
@@ -112,6 +113,7 @@ def test_equal_rows_count_as_equal_when_compiled(rng, compile_mode):
         (kd.conditional_independence_test, (1, 1, 3), 3300),
     ],
 )
+@pytest.mark.slow
 def test_the_program_stays_small(test, widths, budget):
     """Tracing and compiling both take time in proportion to the number of equations."""
 

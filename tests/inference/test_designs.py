@@ -76,6 +76,7 @@ def test_clusters_with_one_value_list_every_permutation_of_clusters(rng):
     assert "exact, by permuting clusters" in result.method
 
 
+@pytest.mark.slow
 def test_the_default_tests_give_each_arrangement_its_own_rank(rng):
     """Each of the 24 arrangements in turn is the observed one. Exactly k of them must get p ≤ k/24."""
     strata, (x, y) = np.array([0, 1, 0, 1, 0, 2, 2]), rng.normal(size=(2, 7))
@@ -221,6 +222,7 @@ def test_gaps_take_their_labels_and_their_partners_along(rng):
     assert (result.pvalue, result.n_dropped) == (kd.two_sample_test(y[1:], x[1:], key=0, paired=True).pvalue, (1,))
 
 
+@pytest.mark.slow
 def test_pairs_show_a_shift_that_is_tiny_beside_the_spread(rng):
     x, noise = rng.normal(size=(2, 100))
     assert kd.two_sample_test(x, x + 1e-3 * (noise + 0.6), key=0, paired=True).pvalue <= 0.002

@@ -21,12 +21,14 @@ def test_pc_finds_steep_linear_edges():
     assert graph.directed_edges == [("a", "x"), ("a", "y"), ("b", "x"), ("x", "y")]
 
 
+@pytest.mark.slow
 def test_faint_noise_is_tested_and_the_fit_is_reported():
     result = run(A + E / 1000, A + (E + F) / 1000, A)
     assert result.pvalue < 1e-20
     assert min(result.explained_x, result.explained_y) > 0.9999
 
 
+@pytest.mark.slow
 def test_pc_finds_a_label_of_many_classes(rng):
     label = rng.integers(0, 200, 1000)
     effect = rng.normal(size=200)[label]

@@ -16,6 +16,7 @@ def dense_dhsic(grams):
     return grams.prod(0).mean() + grams.mean((1, 2)).prod() - 2 * grams.mean(2).prod(0).mean()
 
 
+@pytest.mark.slow
 def test_dhsic_and_its_test_match_the_formula(rng):
     a, b, c = rng.normal(size=(3, 301, 2))
     words, kernels = rng.choice(list("abc"), 301), [None, Gaussian(0.5), Linear(), None]
@@ -25,6 +26,7 @@ def test_dhsic_and_its_test_match_the_formula(rng):
     assert kd.dhsic(a, b) == near(kd.hsic(a, b), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_it_sees_dependence_that_no_pair_shows(rng):
     a, b, c = rng.normal(size=(3, 200))
     c = np.sign(a * b) * np.abs(c)
@@ -57,6 +59,7 @@ def test_joint_mmd2_averages_to_hsic_under_a_product_kernel(rng):
     assert values.std() < expected / 3
 
 
+@pytest.mark.slow
 def test_joint_mmd2_takes_a_kernel_that_does_not_factorise(rng):
     x = rng.normal(size=12)
     pairs, product = np.c_[x, x**2], np.array(list(itertools.product(x, x**2)))

@@ -133,6 +133,7 @@ def test_two_linear_terms_are_weak_evidence():
     assert kd.mmd_test([0] * 4, [1] * 4, estimator="linear").pvalue == 0.25
 
 
+@pytest.mark.slow
 def test_new_bandwidths_keys_and_data_do_not_recompile(rng, compilations, compile_mode):
     compile_mode("always")
     x, y, z = rng.normal(size=(3, 23))
@@ -153,6 +154,7 @@ def test_a_seed_and_both_kinds_of_key_agree(rng):
     assert draws[0] == draws[1] == draws[2] != draws[3]
 
 
+@pytest.mark.slow
 def test_memory_is_linear_in_n():
     x = jax.ShapeDtypeStruct((60_000, 5), jnp.float32)
     compiled = jax.jit(lambda x, y: kd.hsic_test(x, y, key=0)).lower(x, x).compile()
@@ -178,6 +180,7 @@ def test_bad_options_are_refused(options, error, message):
         kd.hsic_test(np.arange(9000), np.arange(9000), **options)
 
 
+@pytest.mark.slow
 def test_the_largest_statistic_is_ranked_above_rounding(rng):
     x, narrow = rng.normal(size=(60, 20)), [kd.kernels.Gaussian(1.0), kd.kernels.Gaussian(0.9)]
     result = kd.hsic_test(x, x, key=0, kernel_x=narrow, kernel_y=narrow[0], aggregate="max")

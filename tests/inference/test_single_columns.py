@@ -59,6 +59,7 @@ def test_the_result_names_the_column_or_the_pair(rng):
     assert "column 5 of y" in repr(kd.independence_test(values[:, 5] ** 2 + y.c0, values, key=0, n_resamples=299))
 
 
+@pytest.mark.slow
 def test_two_wide_sides_share_a_bounded_number_of_scores(rng):
     x, y = rng.normal(size=(2, 100, 60))
     y[:, 44] += 9 * x[:, 50]

@@ -55,12 +55,14 @@ def test_the_wild_null_holds_its_level_on_rare_events():
     assert np.mean(study.pvalues <= 0.05) <= 0.05
 
 
+@pytest.mark.slow
 def test_series_is_the_shift_null_of_the_named_tests():
     x, y = kd.datasets.ar_pair(0, 200, 0.8)
     assert kd.dcov_test(x, y, series=True).pvalue == kd.dcov_test(x, y, null="shift").pvalue
     assert kd.hsic_test(x, x, series=True, kernel_x=[Gaussian(1.0), Gaussian(2.0)]).pvalue < 0.01
 
 
+@pytest.mark.slow
 def test_the_variance_factor_is_that_of_two_autoregressions():
     a, b = (np.asarray(kd.datasets.ar_pair(seed, 50_000, own)[0]) for seed, own in ((0, 0.9), (1, 0.6)))
     assert variance_factors(a[None] - a.mean(), b[None] - b.mean())[0, 0] == near(1.54 / 0.46, rel=0.05)
@@ -82,6 +84,7 @@ def test_trends_are_no_stationary_series(test, rng):
     assert np.min(test(*kd.datasets.ar_pair(1, 200, 0.8), key=0).pvalue.ravel()[:2][-1]) > 0.02
 
 
+@pytest.mark.slow
 def test_a_lag_scan_finds_which_series_leads(rng):
     x, noise = rng.normal(size=(2, 200))
     y = np.roll(x, -4) ** 2 + noise / 2

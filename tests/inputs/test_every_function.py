@@ -134,6 +134,7 @@ def test_no_function_is_left_out():
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.if_constant == 1 and case.kind != "single"])
+@pytest.mark.slow
 def test_the_pvalues_that_are_compared_lie_off_their_floor_and_ceiling(case):
     assert 1 / 39 < value(case, X) < 0.95
 

@@ -45,6 +45,7 @@ def test_a_gap_among_labels_is_a_class():
         assert kd.hsic(gappy, B, nan_policy="indicator") == expected
 
 
+@pytest.mark.slow
 def test_omit_shows_its_losses_and_indicator_compares_them():
     with pytest.warns(kd.AssumptionWarning, match=r"dropped \d+% of x but 0% of y"):
         result = kd.two_sample_test(GAPPY, E, key=0, n_resamples=99, nan_policy="omit")
@@ -59,6 +60,7 @@ def test_equal_gaps_do_not_tell_two_samples_apart():
     assert kd.mmd2(GAPPY, GAPPY[::-1], nan_policy="indicator") == near(0, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_fitted_function_reads_later_gaps_alike():
     table = pd.DataFrame({"a": GAPPY, "e": E})
     predict = kd.operators.kernel_ridge(table, 1.0 * (B > 0), epsilon=1e-3, nan_policy="indicator")
@@ -68,6 +70,7 @@ def test_a_fitted_function_reads_later_gaps_alike():
     assert (witness + witness).norm() == near(2 * witness.norm(), 1e-4)
 
 
+@pytest.mark.slow
 def test_tables_find_what_the_gaps_depend_on():
     table = {"a": GAPPY, "b": B, "e": E, "word": np.where(E > 0, None, np.where(A > 0, "p", "q"))}
     found = kd.pairwise_dependence(table, key=0, nan_policy="indicator")

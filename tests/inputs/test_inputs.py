@@ -85,6 +85,7 @@ def test_two_tables_share_labels_and_match_columns_by_name():
     assert kd.mmd2(table[:5], pl.DataFrame({"number": X[5:] * 1.0, "word": WORDS[5:]})) == near(expected, 1e-4)
 
 
+@pytest.mark.slow
 def test_traced_labels_and_large_traced_integers_stay_distinct():
     expected = dense.hsic(dense.delta(X), dense.gaussian(Y))
     assert jax.jit(lambda codes: kd.hsic(kd.labels(codes), Y))(X - 2**30) == near(expected, rel=1e-4)

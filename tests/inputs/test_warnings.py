@@ -33,6 +33,7 @@ def warns(text):
 
 
 @pytest.mark.parametrize("name", TESTS)
+@pytest.mark.slow
 def test_autocorrelated_and_repeated_rows_warn_once_at_the_users_line(name):
     for data, text in (((SLOW_A, SLOW_B), "autocorrelation of 0"), ((A[COPIES], B[COPIES]), "17% of the rows repeat")):
         with warns(text) as caught:
@@ -40,6 +41,7 @@ def test_autocorrelated_and_repeated_rows_warn_once_at_the_users_line(name):
         assert [own.filename for own in caught] == [__file__]
 
 
+@pytest.mark.slow
 def test_what_a_test_allows_for_does_not_warn():
     assert kd.hsic_test(SLOW_A, SLOW_B, null="shift").pvalue > 0.01
     assert TESTS["conditional"](A, B).tested
@@ -60,6 +62,7 @@ def test_what_a_test_allows_for_does_not_warn():
     ],
     ids=["sorted", "sorted by a common cause", "grouped", "rounded", "sparse"],
 )
+@pytest.mark.slow
 def test_independent_rows_warn_in_under_one_percent_of_runs(draw, rng, recwarn):
     for _ in range(300):
         read_paired(dict(zip("xy", draw(*rng.normal(size=(2, N))), strict=True)), minimum=2).check_rows()
@@ -91,12 +94,14 @@ def test_text_that_is_hardly_meant_as_classes_warns():
     assert kd.hsic(["Aa", "AA", "aa"] * 40, ["5 mg", "10 mg"] * 60) < 1e-6
 
 
+@pytest.mark.slow
 def test_a_column_of_row_numbers_warns():
     table = pd.DataFrame({"id": np.random.default_rng(0).permutation(N), "value": A})
     with warns("column 'id', looks like an identifier"):
         TESTS["independence_test"](table, B)
 
 
+@pytest.mark.slow
 def test_likely_mistakes_in_the_arguments_warn():
     with warns("y never varies within a group.*clusters="):
         kd.hsic_test(A, B[np.arange(N) % 6], groups=np.arange(N) % 6, key=0, n_resamples=19)

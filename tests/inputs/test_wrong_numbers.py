@@ -51,6 +51,7 @@ def test_fisher_z_does_not_test_rounding(offset):
     assert faint.tested
 
 
+@pytest.mark.slow
 def test_information_on_copies_grids_and_integers(rng):
     assert abs(kd.kl_divergence(np.repeat(A[:400], 5), B)) < 0.1
     assert abs(kd.kl_divergence(A, A)) < 0.02
@@ -101,6 +102,7 @@ def test_causal_learn_refuses_a_foreign_cache_and_pickles(tmp_path):
     assert restored.test(0, 2, [1]) == own(0, 2, [1])
 
 
+@pytest.mark.slow
 def test_scores_for_scikit_learn_need_y_and_read_sparse_columns_in_blocks(monkeypatch):
     X = A[:600].reshape(100, 6) * (B[:600].reshape(100, 6) > 0)
     for score in (kd.interop.sklearn.hsic_regression, kd.interop.sklearn.hsic_classif):
@@ -155,6 +157,7 @@ def test_sizes_beyond_a_limit_are_refused_at_once():
         kd.conditional_independence_test(A, B, np.zeros((1000, 5000), "float32"), key=0)
 
 
+@pytest.mark.slow
 def test_resamples_of_the_large_default_test_come_in_batches():
     x = np.resize(A, 20_000)
     traced = jax.jit(lambda x: kd.independence_test(x, x, key=0, n_resamples=10**6).pvalue).trace(x)

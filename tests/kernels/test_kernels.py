@@ -59,6 +59,7 @@ FORMULAS = {
 
 
 @pytest.mark.parametrize("name", FORMULAS)
+@pytest.mark.slow
 def test_kernel_matches_its_formula(name, rng, float64):
     kernel, formula = FORMULAS[name]
     x, y = rng.normal(size=(2, 12, 3))
@@ -163,6 +164,7 @@ def test_bad_kernels_are_refused(make, message):
         make()
 
 
+@pytest.mark.slow
 def test_bad_traced_parameters_give_nan():
     x = np.arange(6.0)
     assert np.isnan(jax.jit(lambda width: kd.hsic(x, x, kernel_x=k.Gaussian(width)))(0.0))

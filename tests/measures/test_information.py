@@ -52,6 +52,7 @@ def test_ties_do_not_inflate_the_neighbour_estimates(rng):
 
 
 @given(st.integers(0, 2**31), st.integers(2, 6))
+@pytest.mark.slow
 def test_binned_information_is_a_sum_of_entropies(seed, bins):
     x, y, z = np.random.default_rng(seed).normal(size=(3, 60)).cumsum(0).round(1)
 

@@ -56,6 +56,7 @@ def test_random_orders_are_uniform_within_groups():
     assert stats.chisquare(counts).pvalue > 1e-3
 
 
+@pytest.mark.slow
 def test_factorisations_are_never_batched_and_keep_their_gradients(rng, float64):
     def ours(root, values):
         matrix = root @ root.T

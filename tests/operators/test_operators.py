@@ -41,6 +41,7 @@ def data(rng, float64):
 
 
 @ranks
+@pytest.mark.slow
 def test_operators_match_explicit_features(low_rank, data):
     x, y, z = data
     given_z = operators.conditional_covariance(x, y, z, epsilon=0.1, kernel_z=Polynomial(), **QUADRATIC, **low_rank)
@@ -70,6 +71,7 @@ def test_the_algebra_is_that_of_matrices_also_across_samples(data):
         yx(kd.mean_embedding(x, kernel=Linear()))
 
 
+@pytest.mark.slow
 def test_norms_give_hsic_hsconic_and_correlations_of_at_most_one(data):
     x, y, z = data
     assert operators.covariance(x, y).hs_norm() ** 2 == near(dense.hsic(dense.gaussian(x), dense.gaussian(y)))
@@ -105,6 +107,7 @@ def test_leave_one_out_finds_a_bandwidth_that_the_median_misses(rng):
     assert np.std(predictor(x) - np.sin(40 * x)) < 0.07
 
 
+@pytest.mark.slow
 def test_float32_is_accurate_or_says_that_epsilon_is_too_small(rng):
     x, y, z = rng.normal(size=(3, 200))
     with pytest.raises(ValueError, match=r"too small for float32.*at least"):

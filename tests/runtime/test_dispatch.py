@@ -121,6 +121,7 @@ def test_an_unknown_parameter_goes_to_jax(monkeypatch, compilations):
     assert compilations
 
 
+@pytest.mark.slow
 def test_jaxs_settings_are_followed():
     def bits(seed):
         return jax.random.bits(jax.random.key(seed), (3,))

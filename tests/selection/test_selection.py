@@ -27,6 +27,7 @@ def samples(rng):
     return rng.normal(size=60), rng.normal(0.5, 2, size=60)
 
 
+@pytest.mark.slow
 def test_criteria_match_their_formulas(samples, float64):
     x, y = samples
     k, m, pooled = dense.gaussian(x), dense.gaussian(y), dense.gaussian(np.append(x, y))

@@ -33,6 +33,7 @@ def trial():
     )
 
 
+@pytest.mark.slow
 def test_it_says_what_differs(trial):
     found = kd.compare(trial, "arm", key=0)
     changes = "no clear change", "higher in control", "wider in new", "more gaps in new", "more 'x' in new"
@@ -51,6 +52,7 @@ def test_it_says_what_differs(trial):
     assert [text.get_text() for text in kd.plot.comparison(found).get_yticklabels()].count("kind: x") == 1
 
 
+@pytest.mark.slow
 def test_the_interval_is_delongs(rng):
     a, b = rng.normal(size=400), rng.normal(1, 2, size=200)
     wins = b[:, None] > a
@@ -67,6 +69,7 @@ def test_stepping_down_ranks_each_among_the_weaker_ones(rng):
     np.testing.assert_allclose(stepped_down(scores, None), [each[own].max() for own in weaker.T], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_of_several_groups_it_takes_the_two_that_differ_most(rng):
     dose = pd.Categorical(np.repeat(["none", "low", "high"], 80), ["none", "low", "high"], ordered=True)
     found = kd.compare(pd.DataFrame({"dose": dose, "y": rng.normal(size=240) + dose.codes}), "dose", key=0)
@@ -106,6 +109,7 @@ def test_designs_widen_the_interval_and_weights_move_the_effect(rng):
     assert "null for series" in kd.compare(slow, rng.random(N) < 0.5, key=0, series=True).method
 
 
+@pytest.mark.slow
 def test_omitted_gaps_leave_the_other_columns_whole(trial):
     found = kd.compare(trial, "arm", key=0, columns=["gappy", "lower"], nan_policy="omit")
     assert found.change == ("no clear change", "higher in control")
@@ -141,17 +145,20 @@ def test_the_family_wise_level_and_the_coverage_beside_a_column_that_differs(rng
     dense.assert_level(1.0 * ((low < truth) & (truth < high)), least=0.04, most=0.055)
 
 
+@pytest.mark.slow
 def test_a_shift_in_rare_events_is_not_called_wider(rng):
     is_b = np.arange(2000) % 2
     data = {"flag": rng.random(2000) < 0.05 + 0.1 * is_b, "count": rng.poisson(0.1 + 0.2 * is_b)}
     assert kd.compare(data, np.array(["a", "b"])[is_b], key=0).change == ("higher in b", "higher in b")
 
 
+@pytest.mark.slow
 def test_a_small_group_with_no_event_does_not_shrink_the_interval():
     found = kd.compare({"kind": ["rare"] * 15 + ["usual"] * 305}, ["a"] * 300 + ["b"] * 20, key=0)
     assert 2 / 20 < (found.high[0] - found.low[0]) / 2 < 4 / 20  # the rule of three
 
 
+@pytest.mark.slow
 def test_a_tiny_group_does_not_take_over_a_clear_difference(rng):
     groups = np.repeat(["a", "b", "c"], [400, 400, 2])
     values = np.append(rng.normal(size=800) + (groups[:800] == "b") / 2, [1.0, 1.5])

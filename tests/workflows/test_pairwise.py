@@ -30,6 +30,7 @@ def gram(values):
     return dense.gaussian(stats.norm.ppf((stats.rankdata(values) - 0.5) / len(values)), bandwidth=0.954)
 
 
+@pytest.mark.slow
 def test_strengths_and_pvalues_match_the_dense_formulas(columns):
     table, grams = kd.pairwise_dependence(columns, key=0), [gram(values) for values in columns.values()]
     rows = np.arange(N)
@@ -51,6 +52,7 @@ def test_adjustments_count_each_pair_once(adjust, columns):
     np.testing.assert_allclose(np.asarray(table.adjusted_pvalue)[upper], expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_target_is_a_name_or_data_and_codes_can_be_labels(columns):
     whole, frame = kd.pairwise_dependence(columns, key=0), pd.DataFrame(columns)
     coded = frame.assign(word=frame.word.map({"up": 7, "down": 3}))
@@ -107,6 +109,7 @@ def test_many_classes_neither_invent_nor_hide_dependence(rng):
     assert kd.pairwise_dependence(np.c_[sorted_classes, sorted_classes < 24], key=0, categorical=0).pvalue[0, 1] < 1e-9
 
 
+@pytest.mark.slow
 def test_finer_bins_of_the_target_explain_more_of_it(rng):
     y = rng.normal(size=1000)
     bins = {count: np.digitize(y, np.quantile(y, np.arange(1, count) / count)) for count in (2, 5, 20)}
@@ -121,6 +124,7 @@ def test_finer_bins_of_the_target_explain_more_of_it(rng):
     np.testing.assert_allclose(found.explained[0], 1 - left, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_given_columns_are_adjusted_for(rng):
     age, a, b, c = rng.normal(size=(4, 500))
     data = {"age": age, "by age": np.sin(age) + a / 2, "real": age + b, "y": age + b + c}

@@ -78,6 +78,7 @@ def test_background_knowledge_prevails_and_its_clashes_are_reported():
         collider(forbidden=[("x", 1)])
 
 
+@pytest.mark.slow
 def test_a_random_test_gives_one_graph_in_any_column_order(rng):
     frame = pd.DataFrame(rng.normal(size=(9, 7)), columns=list("abcdefg"))
 
@@ -121,6 +122,7 @@ def test_copied_columns_and_odd_results_are_named(rng):
 
 @settings(max_examples=60)
 @given(st.integers(0, 2**31), st.integers(0, 6))
+@pytest.mark.slow
 def test_no_answers_of_a_test_give_a_directed_cycle(seed, n_forbidden):
     rng = np.random.default_rng(seed)
     forbidden = [tuple(rng.choice(np.arange(1, 7), 2, replace=False).tolist()) for _ in range(n_forbidden)]
@@ -168,6 +170,7 @@ def test_halves_take_rows_clusters_or_stretches_whole_and_once():
         kd.pc(np.eye(9), test=kd.fisher_z_test, n_subsamples=2)
 
 
+@pytest.mark.slow
 def test_stability_is_the_share_of_the_halves_graphs(rng):
     a, b, c, d = rng.normal(size=(4, 120))
     data = np.c_[a, b, a + b + c, 0.25 * a + d]

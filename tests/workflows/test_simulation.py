@@ -26,6 +26,7 @@ def test_rates_follow_the_known_power_curve_with_wilson_intervals():
         np.testing.assert_allclose((row.low, row.high), outcome.proportion_ci(method="wilson"), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_results_depend_on_neither_batches_nor_jit_and_new_floats_do_not_recompile(compilations, compile_mode):
     compile_mode("always")
 
