@@ -78,7 +78,7 @@ class Variable:
     def rows(self, chosen: np.ndarray) -> "Variable":
         """The rows where `chosen` holds."""
         blocks = [
-            Columns(b.values[chosen], b.are_labels, None if b.missing is None else b.missing[chosen])
+            b._replace(values=b.values[chosen], missing=None if b.missing is None else b.missing[chosen])
             for b in self.blocks
         ]
         checked = None if self.checked is None else self.checked[chosen]
