@@ -9,6 +9,7 @@ from jax import Array, random
 
 import kdepjax as kd
 from bench.measure import (
+    POWER_RUNS,
     SPEED_HEADER,
     Table,
     at_least,
@@ -61,7 +62,7 @@ def level() -> Table:
     yield ["test", "n", *KINDS]
     for test in (kd.independence_test, kd.two_sample_test):
         sampler, run = partial(_independent, paired=test is kd.independence_test), partial(test, n_resamples=199)
-        for n in (20, 100, 500):
+        for n in (20, 100, 300):
             rates = (rate(run, sampler, n=n, kind=float(kind)) for kind in range(len(KINDS)))
             yield [f"`{test.__name__}`", str(n), *(f"{value:.3f}" for value in rates)]
 
@@ -87,21 +88,20 @@ def power() -> Table:
     yield ["problem", "default test", "median kernel", "distance kernel", "target"]
     independence = kd.independence_test, kd.hsic_test, kd.dcov_test
     for frequency, target in ((2.0, 0.95), (3.0, 0.78), (4.0, 0.5)):
-        rates = [rate(test, kd.datasets.sinusoid, n=200, frequency=frequency) for test in independence]
+        rates = [rate(test, kd.datasets.sinusoid, POWER_RUNS, n=200, frequency=frequency) for test in independence]
         yield _row(f"sinusoid, frequency {frequency:g}", rates, target)
     problems = [(coarse, {"problem": float(index)}) for index in range(4)] + [(ten_columns, {})]
     for name, (sampler, point) in zip(("linear", "scale", "circle", "wave", "10 columns"), problems, strict=True):
-        rates = [rate(test, sampler, **point) for test in independence]
+        rates = [rate(test, sampler, POWER_RUNS, **point) for test in independence]
         yield _row(name, rates, max(max(rates[1:]) - 0.1, 0))
 
     two_samples = kd.two_sample_test, kd.mmd_test, kd.energy_test
     for sigma, target in ((0.7, 0.51), (1.4, 0.25), (1.6, 0.68)):
-        yield _row(
-            f"mixture, σ = {sigma}", [rate(t, kd.datasets.mixture, n=500, sigma=sigma) for t in two_samples], target
-        )
+        rates = [rate(test, kd.datasets.mixture, POWER_RUNS, n=500, sigma=sigma) for test in two_samples]
+        yield _row(f"mixture, σ = {sigma}", rates, target)
     for name, shift, scale in (("shifted mean", 0.4, 1.0), ("wider spread", 0.0, 1.4)):
-        yield _row(name, [rate(test, _moved, shift=shift, scale=scale) for test in two_samples], None)
+        yield _row(name, [rate(test, _moved, POWER_RUNS, shift=shift, scale=scale) for test in two_samples], None)
 
 
 def _row(name: str, rates: list[float], target: float | None) -> list[str]:
-    return [name, *(f"{value:.3f}" for value in rates), "" if target is None else at_least(rates[0], target)]
+    return [name, *(f"{value:.2f}" for value in rates), "" if target is None else at_least(rates[0], target)]

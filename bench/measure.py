@@ -126,6 +126,9 @@ def memory(case: str, duration: float, peak: float, limit: float = 1e9) -> list[
 SPEED_HEADER = ["case", "kdepjax", "compared with", "result", "target"]
 
 
+POWER_RUNS = 400  # a power needs less precision than a level does
+
+
 def rate(test: Callable[..., Any], sampler: Callable[..., Any], n_runs: int = 1000, **point: Any) -> float:
     """The share of runs that reject at 0.05."""
     grid = {name: [value] for name, value in point.items()}

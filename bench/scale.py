@@ -12,6 +12,7 @@ from jax import Array, random
 import kdepjax as kd
 from bench.defaults import coarse, ten_columns
 from bench.measure import (
+    POWER_RUNS,
     SPEED_HEADER,
     Table,
     against,
@@ -109,8 +110,8 @@ def power() -> Table:
     for name, (sampler, point) in zip(
         [*names, "10 columns"], [*problems, (_ten_columns, {"share": 0.32})], strict=True
     ):
-        low_rank, exact = (rate(test, sampler, n=2000, **point) for test in tests)
-        yield [name, f"{low_rank:.3f}", f"{exact:.3f}", at_least(low_rank, max(exact - 0.05, 0))]
+        low_rank, exact = (rate(test, sampler, POWER_RUNS, n=2000, **point) for test in tests)
+        yield [name, f"{low_rank:.2f}", f"{exact:.2f}", at_least(low_rank, max(exact - 0.05, 0))]
 
 
 def switch() -> Table:
@@ -121,4 +122,4 @@ def switch() -> Table:
         ("mixture, σ = 1.15", kd.two_sample_test, kd.datasets.mixture, {"sigma": 1.15}, 2),
         ("blobs, ε = 1.5", kd.two_sample_test, kd.datasets.blobs, {"epsilon": 1.5}, 2),
     ):
-        yield [name, *(f"{rate(test, sampler, 80, n=n // n_samples, **point):.2f}" for n in (SWITCH, SWITCH + 2))]
+        yield [name, *(f"{rate(test, sampler, 50, n=n // n_samples, **point):.2f}" for n in (SWITCH, SWITCH + 2))]

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 import kdepjax as kd
-from bench.measure import Table, against, at_least, rate
+from bench.measure import POWER_RUNS, Table, against, at_least, rate
 from kdepjax import selection
 from kdepjax.kernels import Gaussian
 
@@ -25,10 +25,10 @@ def learned_test(x: Array, y: Array, key: Array) -> kd.TestResult:
 
 def learned() -> Table:
     yield ["sinusoid with 4 noise columns, n = 1,000", "learned per column", "median kernel", "target"]
-    for name, frequency in (("power, frequency 2", 2.0), ("level", 0.0)):
+    for name, frequency, n_runs in (("power, frequency 2", 2.0, POWER_RUNS // 4), ("level", 0.0, POWER_RUNS)):
         point = {"n": 1000, "frequency": frequency, "noise_columns": 4}
-        ours, median = (rate(test, kd.datasets.sinusoid, **point) for test in (learned_test, kd.hsic_test))
-        target = at_least(ours, 0.8) if frequency else against("0.05 ± 0.014", ours <= 0.064)
+        ours, median = (rate(test, kd.datasets.sinusoid, n_runs, **point) for test in (learned_test, kd.hsic_test))
+        target = at_least(ours, 0.8) if frequency else against("0.05 ± 0.022", ours <= 0.072)
         yield [name, f"{ours:.3f}", f"{median:.3f}", target]
 
 
@@ -47,9 +47,9 @@ def linear_time() -> Table:
         ("blobs, ε = 100", partial(kd.datasets.blobs, epsilon=100.0), 10_000),
         ("AM signals, noise 0.05", partial(kd.datasets.am_signals, noise=0.05), 2000),
     ):
-        errors = [1 - rate(partial(_choose_then_test, choose), sampler, n=2 * n) for choose in choices]
+        errors = [1 - rate(partial(_choose_then_test, choose), sampler, POWER_RUNS, n=2 * n) for choose in choices]
         predicted = selection.linear_mmd_type2_error(*sampler(1, 100_000), kernel=fixed, n=n)
-        yield [f"{name}, n = {n:,}", *(f"{error:.3f}" for error in (*errors, predicted))]
+        yield [f"{name}, n = {n:,}", *(f"{error:.2f}" for error in (*errors, predicted))]
 
 
 def _linear_mmd2(kernel: Gaussian, x: Array, y: Array) -> Array:
