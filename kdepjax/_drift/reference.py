@@ -8,9 +8,8 @@ from kdepjax._drift.schema import Schema, as_floats, plain_name
 from kdepjax._inputs.gaps import NanPolicy, check_nan_policy, refuse_gaps
 from kdepjax._inputs.mistakes import check_same_row_order, warn_of_lone_classes, warn_of_row_numbers
 from kdepjax._inputs.options import caution
-from kdepjax._inputs.reading import describe_shapes
 from kdepjax._inputs.table import as_names, read_columns, split_off
-from kdepjax._inputs.variable import Data
+from kdepjax._inputs.variable import Data, describe_shapes
 
 
 class Reference(NamedTuple):

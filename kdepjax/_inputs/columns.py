@@ -28,6 +28,9 @@ class Columns(NamedTuple):
     missing: np.ndarray | None = None
     times: str = ""  # "dates" or "durations", if the values are those in seconds
 
+    def select(self, index: Any) -> "Columns":
+        return self._replace(values=self.values[index], missing=None if self.missing is None else self.missing[index])
+
     def gaps(self) -> np.ndarray:
         return ~np.isfinite(self.values) | (False if self.missing is None else self.missing)
 

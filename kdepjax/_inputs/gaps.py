@@ -62,6 +62,11 @@ def with_indicators(samples: Sequence[Variable]) -> list[Variable]:
     return [filled(own, marks) for own in samples]
 
 
+def gaps_as_values(samples: Sequence[Variable]) -> list[Variable]:
+    """A weight that is missing has no meaning, so it stays a gap."""
+    return list(samples) if samples[0].name == "weights" else with_indicators(samples)
+
+
 def filled(variable: Variable, marks: Sequence[GapsOf]) -> Variable:
     """With the gaps of its labels as a class, and those of some number columns filled and marked."""
     columns, added = [gaps_as_class(own) if own.are_labels else own for own in variable.single_columns()], []

@@ -16,10 +16,12 @@ from kdepjax._inputs.gaps import (
     NanPolicy,
     check_nan_policy,
     filled,
+    gaps_as_values,
     refuse_gaps,
     warn_of_losses,
     with_indicators,
 )
+from kdepjax._inputs.matching import comparable, match_columns
 from kdepjax._inputs.mistakes import (
     check_same_row_order,
     warn_if_nothing_moves,
@@ -27,11 +29,19 @@ from kdepjax._inputs.mistakes import (
     warn_of_lone_classes,
     warn_of_row_numbers,
 )
-from kdepjax._inputs.options import caution, is_concrete, to_host
+from kdepjax._inputs.options import is_concrete, to_host
 from kdepjax._inputs.repeated_rows import warn_of_repeated_rows
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.sampling import NO_KEYWORDS, Keywords, Sampling, check_weights
-from kdepjax._inputs.variable import Data, Variable, on_their_device, read_variable, to_sample, working_dtype
+from kdepjax._inputs.variable import (
+    Data,
+    Variable,
+    describe_shapes,
+    on_their_device,
+    read_variable,
+    to_sample,
+    working_dtype,
+)
 from kdepjax._numerics.arithmetic import nan_unless
 from kdepjax._numerics.devices import replicated
 
@@ -127,11 +137,6 @@ def read_paired(
     by_row = [[variable] for variable in variables[len(data) :]]
     reading = _finish(variables[: len(data)], keywords, by_row, masks, n_dropped, minimum, is_paired=True)
     return replace(reading, z_was_filled=z_was_filled)
-
-
-def gaps_as_values(samples: Sequence[Variable]) -> list[Variable]:
-    """A weight that is missing has no meaning, so it stays a gap."""
-    return list(samples) if samples[0].name == "weights" else with_indicators(samples)
 
 
 def numbered(variables: Sequence[Data]) -> dict[str, Data]:
@@ -235,7 +240,7 @@ def read_points(name: str, data: Data, like: Sample, column_names: Names) -> Sam
         width = like.width - len(marks)
         bare = read_variable("the sample", to_host(like).columns(range(width)))
         bare = replace(bare, column_names=column_names and column_names[:width])
-        variable = replace(filled(_match_columns(variable, bare), marks), column_names=column_names)
+        variable = replace(filled(match_columns(variable, bare), marks), column_names=column_names)
     variable = comparable([known, variable])[1]
     (variable,), _ = _usable_rows([variable], "mask", None, "raise")
     _check_enough_rows(variable, None, 1, describe_shapes([variable]))
@@ -307,59 +312,3 @@ def _check_enough_rows(variable: Variable, mask: Any, minimum: int, shapes: str)
     if count < minimum:
         hint = " Observations go in rows: is it transposed?" if count == 1 and variable.width > 1 else ""
         raise ValueError(f"at least {minimum} rows are needed, but {variable.name} has {count} usable; {shapes}.{hint}")
-
-
-def describe_shapes(variables: Sequence[Variable]) -> str:
-    return " and ".join(f"{variable.name} has shape {variable.shape}" for variable in variables)
-
-
-def comparable(samples: Sequence[Variable]) -> list[Variable]:
-    """Samples of one variable, with the same columns in the same order and at the same precision."""
-    matched = [_match_columns(sample, samples[0]) for sample in samples]
-    # 0.1 in float32 is not 0.1 in float64, and on tied data that alone would tell two samples apart.
-    coarse = np.any([_float32_columns(sample) for sample in matched], axis=0)
-    return [_rounded(sample, coarse) for sample in matched] if coarse.any() else matched
-
-
-def _float32_columns(variable: Variable) -> np.ndarray:
-    if variable.checked is not None:
-        return np.full(variable.width, variable.checked.dtype == np.float32 and len(variable.checked.parts) == 1)
-    return np.array([b.values.dtype == np.float32 for b in variable.blocks for _ in range(b.values.shape[1])], bool)
-
-
-def _rounded(variable: Variable, coarse: np.ndarray) -> Variable:
-    blocks, start = [], 0
-    for block in variable.blocks:
-        values, chosen = block.values, coarse[start : start + block.values.shape[1]]
-        if values.dtype == np.float64 and chosen.any():
-            library = np if isinstance(values, np.ndarray) else jnp
-            values = library.where(chosen, values.astype(np.float32).astype(np.float64), values)
-        blocks.append(block._replace(values=values))
-        start += len(chosen)
-    return replace(variable, blocks=blocks)
-
-
-def _match_columns(variable: Variable, first: Variable) -> Variable:
-    """Checks that both have the same columns. Tables with the same names in another order are matched by name."""
-    if (variable.shape[1:] or (1,)) != (first.shape[1:] or (1,)):
-        raise ValueError(f"the samples need the same columns, but {describe_shapes([first, variable])}")
-    names, wanted = variable.column_names, first.column_names
-    if names and wanted and names != wanted and variable.width > 1:
-        if set(names) == set(wanted) and len(set(names)) == len(names):
-            variable = replace(variable, blocks=[variable.blocks[names.index(n)] for n in wanted], column_names=wanted)
-        elif set(names) & set(wanted):
-            raise ValueError(
-                f"the samples need the same columns, but {first.name} has {wanted}, {variable.name} {names}"
-            )
-        elif isinstance(names[0], str) and isinstance(wanted[0], str):
-            caution(
-                f"{first.name} and {variable.name} share no column name, so they are compared by position: "
-                f"{wanted[0]!r} with {names[0]!r}, and so on. Give them the same names, or pass arrays."
-            )
-    if unlike := set(variable.label_columns) ^ set(first.label_columns):
-        column = variable.describe_column(min(unlike))
-        raise TypeError(
-            f"{column} holds labels in only one of {first.name} and {variable.name}, numbers in the other. "
-            "Give it one type in both: for labels, convert it with astype(str), or wrap integer codes in kd.labels."
-        )
-    return variable

@@ -12,11 +12,11 @@ import numpy as np
 
 from kdepjax._inputs.autocorrelation import Series, warn_of_autocorrelation, warn_of_wandering
 from kdepjax._inputs.columns import Columns, as_labels
-from kdepjax._inputs.gaps import GAP_CODE, NanPolicy, check_nan_policy, filled, refuse_gaps
+from kdepjax._inputs.gaps import GAP_CODE, NanPolicy, check_nan_policy, filled, gaps_as_values, refuse_gaps
 from kdepjax._inputs.labels import Labels
 from kdepjax._inputs.mistakes import check_same_row_order, warn_of_lone_classes, warn_of_row_numbers
 from kdepjax._inputs.options import unchecked
-from kdepjax._inputs.reading import DESIGNS_REMEDY, describe_shapes, gaps_as_values
+from kdepjax._inputs.reading import DESIGNS_REMEDY
 from kdepjax._inputs.repeated_rows import warn_of_repeated_rows
 from kdepjax._inputs.sample import Sample, join_columns
 from kdepjax._inputs.sampling import NO_KEYWORDS, Keywords, Sampling, check_weights
@@ -24,6 +24,7 @@ from kdepjax._inputs.variable import (
     Data,
     Variable,
     as_array,
+    describe_shapes,
     native,
     on_their_device,
     read_variable,

@@ -61,11 +61,7 @@ class Variable:
         return np.hstack([block.gaps() for block in self.blocks])
 
     def single_columns(self) -> list[Columns]:
-        return [
-            b._replace(values=b.values[:, at, None], missing=None if b.missing is None else b.missing[:, at, None])
-            for b in self.blocks
-            for at in range(b.values.shape[1])
-        ]
+        return [block.select(np.s_[:, at, None]) for block in self.blocks for at in range(block.values.shape[1])]
 
     def place(self, column: int) -> str:
         """The variable, or one of its columns, for a message."""
@@ -77,15 +73,16 @@ class Variable:
 
     def rows(self, chosen: np.ndarray) -> "Variable":
         """The rows where `chosen` holds."""
-        blocks = [
-            b._replace(values=b.values[chosen], missing=None if b.missing is None else b.missing[chosen])
-            for b in self.blocks
-        ]
+        blocks = [block.select(chosen) for block in self.blocks]
         checked = None if self.checked is None else self.checked[chosen]
         return replace(self, shape=(int(chosen.sum()), *self.shape[1:]), blocks=blocks, index=None, checked=checked)
 
     def rows_between(self, start: int, stop: int) -> "Variable":
-        return self.rows(np.isin(np.arange(len(self)), range(start, stop)))
+        return self.rows((start <= (places := np.arange(len(self)))) & (places < stop))
+
+
+def describe_shapes(variables: Sequence[Variable]) -> str:
+    return " and ".join(f"{variable.name} has shape {variable.shape}" for variable in variables)
 
 
 def read_variable(name: str, data: Data) -> Variable:

@@ -9,8 +9,7 @@ from kdepjax._inference.conditional.test import FEWEST_ROWS, ConditionalResult, 
 from kdepjax._inputs.gaps import NanPolicy, check_nan_policy, refuse_gaps
 from kdepjax._inputs.mistakes import check_same_row_order
 from kdepjax._inputs.options import Key, as_count
-from kdepjax._inputs.reading import describe_shapes
-from kdepjax._inputs.variable import Data, Variable, read_variable
+from kdepjax._inputs.variable import Data, Variable, describe_shapes, read_variable
 
 
 def granger_test(
