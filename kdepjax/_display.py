@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from kdepjax._numerics.arithmetic import concatenated
 
+USUAL_LEVEL = 0.05  # at which summaries, bands and warnings call a result clear
 _MOST_ROWS = 20
 _STEPS_PER_UPDATE = 10
 
@@ -68,6 +69,17 @@ def format_pvalue(pvalue: Any, digits: int = 4) -> str:
         if float(pvalue) == smallest:
             return f"< 1e{math.ceil(math.log10(smallest))}"
     return f"{float(pvalue):.{digits}g}"
+
+
+def stated_pvalue(pvalue: Any) -> str:
+    """As in "p = 0.03" and "p < 1e-37"."""
+    text = format_pvalue(pvalue, 2)
+    return f"p {text}" if text.startswith("<") else f"p = {text}"
+
+
+def listed(names: Sequence[Any], most: int | None = None) -> str:
+    shown = names[:most]
+    return ", ".join(map(str, shown)) + f" and {len(names) - len(shown)} more" * (len(shown) < len(names))
 
 
 def plain_values(value: Any) -> Any:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from kdepjax._display import Display, Displayed, fields_of, format_pvalue, to_frame
+from kdepjax._display import Display, Displayed, fields_of, listed, stated_pvalue, to_frame
 from kdepjax._drift.features import (
     LEVEL,
     MOST_FITTED,
@@ -21,7 +21,14 @@ from kdepjax._drift.features import (
 from kdepjax._drift.reference import read_reference
 from kdepjax._drift.segments import Blocks, Evidence, likeliest_cut
 from kdepjax._inputs.gaps import NanPolicy
-from kdepjax._inputs.options import Key, as_count, as_key, as_probability, as_static_number, caution, generator_of
+from kdepjax._inputs.options import (
+    Key,
+    as_count,
+    as_key,
+    as_static_probability,
+    caution,
+    generator_of,
+)
 from kdepjax._inputs.variable import Data
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
@@ -61,18 +68,13 @@ class ChangePoints(Displayed, Pytree):
 
     def to_frame(self) -> Any:
         """One row per change, as a pandas table, or a polars one if only that is there."""
-        return to_frame({"location": np.asarray(self.locations), "columns": [_listed(own) for own in self.columns]})
+        return to_frame({"location": np.asarray(self.locations), "columns": [listed(own) for own in self.columns]})
 
     def _display(self) -> Display:
-        count, text = len(self.columns), format_pvalue(self.pvalue, 2)
-        title = f"{count or 'No'} change{'s' * (count > 1)} in {self.n_rows:,} rows: p {'= ' * (text[0] != '<')}{text}"
-        rows = [[f"{at:,}", _listed(own, 10)] for at, own in zip(self.locations.tolist(), self.columns, strict=True)]
+        count = len(self.columns)
+        title = f"{count or 'No'} change{'s' * (count > 1)} in {self.n_rows:,} rows: {stated_pvalue(self.pvalue)}"
+        rows = [[f"{at:,}", listed(own, 10)] for at, own in zip(self.locations.tolist(), self.columns, strict=True)]
         return Display(title, rows, ["location", "columns"])
-
-
-def _listed(names: tuple[Any, ...], most: int | None = None) -> str:
-    shown = names[:most]
-    return ", ".join(map(str, shown)) + f" and {len(names) - len(shown)} more" * (shown != names)
 
 
 def change_points(
@@ -108,7 +110,7 @@ def change_points(
         ([400], (('heat',),))
     """
     generator = generator_of(as_key(key, "change_points"), "change_points")
-    alpha = float(as_probability("alpha", as_static_number("alpha", alpha)))
+    alpha = as_static_probability("alpha", alpha)
     min_size = _MIN_SIZE if min_size is None else as_count("min_size", min_size)
     if not isinstance(series, bool | np.bool_):
         raise TypeError(f"series must be True or False, got {series!r}")

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from kdepjax._display import Display, Displayed, fields_of
+from kdepjax._display import Display, Displayed, fields_of, listed
 from kdepjax._drift import storage
 from kdepjax._drift.baseline import Baseline, Periods, with_periods
 from kdepjax._drift.batch import Margins, compared
@@ -71,10 +71,7 @@ class Alarm(Displayed, Pytree):
             return Display(f"Alarms, of shape {np.shape(self.raised)}", [])
         if not self.raised:
             return Display(f"No alarm in {int(self.start) + len(self.statistics):,} rows", [])
-        shown = ", ".join(map(str, self.columns[:10])) + f" and {len(self.columns) - 10} more" * (
-            len(self.columns) > 10
-        )
-        return Display(f"Alarm at row {int(self.row):,}", [["moved", shown]])
+        return Display(f"Alarm at row {int(self.row):,}", [["moved", listed(self.columns, 10)]])
 
 
 class Monitor(Displayed, Pytree):

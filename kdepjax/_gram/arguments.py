@@ -59,6 +59,13 @@ def read_two_samples(
     return resolve_kernel("kernel", kernel, samples, reading.column_names[0]), reading
 
 
+def pooled_mask(samples: Sequence[Sample], masks: Sequence[Any]) -> Array | None:
+    if all(mask is None for mask in masks):
+        return None
+    each = zip(samples, masks, strict=True)
+    return jnp.concatenate([jnp.ones(len(sample), bool) if mask is None else mask for sample, mask in each])
+
+
 def drop_masked(samples: Sequence[Sample], mask: Array | None) -> tuple[list[Sample], Array | None]:
     """Moves the rows to use to the front and returns their count. Padding is overwritten, so it may hold anything."""
     if mask is None:

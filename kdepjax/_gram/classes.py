@@ -10,8 +10,7 @@ from jax.tree_util import Partial
 
 from kdepjax._gram.lanes import Layout, sums_between_lanes
 from kdepjax._gram.matrix import BLOCK_ELEMENTS, Exact, Gram, LowRank
-from kdepjax._inputs.sampling import class_sums
-from kdepjax._numerics.arithmetic import positive_or_one, rows_at, safe_divide
+from kdepjax._numerics.arithmetic import class_sums, positive_or_one, rows_at, safe_divide
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.pairs import Entries, Matched, Pairs, Tile
 

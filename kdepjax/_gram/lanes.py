@@ -16,8 +16,7 @@ from jax import Array
 
 from kdepjax._gram.matrix import BLOCK_ELEMENTS, Gram, LowRank, pick
 from kdepjax._gram.rotations import KernelPairs
-from kdepjax._inputs.sampling import class_sums
-from kdepjax._numerics.arithmetic import einsum, rows_at
+from kdepjax._numerics.arithmetic import class_sums, einsum, rows_at
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.pairs import Tile
 

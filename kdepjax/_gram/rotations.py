@@ -14,6 +14,8 @@ from kdepjax._numerics.diagonals import sum_over_diagonals
 KernelPairs = tuple[tuple[int, ...], tuple[int, ...]]
 """For each pair of kernels that is tried, its place in x's stack; and for each, its place in y's."""
 
+ONE_PAIR = (0,), (0,)
+
 # A transform takes time in proportion to its length times the sum of the length's prime factors. Beyond this sum, one
 # of twice the length with small factors is faster.
 _MOST_FACTOR_SUM = 300

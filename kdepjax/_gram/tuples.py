@@ -17,8 +17,7 @@ from jax import Array
 
 from kdepjax._gram.lanes import Layout
 from kdepjax._gram.swaps import hadamard_matrix
-from kdepjax._inputs.sampling import class_sums
-from kdepjax._numerics.arithmetic import einsum, rows_at
+from kdepjax._numerics.arithmetic import class_sums, einsum, rows_at
 from kdepjax._numerics.sorting import places_in_runs
 
 _SIZES = (16, 8, 4, 3, 2, 1)  # a tuple's kind is its place here

@@ -16,9 +16,8 @@ from kdepjax._inputs.options import (
     as_count,
     as_key,
     as_optimizer,
-    as_probability,
     as_resamples,
-    as_static_number,
+    as_static_probability,
     is_concrete,
     warn,
 )
@@ -141,7 +140,7 @@ def classifier_test(
         as_resamples(n_resamples),
     )
     n = len(samples[0])
-    n_held_out = n - round(n * float(as_probability("fraction", as_static_number("fraction", fraction))))
+    n_held_out = n - round(n * as_static_probability("fraction", fraction))
     if not 2 <= n_held_out <= n - 4:
         raise ValueError(f"fraction={fraction} of {n} rows leaves fewer than 4 to train on, or fewer than 2 to test")
     n_blocks = -(-n_held_out // _BLOCK_ROWS)

@@ -121,6 +121,10 @@ def as_probability(name: str, value: Any) -> Any:
     return array.astype(float)
 
 
+def as_static_probability(name: str, value: Any) -> float:
+    return float(as_probability(name, as_static_number(name, value)))
+
+
 def log_of_positive(name: str, value: Any, *, max_ndim: int = 0) -> Any:
     """How positive parameters are stored. Concrete ones share one type, so that 1 and 1.0 share a compilation."""
     traced = not all(map(is_concrete, jax.tree.leaves(value)))

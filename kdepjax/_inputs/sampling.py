@@ -14,7 +14,7 @@ from kdepjax._inputs.labels import Labels
 from kdepjax._inputs.options import caution, is_concrete, to_host
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.variable import Data, Variable, to_sample
-from kdepjax._numerics.arithmetic import nan_unless, safe_divide
+from kdepjax._numerics.arithmetic import class_sums, nan_unless, safe_divide
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._numerics.sorting import count_below, first_equal
 from kdepjax._runtime import core
@@ -91,10 +91,6 @@ class Partition(Pytree):
         """The first row of each class."""
         rows = jnp.arange(len(self.numbers), dtype=jnp.int32)
         return count_below(jax.lax.cummax(self.numbers), rows[: self.most]).clip(max=len(rows) - 1)
-
-
-def class_sums(values: Array, classes: Array, count: int) -> Array:
-    return jnp.zeros((count, *values.shape[1:]), values.dtype).at[classes].add(values)
 
 
 def ahead_of_trace(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -15,7 +15,7 @@ from kdepjax._inputs.columns import Columns, as_labels
 from kdepjax._inputs.gaps import GAP_CODE, NanPolicy, check_nan_policy, filled, gaps_as_values, refuse_gaps
 from kdepjax._inputs.labels import Labels
 from kdepjax._inputs.mistakes import check_same_row_order, warn_of_lone_classes, warn_of_row_numbers
-from kdepjax._inputs.options import unchecked
+from kdepjax._inputs.options import is_concrete, unchecked
 from kdepjax._inputs.reading import DESIGNS_REMEDY
 from kdepjax._inputs.repeated_rows import warn_of_repeated_rows
 from kdepjax._inputs.sample import Sample, join_columns
@@ -48,6 +48,10 @@ class Table(NamedTuple):
 
     def position(self, name: Any, argument: str) -> int:
         return position_of(name, self.names, argument)
+
+    def require_concrete(self, key: Any, needed_by: str, remedy: str = "it cannot run under jit or vmap") -> None:
+        if len(self.given) < len(self.names) or not is_concrete(key):
+            raise TypeError(f"{needed_by} needs concrete values: {remedy}")
 
     def has_value(self, column: int) -> np.ndarray:
         is_there = np.ones(len(self.sample), bool) if self.present is None else self.present[column]
@@ -128,9 +132,9 @@ def read_with_target(
     is_named = is_name(target, data if isinstance(data, Mapping) else getattr(data, "columns", ()))
     table = read_table(data, categorical, nan_policy, minimum, None if is_named else target, keywords, given)
     n_own = len(table.names) - len(table.adjusting)
-    return table, position_of(
-        target, table.names[:n_own], "target"
-    ) if is_named else None if target is None else n_own - 1
+    if is_named:
+        return table, position_of(target, table.names[:n_own], "target")
+    return table, None if target is None else n_own - 1
 
 
 def read_table(

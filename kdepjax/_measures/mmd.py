@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from kdepjax._gram.arguments import drop_masked, read_two_samples, warn_if_slow, with_rank
+from kdepjax._gram.arguments import drop_masked, pooled_mask, read_two_samples, warn_if_slow, with_rank
 from kdepjax._gram.centred import Centred, Estimator, inner
 from kdepjax._gram.matrix import Gram
 from kdepjax._inputs.gaps import NanPolicy
@@ -98,8 +98,7 @@ def pool(samples: list[Sample], masks: list[Any]) -> tuple[Sample, Array, Array 
     """The pooled rows, 1 for those from x and 0 for those from y, and their count if any are masked."""
     pooled = stack_samples(samples)
     from_x = Sample.of((jnp.arange(len(pooled)) < len(samples[0])).astype(pooled.dtype))
-    mask = None if all(mask is None for mask in masks) else jnp.concatenate(list(map(_mask_or_all, samples, masks)))
-    (pooled, from_x), count = drop_masked([pooled, from_x], mask)
+    (pooled, from_x), count = drop_masked([pooled, from_x], pooled_mask(samples, masks))
     return pooled, from_x.values[:, 0], count
 
 
@@ -154,11 +153,7 @@ def _linear_mmd2(kernel: Kernel, samples: list[Sample], masks: list[Any], key: A
     if count is None:
         return jnp.mean(linear_terms(gram, x_rows, len(x_rows) + y_rows))
     # The used rows now stand first in the pool: m from x, then those from y.
-    m = jnp.sum(_mask_or_all(samples[0], masks[0]), dtype=jnp.int32)
+    m = len(samples[0]) if masks[0] is None else jnp.sum(masks[0], dtype=jnp.int32)
     x_rows, y_rows = x_rows[unmasked_first(x_rows < m)], y_rows[unmasked_first(y_rows < count - m)]
     terms = linear_terms(gram, x_rows, m + y_rows)
     return jnp.mean(terms, where=jnp.arange(len(terms)) < jnp.minimum(m, count - m) // 2)
-
-
-def _mask_or_all(sample: Sample, mask: Array | None) -> Array:
-    return jnp.ones(len(sample), bool) if mask is None else mask

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kdepjax._gram.arguments import drop_masked
+from kdepjax._gram.arguments import drop_masked, pooled_mask
 from kdepjax._gram.centred import Centred, Estimator
 from kdepjax._gram.matrix import Gram, LowRank
 from kdepjax._inputs.sample import Sample, stack_samples
@@ -91,10 +91,7 @@ def weighted_mmd2(
 ) -> Array:
     from_x = jnp.arange(len(sampling.weights)) < len(samples[0])
     each = jnp.where(jnp.stack([from_x, ~from_x], axis=1), sampling.weights[:, None], 0)
-    mask = jnp.concatenate(
-        [jnp.ones(len(s), bool) if own is None else own for s, own in zip(samples, masks, strict=True)]
-    )
-    (pooled, weights), count = _with_positive_weight([stack_samples(samples)], each, mask)
+    (pooled, weights), count = _with_positive_weight([stack_samples(samples)], each, pooled_mask(samples, masks))
     # Terms f(i) + f(j) would change the unbiased estimator, since rows then count unequally as partners.
     gram = Gram.of(fit_kernel(kernel, pooled, count), pooled, count, for_centring=estimator == "biased")
     shares = gram.unpadded(weights.values)

@@ -11,11 +11,11 @@ from jax import Array
 
 from kdepjax._gram.centred import Centred, inner, varying_part
 from kdepjax._gram.matrix import LowRank
-from kdepjax._gram.rotations import varying_parts_of_rotations
+from kdepjax._gram.rotations import ONE_PAIR, varying_parts_of_rotations
 from kdepjax._gram.swaps import Swaps, norms_of_swaps, varying_parts_of_swaps
 from kdepjax._inputs.sampling import Partition
 from kdepjax._nulls.laws import Verdict
-from kdepjax._nulls.problem import ONE_PAIR, Problem, null
+from kdepjax._nulls.problem import Problem, null
 from kdepjax._nulls.pvalues import Draws, rank_observed
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.orders import nth_key, random_order

@@ -9,13 +9,11 @@ from jax import Array
 
 from kdepjax._gram.centred import Centred, Estimator, inner, to_statistic
 from kdepjax._gram.matrix import Gram
-from kdepjax._gram.rotations import KernelPairs
+from kdepjax._gram.rotations import ONE_PAIR, KernelPairs
 from kdepjax._nulls.laws import Verdict
 from kdepjax._nulls.pvalues import Draws, rank_single
 from kdepjax._nulls.scan import Scan
 from kdepjax._numerics.arithmetic import epsilon_of, nan_unless
-
-ONE_PAIR = (0,), (0,)
 
 
 class Problem(NamedTuple):

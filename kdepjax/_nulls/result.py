@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from kdepjax._display import Display, Displayed, fields_of, format_pvalue
+from kdepjax._display import USUAL_LEVEL, Display, Displayed, fields_of, format_pvalue
 from kdepjax._inputs.options import as_probability, caution, is_concrete
 from kdepjax._inputs.reading import Reading
 from kdepjax._inputs.sampling import Sampling
@@ -23,7 +23,6 @@ INDEPENDENT = "x and y are independent"
 MUTUALLY_INDEPENDENT = "the variables are mutually independent"
 CONDITIONALLY_INDEPENDENT = "x and y are independent given z"
 SAME_DISTRIBUTION = "the samples have the same distribution"
-_USUAL_LEVEL = 0.05
 _NOTABLE = 0.1  # up to this p-value, someone may report an effect
 
 
@@ -57,10 +56,7 @@ class TestResult(Displayed, Pytree):
     n_dropped: tuple[int, ...] = ()
     tested: Any = True
     _columns: Any = None  # two places: the strongest column twice, or the strongest pair; −1 if none stands out
-    _scanned_names: tuple[str, tuple[str, ...] | None] = (
-        "",
-        None,
-    )  # of the variable that they are in, and of its columns
+    _scanned_names: tuple[str, tuple[str, ...] | None] = "", None  # of their variable, and of its columns
 
     def __init__(
         self, verdict: Verdict, *, method: str, null_hypothesis: str, n_used: int, kernels: tuple[Any, ...] = ()
@@ -114,10 +110,10 @@ class TestResult(Displayed, Pytree):
         least = np.mean(values >= values.max() - 1e-4 * np.ptp(values))
         is_tiny = sampling.clusters and sampling.clusters.most < 4  # otherwise, all tie only on constant data
         is_listed = not 0 < n_asked < len(values)
-        if least > _USUAL_LEVEL and (least < 1 or is_tiny) and (is_listed or least * len(values) > 1.5):
+        if least > USUAL_LEVEL and (least < 1 or is_tiny) and (is_listed or least * len(values) > 1.5):
             caution(
                 f"this design has so few arrangements that no p-value below {least:.2g} can be expected, however large "
-                f"the effect. So it cannot reject at α = {_USUAL_LEVEL}: that needs more clusters, pairs or rows."
+                f"the effect. So it cannot reject at α = {USUAL_LEVEL}: that needs more clusters, pairs or rows."
             )
 
     def _details(self) -> dict[str, str]:

@@ -14,12 +14,11 @@ from jax import Array
 
 from kdepjax._gram.lanes import Layout, lane_crosses
 from kdepjax._gram.matrix import Gram, LowRank
-from kdepjax._gram.rotations import cross_correlations
+from kdepjax._gram.rotations import ONE_PAIR, cross_correlations
 from kdepjax._gram.swaps import Swaps
 from kdepjax._numerics.arithmetic import einsum, rows_at, safe_divide, safe_sqrt
 from kdepjax._numerics.batching import batched_map
 
-_ONE_PAIR = (0,), (0,)
 _ROUNDING = 1e-8  # a variance below this, per row, is what centring left of a constant
 
 
@@ -72,9 +71,7 @@ class Scan(NamedTuple):
         return batched_map(of_order, orders, item_size=variances.size + f.size)
 
     def under_swaps(self, swaps: Swaps, n_resamples: int) -> Array:
-        (terms,) = swaps.terms(
-            self.wide.values, self.narrow.values, _ONE_PAIR, sum(self.wide.ranks + self.narrow.ranks)
-        )
+        (terms,) = swaps.terms(self.wide.values, self.narrow.values, ONE_PAIR, sum(self.wide.ranks + self.narrow.ranks))
         variances = jnp.sum(terms**2, axis=0)
 
         def of_signs(signs: Array) -> Array:
@@ -85,8 +82,8 @@ class Scan(NamedTuple):
     def lane_terms(self, layout: Layout, n_lanes: int) -> Array:
         """Shape (lanes, the wide side's features, the narrow side's)."""
         if self.narrow_is_x:
-            return lane_crosses(self.narrow, self.wide, _ONE_PAIR, layout, n_lanes)[0].mT
-        return lane_crosses(self.wide, self.narrow, _ONE_PAIR, layout, n_lanes)[0]
+            return lane_crosses(self.narrow, self.wide, ONE_PAIR, layout, n_lanes)[0].mT
+        return lane_crosses(self.wide, self.narrow, ONE_PAIR, layout, n_lanes)[0]
 
     def under_multipliers(
         self, terms: Array, variances: Array, multipliers: Callable[[Array], Array], count: int

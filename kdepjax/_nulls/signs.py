@@ -11,12 +11,12 @@ from jax import Array
 from kdepjax._gram.classes import centred_within, diagonal, in_units, sums_within
 from kdepjax._gram.lanes import Layout, have_low_rank, lane_products, quadratic_forms
 from kdepjax._gram.matrix import pick
-from kdepjax._inputs.sampling import Partition, class_sums
+from kdepjax._inputs.sampling import Partition
 from kdepjax._nulls.laws import Gamma
 from kdepjax._nulls.problem import Problem
 from kdepjax._nulls.pvalues import Draws
 from kdepjax._nulls.scan import Scan
-from kdepjax._numerics.arithmetic import einsum, epsilon_of, nan_unless, rows_at, safe_divide, safe_sqrt
+from kdepjax._numerics.arithmetic import class_sums, einsum, epsilon_of, nan_unless, rows_at, safe_divide, safe_sqrt
 from kdepjax._numerics.orders import hashed, nth_key
 from kdepjax._numerics.sorting import first_equal
 

@@ -10,6 +10,7 @@ from jax import Array
 from kdepjax._inputs.sample import Sample
 from kdepjax._nulls.designs import Permutations
 from kdepjax._nulls.strata import Strata
+from kdepjax._numerics.arithmetic import cell_totals
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.orders import random_order
 from kdepjax._numerics.pairs import Tile
@@ -27,11 +28,8 @@ def within_bins(z: Sample, size: int) -> Permutations:
     n = len(z)
 
     def halve(_: Array, bins: Array) -> Array:
-        def per_bin(values: Array) -> Array:
-            return jnp.zeros_like(values).at[bins].add(values)[bins]
-
-        sizes = per_bin(jnp.ones(n, jnp.int32))
-        spreads = per_bin((points - per_bin(points) / sizes[:, None].astype(points.dtype)) ** 2)
+        sizes = cell_sizes(bins)[bins]
+        spreads = cell_totals((points - cell_totals(points, bins) / sizes[:, None].astype(points.dtype)) ** 2, bins)
         spreads *= 1 - _TIE * np.arange(points.shape[1], dtype=points.dtype)
         widest = jnp.take_along_axis(points, jnp.argmax(spreads, axis=1)[:, None], axis=1)[:, 0]
         order = jnp.lexsort([widest, bins])

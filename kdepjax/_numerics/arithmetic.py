@@ -74,6 +74,16 @@ def rows_at(values: Array | np.ndarray, places: Any) -> Array:
     return jnp.asarray(values).at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def class_sums(values: Array, classes: Array, count: int) -> Array:
+    """Along the first axis, over the rows of each of `count` classes."""
+    return jnp.zeros((count, *values.shape[1:]), values.dtype).at[classes].add(values)
+
+
+def cell_totals(values: Array, cells: Array) -> Array:
+    """For each of the n rows, the sum over the rows of its cell, whose number is below n."""
+    return class_sums(values, cells, len(cells))[cells]
+
+
 def epsilon_of(value: Array) -> float:
     return float(jnp.finfo(value.dtype).eps)
 

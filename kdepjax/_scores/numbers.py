@@ -61,9 +61,8 @@ def precise_numbers(sample: Sample) -> Array:
 
 
 def standardised(columns: Array, axis: int = -2) -> Array:
-    columns = columns - jax.lax.slice_in_dim(
-        columns, 0, 1, axis=axis % columns.ndim
-    )  # makes a constant column exactly 0
+    # Less the first row, a constant column is exactly 0.
+    columns = columns - jax.lax.slice_in_dim(columns, 0, 1, axis=axis % columns.ndim)
     columns = columns - columns.mean(axis, keepdims=True)
     return columns / positive_or_one(jnp.sqrt(jnp.mean(columns**2, axis, keepdims=True)))
 

@@ -23,6 +23,7 @@ from kdepjax._inference.conditional.test import (
 from kdepjax._inputs.labels import Labels
 from kdepjax._inputs.options import as_key, caution, to_host, unchecked
 from kdepjax._inputs.sample import Sample, join_columns
+from kdepjax._inputs.sampling import Sampling
 from kdepjax._inputs.table import Table
 from kdepjax._runtime import core
 
@@ -98,15 +99,12 @@ class ColumnTests:
     def explained(self, column: int, given: Sequence[int]) -> float:
         """The share of the column's variance that the given ones explain."""
         rows = self.table.complete_rows([column, *given])
-        conditioner, (_, features) = self._conditioner(given, rows), self._features(column, rows.tobytes())
-        assert conditioner is not None
+        conditioner, (_, features) = self._regression_on(given, rows), self._features(column, rows.tobytes())
         return float(conditioner.residuals(features.blocks[0], np.asarray(features.priors)[0]).explained)
 
     def less_given(self, features: Any, given: Sequence[int]) -> Any:
         """What the given columns leave of some features of all rows, of shape (n, k), by one regression."""
-        conditioner = self._conditioner(given, np.arange(len(self.table.sample)))
-        assert conditioner is not None
-        return conditioner.rough_residuals(features)
+        return self._regression_on(given, np.arange(len(self.table.sample))).rough_residuals(features)
 
     def _by_users_test(self, queries: Sequence[Query]) -> Iterator[tuple[Query, float, bool]]:
         assert self.test is not None
@@ -137,9 +135,10 @@ class ColumnTests:
             batches[frozenset(query.given), own.tobytes()].append(query)
         for (given, packed), batch in batches.items():
             rows = np.frombuffer(packed, int)
-            conditioner, sampling = self._conditioner(given, rows), self.table.sampling.of_rows(rows)
+            name, sampling = self._name_of(given, rows), self.table.sampling.of_rows(rows)
+            conditioner = self._conditioner(given, rows, name, sampling)
             scores = self._padded([], rows).parts[0].T if conditioner is None else conditioner.scores
-            sides, name = {}, self._name_of(given, rows)
+            sides = {}
             for column in {column for query in batch for column in query[:2]}:
                 fit = partial(self._side, column, packed, conditioner)
                 sides[column] = self._regressions.get((name, self._contents[column]), fit)
@@ -148,15 +147,21 @@ class ColumnTests:
             for query, (x, y), (pvalue, tested) in zip(batch, pairs, outcomes, strict=True):
                 yield query, float(pvalue), bool(tested) and not (x[1] or y[1])
 
-    def _conditioner(self, given: Iterable[int], rows: np.ndarray) -> Conditioner | None:
+    def _conditioner(
+        self, given: Iterable[int], rows: np.ndarray, name: Hashable, sampling: Sampling
+    ) -> Conditioner | None:
         """The regression on the given columns and the strata, if there are any."""
         given = sorted(given, key=self.order)
         if not (given or self.table.sampling.strata):
             return None
         return self._regressions.get(
-            self._name_of(given, rows),
-            lambda: Conditioner.of(self._padded(given, rows), self._key_of(given), self.table.sampling.of_rows(rows)),
+            name, lambda: Conditioner.of(self._padded(given, rows), self._key_of(given), sampling)
         )
+
+    def _regression_on(self, given: Sequence[int], rows: np.ndarray) -> Conditioner:
+        conditioner = self._conditioner(given, rows, self._name_of(given, rows), self.table.sampling.of_rows(rows))
+        assert conditioner is not None
+        return conditioner
 
     def _side(self, column: int, rows: bytes, conditioner: Conditioner | None) -> tuple[Side, np.bool_]:
         """And whether the column is a linear function of z."""

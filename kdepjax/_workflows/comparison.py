@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kdepjax._display import Display, Displayed, fields_of, format_pvalue, to_frame
+from kdepjax._display import USUAL_LEVEL, Display, Displayed, fields_of, format_pvalue, stated_pvalue, to_frame
 from kdepjax._inference.scales import AllScales
 from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.labels import Labels
-from kdepjax._inputs.options import Key, as_key, is_concrete
+from kdepjax._inputs.options import Key, as_key
 from kdepjax._inputs.reading import read_for_test
 from kdepjax._inputs.sampling import Keywords
 from kdepjax._inputs.table import Table, as_names, columns_by_name, is_name, position_of, read_table, value_at
@@ -23,7 +23,6 @@ from kdepjax._runtime import core
 from kdepjax._workflows.column_tests import ColumnTests, Query
 from kdepjax._workflows.effects import Effects
 
-ALPHA = 0.05
 _MOST_GROUPS = 50
 _FIELDS = "adjusted_pvalue", "change", "effect", "low", "high", "n_used"
 
@@ -81,7 +80,7 @@ class Comparison(Displayed, Pytree):
         title = (
             f"{', '.join(map(str, others))} against {last}, on {len(self.names)} column{'s' * (len(self.names) > 1)}"
         )
-        title += ": p " + "= " * (not (text := format_pvalue(self.pvalue, 2)).startswith("<")) + text
+        title += f": {stated_pvalue(self.pvalue)}"
         rows = []
         for at, (name, pvalue, change, effect, low, high, n_used, a, b) in zip(
             self._order(), zip(*self._columns().values(), strict=True), strict=True
@@ -149,8 +148,7 @@ def compare(
         raw = {name: raw[list(raw)[position_of(name, tuple(raw), "columns")]] for name in (*wanted, *named)}
     keywords = Keywords(strata, clusters, weights, series=series)
     table = read_table(raw, categorical, nan_policy, 4, by, keywords, given, target_name="by")
-    if len(table.given) < len(table.names) or not is_concrete(key):
-        raise TypeError("compare needs concrete values: it cannot run under jit or vmap")
+    table.require_concrete(key, "compare")
 
     target = len(table.names) - len(table.adjusting) - 1
     tested, (groups, group_names) = list(range(target)), _groups(table, target, by)
@@ -190,7 +188,7 @@ def compare(
 def words_if_clear(words: str, adjusted_pvalue: np.float32) -> str:
     if np.isnan(adjusted_pvalue):
         return "not tested"
-    return words if adjusted_pvalue <= np.float32(ALPHA) else "no clear change"
+    return words if adjusted_pvalue <= np.float32(USUAL_LEVEL) else "no clear change"
 
 
 def _groups(table: Table, column: int, by: Data) -> tuple[np.ndarray, tuple[Any, ...]]:

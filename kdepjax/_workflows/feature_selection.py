@@ -9,7 +9,7 @@ from jax import Array
 from kdepjax._display import Display, Displayed, fields_of, format_pvalue, progress_bar, to_frame
 from kdepjax._inference.conditional.test import FEWEST_ROWS
 from kdepjax._inputs.gaps import NanPolicy
-from kdepjax._inputs.options import Key, as_count, as_probability, as_static_number, is_concrete
+from kdepjax._inputs.options import Key, as_count, as_static_probability
 from kdepjax._inputs.sampling import Keywords
 from kdepjax._inputs.table import read_with_target
 from kdepjax._inputs.variable import Data
@@ -93,10 +93,10 @@ def select_features(
     if target is None:
         raise TypeError("select_features needs a target: the name of a column, or one value for each row")
     table, own = read_with_target(data, target, categorical, nan_policy, FEWEST_ROWS, Keywords(clusters=clusters))
-    if own is None or len(table.given) < len(table.names) or not is_concrete(key):
-        raise TypeError("select_features needs concrete values: it cannot run under jit or vmap")
+    assert own is not None
+    table.require_concrete(key, "select_features")
     table.sampling.warn_of_few_clusters()
-    tests, alpha = ColumnTests(table, key, None), float(as_probability("alpha", as_static_number("alpha", alpha)))
+    tests, alpha = ColumnTests(table, key, None), as_static_probability("alpha", alpha)
     columns = sorted(set(range(len(table.names))) - {own}, key=tests.order)
     most = len(columns) if max_features is None else as_count("max_features", max_features)
 

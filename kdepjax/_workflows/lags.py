@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kdepjax._display import Display, Displayed, fields_of, format_pvalue, to_frame
+from kdepjax._display import USUAL_LEVEL, Display, Displayed, fields_of, format_pvalue, stated_pvalue, to_frame
 from kdepjax._gram.centred import Centred, inner, to_statistic
-from kdepjax._gram.rotations import varying_parts_of_rotations
+from kdepjax._gram.rotations import ONE_PAIR, varying_parts_of_rotations
 from kdepjax._inference.scales import smooth_grams
 from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.options import Key, as_key, as_resamples, is_concrete
@@ -19,7 +19,6 @@ from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.sampling import Keywords
 from kdepjax._inputs.variable import Data
 from kdepjax._nulls.laws import Resampled
-from kdepjax._nulls.problem import ONE_PAIR
 from kdepjax._nulls.pvalues import tie_tolerance
 from kdepjax._numerics.arithmetic import exact_ratio, nan_unless, safe_divide, safe_sqrt
 from kdepjax._numerics.batching import batched_map
@@ -27,7 +26,6 @@ from kdepjax._numerics.orders import nth_key
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
 
-ALPHA = 0.05
 _FEWEST_ROWS = 16
 _N_PIECES = 11  # more would cut into y's memory, and fewer would leave much of it lined up with x
 
@@ -73,8 +71,8 @@ class LagProfile(Displayed, Pytree):
         if not is_concrete(self.pvalue) or np.ndim(self.pvalue):
             return Display(title, [])
         strength, pvalues = np.asarray(self.strength), np.asarray(self.adjusted_pvalue)
-        found = np.flatnonzero(pvalues <= np.float32(ALPHA))
-        title += f": p = {format_pvalue(self.pvalue, 2)}. {len(found) or 'None'} above {float(self.threshold):.2g}"
+        found = np.flatnonzero(pvalues <= np.float32(USUAL_LEVEL))
+        title += f": {stated_pvalue(self.pvalue)}. {len(found) or 'None'} above {float(self.threshold):.2g}"
         title += "" if len(found) else "; the strongest is"
         rows = [
             [str(lag), "x" if lag > 0 else "y" if lag else "", f"{strength[at]:.3g}", format_pvalue(pvalues[at], 2)]
@@ -156,5 +154,5 @@ def _profile(samples: list[Sample], key: Array, lags: tuple[int, ...], n_resampl
     strength = observed[0, np.mod(lags, n)]
     counts = 1 + jnp.sum(largest >= strength[:, None] - 16 * tie_tolerance(largest), axis=1)
     pvalues = nan_unless(jnp.isfinite(strength), exact_ratio(counts, 1 + len(largest), strength.dtype))
-    threshold = Resampled(largest).critical_value(jnp.asarray(ALPHA, strength.dtype))
+    threshold = Resampled(largest).critical_value(jnp.asarray(USUAL_LEVEL, strength.dtype))
     return LagProfile(lags, strength, pvalues, threshold, n)

@@ -172,8 +172,7 @@ def _given_others(
     table: Table, columns: Column, pairs: np.ndarray, key: Key, mesh: Any, progress: bool | None
 ) -> Sequence[Array]:
     """It measures what the given columns leave of the features. The p-values are the conditional test's."""
-    if len(table.given) < len(table.names) or not is_concrete(key):
-        raise TypeError("given= needs concrete values: under jit or vmap, use conditional_independence_test")
+    table.require_concrete(key, "given=", "under jit or vmap, use conditional_independence_test")
     tests, features = ColumnTests(table, key, None), np.asarray(columns.features)
     left = with_features(columns, tests.less_given(features.reshape(-1, features.shape[2]).T, table.adjusting))
     strength, explained, _, _ = _all_pairs(left, Sampling(NO_KEYWORDS, {}), pairs, False, mesh, progress)

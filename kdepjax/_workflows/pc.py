@@ -9,7 +9,13 @@ import scipy
 
 from kdepjax._display import progress_bar
 from kdepjax._inputs.gaps import NanPolicy
-from kdepjax._inputs.options import Key, as_count, as_key, as_probability, as_static_number, generator_of, is_concrete
+from kdepjax._inputs.options import (
+    Key,
+    as_count,
+    as_key,
+    as_static_probability,
+    generator_of,
+)
 from kdepjax._inputs.sampling import Keywords
 from kdepjax._inputs.table import read_table
 from kdepjax._inputs.variable import Data
@@ -75,9 +81,8 @@ def pc(
         [('a', 'b'), ('b', 'c')]
     """
     table = read_table(data, categorical, nan_policy, minimum=2, keywords=Keywords(clusters=clusters, series=series))
-    if len(table.given) < len(table.names) or not is_concrete(key):
-        raise TypeError("pc needs concrete values: it cannot run under jit or vmap")
-    alpha, names = float(as_probability("alpha", as_static_number("alpha", alpha))), table.names
+    table.require_concrete(key, "pc")
+    alpha, names = as_static_probability("alpha", alpha), table.names
     largest = len(names) if max_conditioning is None else as_count("max_conditioning", max_conditioning, 0)
     if n_subsamples := as_count("n_subsamples", n_subsamples, 0):
         generator = generator_of(as_key(key, "n_subsamples"), "pc")

@@ -9,7 +9,7 @@ import scipy
 
 from kdepjax._inference.conditional.test import conditional_independence_test
 from kdepjax._inputs.gaps import NanPolicy
-from kdepjax._inputs.options import Key, as_key, unchecked
+from kdepjax._inputs.options import Key, as_key, require, unchecked
 from kdepjax._inputs.table import read_table
 from kdepjax._inputs.variable import Data
 from kdepjax._workflows.column_tests import ColumnTests, Query, Regressions
@@ -76,6 +76,17 @@ def unexplained_share(y: Data, z: Sequence[Data], key: Key) -> float:
 
 def _on_columns(key: Key, **sides: Sequence[Data]) -> Adapter:
     return Adapter({f"{name}[{at}]": own for name, side in sides.items() for at, own in enumerate(side)}, key)
+
+
+def defined_on_use(module: str, name: str, source: str, library: str) -> Callable[[str], Any]:
+    """A module's `__getattr__`, for a class that derives from one of the library's and so has to import it."""
+
+    def attribute(wanted: str) -> Any:
+        if wanted != name:
+            raise AttributeError(f"module {module!r} has no attribute {wanted!r}")
+        return getattr(require(source, library), name)
+
+    return attribute
 
 
 def strength_of(pvalue: float, n: int) -> float:

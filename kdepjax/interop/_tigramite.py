@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from tigramite.independence_tests.independence_tests_base import CondIndTest
 
-from kdepjax._inputs.labels import Labels
 from kdepjax._inputs.options import Key, unchecked
+from kdepjax._inputs.table import as_classes
 from kdepjax.interop._adapter import pvalue_at, pvalue_of_columns, storable_key, strength_of, unexplained_share
 
 
@@ -55,5 +55,5 @@ def _sides(array: np.ndarray, xyz: np.ndarray, data_type: Any) -> list[list[Any]
     """The columns of x, of y and of z."""
     columns = list(array)
     for at in [] if data_type is None else np.flatnonzero(np.all(data_type, axis=1)):
-        columns[at] = Labels(np.unique(array[at], return_inverse=True)[1], None)
+        columns[at] = as_classes("a discrete series", array[at])
     return [[columns[at] for at in np.flatnonzero(xyz == side)] for side in range(3)]

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import scipy
 
-from kdepjax._inputs.options import require
 from kdepjax._inputs.table import as_classes
 from kdepjax._workflows.pairwise import pairwise_dependence
+from kdepjax.interop._adapter import defined_on_use
 
 __all__ = ["DependenceSelector", "hsic_classif", "hsic_regression"]  # noqa: F822
 
@@ -53,8 +53,4 @@ def _check_target(y: Any) -> None:
         raise ValueError("this score requires y to be passed, but the target y is None: call fit(X, y)")
 
 
-def __getattr__(name: str) -> Any:
-    """The selector derives from scikit-learn's classes, so it is defined on first use."""
-    if name != "DependenceSelector":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return require("kdepjax.interop._selector", "scikit-learn").DependenceSelector
+__getattr__ = defined_on_use(__name__, "DependenceSelector", "kdepjax.interop._selector", "scikit-learn")

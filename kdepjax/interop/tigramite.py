@@ -1,14 +1,8 @@
 """Our conditional independence test inside tigramite's PCMCI and PCMCI+."""
 
-from typing import Any
 
-from kdepjax._inputs.options import require
+from kdepjax.interop._adapter import defined_on_use
 
 __all__ = ["ConditionalTest"]  # noqa: F822
 
-
-def __getattr__(name: str) -> Any:
-    """The test derives from tigramite's class, so it is defined on first use."""
-    if name != "ConditionalTest":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return require("kdepjax.interop._tigramite", "tigramite").ConditionalTest
+__getattr__ = defined_on_use(__name__, "ConditionalTest", "kdepjax.interop._tigramite", "tigramite")

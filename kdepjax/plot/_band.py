@@ -2,17 +2,17 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
-from kdepjax._inputs.options import to_host
+from kdepjax._display import USUAL_LEVEL
+from kdepjax._inputs.options import generator_of, to_host
 from kdepjax._inputs.sample import Sample
 from kdepjax._measures.embeddings import HSICWitness
 from kdepjax._runtime import core
 from kdepjax.kernels._nystrom import gram_between
 from kdepjax.operators import RKHSFunction
 
-_N_RESAMPLES, _ALPHA = 399, 0.05
+_N_RESAMPLES = 399
 _MOST_ROWS = 1000  # of each sample. More are stood for by these, with the noise scaled down
 _LEAST_WIDTH = 0.3  # of the band, over its widest. Far from the data, a few rows would otherwise set it everywhere
 
@@ -24,14 +24,14 @@ def noise_band(function: Any, grids: list[Sample], key: Any) -> np.ndarray:
 
     An HSIC witness has a grid for x and one for y, and its band has shape (y's points, x's points).
     """
-    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    rng = generator_of(key, "a noise band")
     draws = np.array(
         _of_pairs(function, grids, rng) if isinstance(function, HSICWitness) else _of_samples(function, grids[0], rng)
     )
     widths = draws.std(axis=0)
     widths = np.maximum(widths, max(_LEAST_WIDTH * widths.max(), 1e-30))
     largest = np.sort(np.abs(draws / widths).reshape(len(draws), -1).max(axis=1))
-    return widths * largest[-round(_ALPHA * (_N_RESAMPLES + 1))]
+    return widths * largest[-round(USUAL_LEVEL * (_N_RESAMPLES + 1))]
 
 
 def _of_samples(function: RKHSFunction, grid: Sample, rng: np.random.Generator) -> list[np.ndarray]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kdepjax._display import format_pvalue
+from kdepjax._display import USUAL_LEVEL, stated_pvalue
 from kdepjax._inputs.options import to_host
 from kdepjax._nulls.result import TestResult
 from kdepjax._workflows.comparison import Comparison
@@ -43,7 +43,7 @@ def null_distribution(result: TestResult, *, alpha: float = 0.05, ax: Any = None
     if np.isfinite(critical):
         ax.axvline(critical, color=GREY, linestyle="--", label=f"critical value at α = {alpha:g}")
     low, high = ax.get_xlim()
-    label = f"observed: {statistic:.3g}, p = {format_pvalue(result.pvalue, 2)}".replace("= <", "<")
+    label = f"observed: {statistic:.3g}, {stated_pvalue(result.pvalue)}"
     if statistic < high + 4 * (high - low):
         ax.axvline(statistic, color=VERMILION, linewidth=2, label=label)
     else:  # in its place, it would flatten the null to a line
@@ -139,7 +139,7 @@ def comparison(comparison: Comparison, *, ax: Any = None) -> Any:
     shown, is_label = comparison._order()[:_MOST_NAMED], np.array(comparison.is_label)
     ends = np.array([comparison.effect, comparison.low, comparison.high], float)
     (effect, low, high), rows = np.where(is_label, ends, 2 * ends - 1)[:, shown], np.arange(len(shown))
-    is_clear = np.asarray(comparison.adjusted_pvalue, np.float32)[shown] <= np.float32(0.05)
+    is_clear = np.asarray(comparison.adjusted_pvalue, np.float32)[shown] <= np.float32(USUAL_LEVEL)
     ax, colours = axes_for(ax, (7, 1.6 + 0.26 * len(shown))), np.where(is_clear, BLUE, "#999999")
     ax.axvline(0, color=GREY, linewidth=0.8)
     ax.hlines(rows, low, high, colors=colours)
@@ -158,7 +158,7 @@ def comparison(comparison: Comparison, *, ax: Any = None) -> Any:
     )
     ax.set(xlabel="; ".join(meanings), ylim=(len(shown) - 0.4, -0.6))
     some = f"the clearest {len(shown)} of {len(is_label)} columns, " * (len(shown) < len(is_label))
-    ax.set_title(f"{some}overall p = {format_pvalue(comparison.pvalue, 2)}".replace("= <", "<"), fontsize="medium")
+    ax.set_title(f"{some}overall {stated_pvalue(comparison.pvalue)}", fontsize="medium")
     return ax
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from kdepjax._display import listed
 from kdepjax._drift.change_points import ChangePoints
 from kdepjax._drift.monitor import Alarm
 from kdepjax._drift.schema import as_floats, plain_name
@@ -42,7 +43,7 @@ def monitor(alarm: Alarm | Sequence[Alarm], *, ax: Any = None) -> Any:
         row, reset_at = int(np.ravel(own.row)[-1]), seen - int(np.ravel(own.start)[0])
         if row >= 0 and reset_at + row != marked:
             moved = np.reshape(own.moved, (-1, len(own.names)))[-1]
-            label = f"alarm: {_named([own.names[at] for at in np.flatnonzero(moved)])}"
+            label = f"alarm: {plain(listed([own.names[at] for at in np.flatnonzero(moved)], 3))}"
             ax.axvline(reset_at + row, color=VERMILION, label=label if marked is None else None)
             marked = reset_at + row
         seen += np.size(own.statistics)
@@ -88,7 +89,3 @@ def change_points(result: ChangePoints, x: Data, *, ax: Any = None) -> Any:
         ax.set_yticks(-np.arange(len(shown)), [plain(names[at]) for at in shown])
     ax.set(xlabel="row", ylabel=plain(names[0]) if table.width == 1 and table.column_names else "")
     return ax
-
-
-def _named(names: list[Any]) -> str:
-    return ", ".join(map(plain, names[:3])) + ", …" * (len(names) > 3)

@@ -11,7 +11,7 @@ from jax import Array
 from kdepjax._display import fields_of
 from kdepjax._gram.arguments import is_list
 from kdepjax._inputs.gaps import NanPolicy
-from kdepjax._inputs.options import Key, as_key, as_probability, as_static_number, is_concrete
+from kdepjax._inputs.options import Key, as_key, as_static_probability, is_concrete
 from kdepjax._inputs.reading import Reading, read_paired, read_unpaired
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.user_function import UserFunction, take_rows
@@ -156,7 +156,7 @@ def split_test(
     """
     if not isinstance(paired, bool):
         raise TypeError(f"paired must be True for paired data or False for two samples, got {paired!r}")
-    key, fraction = as_key(key, "split_test"), float(as_probability("fraction", as_static_number("fraction", fraction)))
+    key, fraction = as_key(key, "split_test"), as_static_probability("fraction", fraction)
     reader: Any = read_paired if paired else read_unpaired
     for_selection, for_test = [], []
     for side, (data, sample) in enumerate(zip((x, y), reader({"x": x, "y": y}, minimum=4).samples, strict=True)):

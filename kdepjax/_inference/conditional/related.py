@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kdepjax._inputs.sampling import Sampling, class_sums
+from kdepjax._inputs.sampling import Sampling
 from kdepjax._nulls.series import stretches, variance_factors
-from kdepjax._numerics.arithmetic import positive_or_one, rows_at, safe_divide
+from kdepjax._numerics.arithmetic import class_sums, positive_or_one, rows_at, safe_divide
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._numerics.sorting import first_equal
 

@@ -63,7 +63,7 @@ def conditional_independence_test(
     Features of x and of y are regressed on z. Each product of their residuals is tested for mean 0, as it is and
     weighted by functions of z, which finds dependence whose sign changes with z. The p-values are joined by the Cauchy
     combination, so the result has no floor. No test of this hypothesis holds its level on all data: see
-    `docs/conditional.md`. The promise is level and power; `statistic`, now −log p, and `method` may change.
+    `docs/conditional.md`. The promise is level and power; `statistic` (−log p) and `method` may change.
 
     Args:
         x, y, z: paired observations of numbers, labels or both, of shape (n,) or (n, ...). Without z, it
