@@ -5,6 +5,7 @@ import pytest
 from scipy import stats
 
 import kdepjax as kd
+from kdepjax._workflows.graph import Conflict
 from tests.dense import near
 
 
@@ -50,6 +51,12 @@ def test_a_graph_has_an_arrow_for_each_edge(frame, ax):
     assert {(tuple(own.xyann), tuple(own.xy)) for own in arrows} == {
         (n.get_position(), total.get_position()) for n in (a, b)
     }
+
+
+def test_a_graph_shows_a_conflict_that_has_no_edge(ax):
+    apart = np.zeros((2, 2), bool)
+    graph = kd.CausalGraph(("a", "b"), apart, np.zeros((2, 2)), {}, [Conflict(("a", "b"), "dependent")], 1, False)
+    assert texts(kd.plot.graph(graph, ax=ax).get_legend().get_texts()) == ["conflict, and no edge"]
 
 
 def test_witnesses_show_their_values_and_the_names_of_labels(frame, ax):

@@ -75,20 +75,29 @@ class Comparison(Displayed, Pytree):
         columns |= {field: np.asarray(getattr(self, field))[order].tolist() for field in _FIELDS}
         return columns | {side: [self.between[at][end] for at in order] for end, side in enumerate("ab")}
 
+    def _shown_change(self, column: int) -> str:
+        words, _, group = self.change[column].rpartition(" in ")
+        shown = {str(own): shown_group(own) for own in self.groups}
+        return f"{words} in {shown[group]}" if group in shown else self.change[column]
+
     def _display(self) -> Display:
-        *others, last = self.groups
+        (*others, last), count = map(shown_group, self.groups), len(self.names)
         title = (
-            f"{', '.join(map(str, others))} against {last}, on {len(self.names)} column{'s' * (len(self.names) > 1)}"
+            f"{', '.join(others)} against {last}, on {count} column{'s' * (count > 1)}: {stated_pvalue(self.pvalue)}"
         )
-        title += f": {stated_pvalue(self.pvalue)}"
         rows = []
-        for at, (name, pvalue, change, effect, low, high, n_used, a, b) in zip(
+        for at, (name, pvalue, _, effect, low, high, n_used, *groups) in zip(
             self._order(), zip(*self._columns().values(), strict=True), strict=True
         ):
+            (a, b), estimate = map(shown_group, groups), f"{effect:.2f} ({low:.2f} to {high:.2f})"
             meaning = f"share of {self.classes[at]!r}, {b} less {a}" if self.is_label[at] else f"P({b} > {a})"
-            estimate = f"{effect:.2f} ({low:.2f} to {high:.2f})"
-            rows.append([str(name), format_pvalue(pvalue, 2), change, estimate, meaning, str(n_used)])
+            rows.append([str(name), format_pvalue(pvalue, 2), self._shown_change(at), estimate, meaning, str(n_used)])
         return Display(title, rows, ["column", "adjusted_pvalue", "change", "effect (95% interval)", "of", "n_used"])
+
+
+def shown_group(group: Any) -> str:
+    """A bare number would read as a value, as in P(1 > 0)."""
+    return group if isinstance(group, str) else f"group {group}"
 
 
 def compare(

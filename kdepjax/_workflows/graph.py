@@ -122,15 +122,17 @@ class CausalGraph(Displayed):
     def _reasons(self, edge: Edge) -> list[str]:
         return [conflict.reason for conflict in self.conflicts if set(conflict.edge) == set(edge)]
 
+    def _absent_conflicts(self) -> list[Edge]:
+        edges = set(map(frozenset, self.edges))
+        return [conflict.edge for conflict in self.conflicts if frozenset(conflict.edge) not in edges]
+
     def _named(self, marked: np.ndarray) -> list[Edge]:
         return sorted(((self.names[i], self.names[j]) for i, j in np.argwhere(marked)), key=str)
 
     def _display(self) -> Display:
         rows, directed, edges = [], self.directed_edges, self.edges
         stabilities = [] if self.stability is None else ["stability", "of the arrow"]
-        absent = [
-            conflict.edge for conflict in self.conflicts if {conflict.edge, conflict.edge[::-1]}.isdisjoint(edges)
-        ]
+        absent = self._absent_conflicts()
         for a, b in sorted(absent + edges, key=lambda edge: not self._reasons(edge)):
             link = "->" if (a, b) in directed else "(no edge)" if (a, b) in absent else "--"
             pvalue, *shares = self._measures((a, b))

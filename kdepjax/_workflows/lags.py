@@ -12,12 +12,12 @@ from kdepjax._display import USUAL_LEVEL, Display, Displayed, fields_of, format_
 from kdepjax._gram.centred import Centred, inner, to_statistic
 from kdepjax._gram.rotations import ONE_PAIR, varying_parts_of_rotations
 from kdepjax._inference.scales import smooth_grams
-from kdepjax._inputs.gaps import NanPolicy
+from kdepjax._inputs.gaps import NanPolicy, refuse_gaps
 from kdepjax._inputs.options import Key, as_key, as_resamples, is_concrete
 from kdepjax._inputs.reading import read_paired
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.sampling import Keywords
-from kdepjax._inputs.variable import Data
+from kdepjax._inputs.variable import Data, read_variable
 from kdepjax._nulls.laws import Resampled
 from kdepjax._nulls.pvalues import tie_tolerance
 from kdepjax._numerics.arithmetic import exact_ratio, nan_unless, safe_divide, safe_sqrt
@@ -115,9 +115,12 @@ def lagged_dependence(
     steps = np.asarray(lags)
     if steps.ndim != 1 or not steps.size or steps.dtype.kind not in "iu":
         raise TypeError(f"lags must be a list or range of whole numbers, such as range(-10, 11); got {lags!r}")
-    reading = read_paired({"x": x, "y": y}, minimum=_FEWEST_ROWS, nan_policy=nan_policy, keywords=Keywords(series=True))
-    if any(reading.n_dropped):
-        raise ValueError("leaving out the rows with gaps would change the lags: pass nan_policy='indicator' instead")
+    series = {"x": read_variable("x", x), "y": read_variable("y", y)}
+    for own in (own for own in series.values() if own.is_concrete and own.width and nan_policy in ("raise", "omit")):
+        refuse_gaps(
+            own, own.gaps(), "Leaving rows out would change the lags: fill them, or pass nan_policy='indicator'."
+        )
+    reading = read_paired(series, minimum=_FEWEST_ROWS, nan_policy=nan_policy, keywords=Keywords(series=True))
     if 2 * np.abs(steps).max() >= (n := len(reading.samples[0])):
         raise ValueError(f"lags must be less than half of the {n} rows in size, but one is {np.abs(steps).max()}")
     key, n_resamples = as_key(key, "lagged_dependence"), as_resamples(n_resamples, limit=10**6)

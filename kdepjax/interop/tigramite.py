@@ -1,6 +1,5 @@
 """Our conditional independence test inside tigramite's PCMCI and PCMCI+."""
 
-
 from kdepjax.interop._adapter import defined_on_use
 
 __all__ = ["ConditionalTest"]  # noqa: F822

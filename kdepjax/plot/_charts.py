@@ -10,7 +10,7 @@ import numpy as np
 from kdepjax._display import USUAL_LEVEL, stated_pvalue
 from kdepjax._inputs.options import to_host
 from kdepjax._nulls.result import TestResult
-from kdepjax._workflows.comparison import Comparison
+from kdepjax._workflows.comparison import Comparison, shown_group
 from kdepjax._workflows.lags import LagProfile
 from kdepjax._workflows.pairwise import DependenceTable
 from kdepjax._workflows.simulation import Study
@@ -145,14 +145,14 @@ def comparison(comparison: Comparison, *, ax: Any = None) -> Any:
     ax.hlines(rows, low, high, colors=colours)
     ax.scatter(effect, rows, c=colours, s=22, zorder=3)
     for row in rows[is_clear]:
-        words = plain(comparison.change[shown[row]])
+        words = plain(comparison._shown_change(shown[row]))
         ax.text(1.01, row, words, va="center", size="small", color=BLUE, transform=ax.get_yaxis_transform())
     names = [
         f"{name}: {own}" if own is not None else name
         for name, own in zip(comparison.names, comparison.classes, strict=True)
     ]
     ax.set_yticks(rows, [plain(names[at]) for at in shown])
-    a, b = map(plain, comparison.groups) if len(comparison.groups) == 2 else "ab"
+    a, b = (plain(shown_group(own)) for own in comparison.groups) if len(comparison.groups) == 2 else "ab"
     meanings = [f"P({b} > {a}) − P({a} > {b})"] * (not is_label.all()) + [f"share in {b} less in {a}"] * bool(
         is_label.any()
     )

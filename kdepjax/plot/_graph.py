@@ -13,6 +13,7 @@ _STYLES: dict[str, dict[str, Any]] = {
     "cause → effect": {"color": BLUE, "linestyle": "-"},
     "direction unknown": {"color": GREY, "linestyle": "-"},
     "conflict": {"color": VERMILION, "linestyle": "--"},
+    "conflict, and no edge": {"color": VERMILION, "linestyle": ":"},
 }
 
 
@@ -33,9 +34,9 @@ def graph(graph: CausalGraph, *, ax: Any = None) -> Any:
     angles = np.pi / 2 - 2 * np.pi * _places_on_circle(graph.adjacency | graph.adjacency.T) / p
     points = dict(zip(graph.names, np.c_[np.cos(angles), np.sin(angles)], strict=True))
     nodes = {name: _draw_node(ax, str(name), point, is_crowded=p > _MOST_BOXES) for name, point in points.items()}
-    directed, used = graph.directed_edges, set()
-    for a, b in graph.edges:
-        kind = list(_STYLES)[2 if graph._reasons((a, b)) else int((a, b) not in directed)]
+    directed, absent, used = graph.directed_edges, graph._absent_conflicts(), set()
+    for a, b in graph.edges + absent:
+        kind = list(_STYLES)[2 + ((a, b) in absent) if graph._reasons((a, b)) else int((a, b) not in directed)]
         ends = {"patchA": nodes[a].get_bbox_patch(), "patchB": nodes[b].get_bbox_patch(), "mutation_scale": 16}
         arrow = {"arrowstyle": "-|>" if (a, b) in directed else "-", "linewidth": 1.4, **ends, **_STYLES[kind]}
         if not np.isnan(stability := graph._measures((a, b))[1]):

@@ -197,6 +197,14 @@ def test_update_works_under_scan(on_arrays, rng):
         on_arrays.update([0, np.nan])
 
 
+def test_update_works_under_vmap(on_arrays, rng):
+    streams = (rng.normal(size=(2, 8, 2)) + np.reshape([0, 6], (2, 1, 1))).astype(np.float32)
+    alarms = jax.vmap(on_arrays.update)(streams)[1]
+    expected = [on_arrays.update(rows)[1].statistics for rows in streams]
+    np.testing.assert_allclose(alarms.statistics, expected, rtol=1e-3, atol=1e-3)
+    assert alarms.raised.tolist() == [False, True]
+
+
 def test_a_saved_monitor_goes_on_where_it_was(monitor, tmp_path):
     monitor = monitor.update(LATER[:100])[0]
     monitor.save(tmp_path / "watch")

@@ -117,6 +117,7 @@ def test_granger_is_the_conditional_test_on_shifted_rows(rng):
         (kd.lagged_dependence, {"lags": [20]}, "less than half of the 40 rows"),
         (kd.lagged_dependence, {"lags": 3}, "list or range of whole numbers"),
         (kd.lagged_dependence, {"nan_policy": "omit"}, "would change the lags"),
+        (kd.lagged_dependence, {"nan_policy": "raise"}, "row 3, .* would change the lags"),
         (kd.granger_test, {"lags": 0}, "at least 1"),
         (kd.granger_test, {"lags": 35}, "after the first 35"),
     ],

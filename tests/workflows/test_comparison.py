@@ -163,3 +163,9 @@ def test_a_tiny_group_does_not_take_over_a_clear_difference(rng):
     groups = np.repeat(["a", "b", "c"], [400, 400, 2])
     values = np.append(rng.normal(size=800) + (groups[:800] == "b") / 2, [1.0, 1.5])
     assert kd.compare({"value": values}, groups, key=0).between == (("a", "b"),)
+
+
+def test_groups_that_are_numbers_do_not_print_as_values():
+    found = kd.compare({"days": [9, 4, 7, 5, 8, 3, 6, 2, 9, 1] * 2}, [0, 1] * 10, key=0)
+    assert found.change == ("higher in 0",)
+    assert all(own in repr(found) for own in ("group 0 against group 1", "higher in group 0", "P(group 1 > group 0)"))
