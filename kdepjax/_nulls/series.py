@@ -50,7 +50,7 @@ class Rotations(Design):
     def draws(self, problem: Problem, key: Array, n_resamples: int) -> Draws:
         n = self.n
         if isinstance(problem.x, LowRank) and problem.x.whiteners:  # so many features would take a transform each
-            memory = _memory([problem.x, problem.y], (n,))
+            memory, _ = _memory([problem.x, problem.y], (n,))
             count = jnp.clip(n / (_MEMORIES_PER_SIGN * memory), _FEWEST_STRETCHES, MOST_LANES).astype(jnp.int32)
             clusters = Partition(stretches(n, count)[0], count, MOST_LANES, is_counted=False)
             return SignForm.of(problem, clusters, None, jnp.ones(n, memory.dtype)).draws(key, n_resamples)
@@ -85,7 +85,7 @@ class Stretches(Design):
         # All stretches must be about equally long, or those of a short sample would stand out by their noise.
         longest = max(min(self.n / _FEWEST_STRETCHES, min(self.sizes)), 1)
         shortest = max(min(self.n / (FEW_ROWS - len(self.sizes)), min(self.sizes) / 2), 1)
-        memory = _memory([frozen.x], self.sizes)
+        memory, rows_per_observation = _memory([frozen.x], self.sizes)
         length = jnp.clip(_MEMORIES_PER_STRETCH * (memory - 1), shortest, longest)
         counts = jnp.maximum(jnp.round(np.array(self.sizes, length.dtype) / length), 1).astype(jnp.int32)
         each, from_edge = zip(*map(stretches, self.sizes, counts), strict=True)
@@ -95,6 +95,8 @@ class Stretches(Design):
         clusters = Partition(numbers, counts.sum(), most, is_counted=False)
         if self.are_alike:
             return problem.about_the_measure(permuted_clusters(frozen, clusters, None, weights, key, n_resamples))
+        # The pooled mean leans to the precise samples. A noisy one would give all stretches of the others one sign.
+        weights /= jnp.concatenate(list(map(jnp.full, self.sizes, rows_per_observation)))
         return problem.about_the_measure(SignForm.of(frozen, clusters, None, weights).draws(key, n_resamples))
 
 
@@ -122,8 +124,8 @@ def variance_factors(a: Array, b: Array) -> Array:
     return jnp.maximum(1 + 2 * einsum("ah,bh->ab", of_a * fading, of_b), 1)
 
 
-def _memory(grams: list[Gram], sizes: tuple[int, ...]) -> Array:
-    """1 + 4·Σ h·ρ(h)/(1 + 2·Σ ρ(h)), where ρ is the product of the sides' autocorrelations.
+def _memory(grams: list[Gram], sizes: tuple[int, ...]) -> tuple[Array, Array]:
+    """1 + 4·Σ h·ρ(h)/(1 + 2·Σ ρ(h)), for the product ρ of the sides' autocorrelations; and each sample's 1 + 2·Σ ρ(h).
 
     Neighbouring stretches of length L have a correlation of about (memory − 1)/4L. Each autocorrelation is the largest
     of any sample under the side's first two kernels, which see levels and spreads. Rows are compared only within their
@@ -143,17 +145,18 @@ def _memory(grams: list[Gram], sizes: tuple[int, ...]) -> Array:
         def likeness(step: tuple[Array, Array]) -> Array:
             lag = step[0] + (step[1] * size).astype(jnp.int32)
             entries = between(some, jnp.asarray(start + places).ravel(), (start + (places + lag) % size).ravel())
-            return entries.reshape(-1, count).mean(axis=1)
+            return entries.reshape(-1, len(sizes), count).mean(axis=2)
 
         values = jax.lax.map(likeness, (whole, shares))
         values = values[:-_N_FAR_LAGS] - values[-_N_FAR_LAGS:].mean(axis=0)
         return jnp.clip(safe_divide(values[1:], values[0]), 0, 1).max(axis=1)
 
-    products: Any = jax.lax.stop_gradient(math.prod(map(autocorrelations, grams)))
-    is_remembered = jnp.cumprod(products > _FORGOTTEN).astype(bool)
-    widths = np.gradient(np.concatenate([[0], lags, [lags[-1] + 1]]))[1:-1].astype(products.dtype)
-    total, moment = jnp.sum(products * np.array([widths, widths * lags], widths.dtype), axis=1, where=is_remembered)
-    return 1 + 4 * moment / (1 + 2 * total)
+    each: Any = jax.lax.stop_gradient(math.prod(map(autocorrelations, grams))).T
+    products = jnp.vstack([each.max(axis=0), each])
+    products *= jnp.cumprod(products > _FORGOTTEN, axis=1).astype(each.dtype)
+    widths = np.gradient(np.concatenate([[0], lags, [lags[-1] + 1]]))[1:-1].astype(each.dtype)
+    totals, moments = einsum("kh,sh->ks", np.array([widths, widths * lags], widths.dtype), products)
+    return 1 + 4 * moments[0] / (1 + 2 * totals[0]), 1 + 2 * totals[1:]
 
 
 def _check_weights(n: int, n_resamples: int, is_low_rank: bool) -> None:
