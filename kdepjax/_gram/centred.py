@@ -33,6 +33,7 @@ from kdepjax._numerics.pytree import Pytree
 
 Estimator = Literal["biased", "unbiased"]
 FEWEST_ROWS = {"biased": 2, "unbiased": 4}
+_NOISE_IN_NORM = 16  # in units of an entry's typical rounding error
 
 
 class Centred(Pytree):
@@ -154,7 +155,9 @@ def inner(a: Centred, b: Centred) -> Array:
 def correlation(a: Centred, b: Centred) -> Array:
     """⟨A, B⟩ / (‖A‖‖B‖), and 0 if either is 0."""
     a, b = (c._replace(unit=jnp.sign(c.unit)) if c.estimator == "unbiased" else c.normalised()[0] for c in (a, b))
-    ratio = safe_divide(inner(a, b), _norm(a) * _norm(b))
+    ratio = safe_divide(
+        inner(a, b), norm_from(inner(a, a), a.rounding * a.unit) * norm_from(inner(b, b), b.rounding * b.unit)
+    )
     return ratio - jax.lax.stop_gradient(ratio - jnp.clip(ratio, -1, 1))
 
 
@@ -173,7 +176,6 @@ def product_row_sums(a: Centred, b: Centred) -> Array:
     return a.gram.off_diagonal_row_sums(entries) + diagonal
 
 
-def _norm(a: Centred) -> Array:
-    squared = inner(a, a)
-    # U-centring leaves only noise of data such as one odd row among equal ones.
-    return safe_sqrt(jnp.where(squared <= (2 * a.rounding * a.unit) ** 2, 0, squared))
+def norm_from(squared: Array, rounding: Array) -> Array:
+    """It is 0 where U-centring has left only noise, as it does of one odd row among equal ones."""
+    return safe_sqrt(jnp.where(squared <= (_NOISE_IN_NORM * rounding) ** 2, 0, squared))

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from kdepjax._gram.arguments import drop_masked, pooled_mask
-from kdepjax._gram.centred import Centred, Estimator
+from kdepjax._gram.centred import Centred, Estimator, norm_from
 from kdepjax._gram.matrix import Gram, LowRank
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.sampling import Sampling
-from kdepjax._numerics.arithmetic import einsum, nan_unless, safe_divide, safe_sqrt
+from kdepjax._numerics.arithmetic import einsum, nan_unless, safe_divide
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.pairs import Entries, Matched, Tile
 from kdepjax._runtime import core
@@ -31,7 +31,7 @@ def weighted_hsic(
     shares /= shares.sum()
     if not normalises:
         return sampling.marked(a.unit * b.unit * _inner(a, b, shares))
-    norms = safe_sqrt(_inner(a, a, shares)) * safe_sqrt(_inner(b, b, shares))
+    norms = norm_from(_inner(a, a, shares), a.rounding) * norm_from(_inner(b, b, shares), b.rounding)
     return sampling.marked(jnp.sign(a.unit) * jnp.sign(b.unit) * safe_divide(_inner(a, b, shares), norms))
 
 

@@ -1,5 +1,6 @@
 import datetime
 from decimal import Decimal
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -124,6 +125,14 @@ def test_one_odd_row_leaves_nothing_for_the_unbiased_estimator():
     odd = (np.arange(12) == 3) * 0.37
     assert kd.cka(odd, Y) == 0
     assert kd.hsic_test(odd, Y, estimator="unbiased", key=0).pvalue == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weights", [None, np.linspace(1, 2, 32)])
+def test_one_odd_row_gives_cka_no_gradient_from_rounding(weights, rng):
+    y, measure = rng.normal(size=(32, 3)), partial(kd.cka, weights=weights)
+    nearly_dead = np.eye(32)[:, :, None] * rng.lognormal(size=(32, 1, 3))
+    assert np.abs(jax.jit(jax.vmap(jax.grad(measure), (0, None)))(nearly_dead, y)).max() == 0
 
 
 def test_counts_do_not_overflow_at_60000_rows():
