@@ -48,6 +48,15 @@ def warn_of_lone_classes(samples: Sequence[Variable]) -> None:
             )
 
 
+def warn_of_unequal_rounding(samples: Sequence[Variable]) -> None:
+    finest, *_, coarsest = sorted(samples, key=lambda sample: sample.half_precision)
+    if finest.half_precision != coarsest.half_precision and finest.float_dtypes():
+        caution(
+            f"{coarsest.name} is in {coarsest.half_precision} and {finest.name} is not, so rounding alone may tell "
+            "them apart. Round all samples to the same dtype."
+        )
+
+
 def warn_of_row_numbers(variable: Variable) -> None:
     """Of a column of whole numbers, beside others, that numbers the rows."""
     if variable.width < 2 or len(variable) < _FEWEST_ROWS or not variable.is_concrete:

@@ -28,6 +28,7 @@ from kdepjax._inputs.mistakes import (
     warn_if_transposed,
     warn_of_lone_classes,
     warn_of_row_numbers,
+    warn_of_unequal_rounding,
 )
 from kdepjax._inputs.options import is_concrete, to_host
 from kdepjax._inputs.repeated_rows import warn_of_repeated_rows
@@ -88,6 +89,8 @@ class Reading:
             return
         for variable in variables:
             warn_of_row_numbers(variable)
+        if self.sampling.paired or not self.is_paired:
+            warn_of_unequal_rounding(variables)
         if self.sampling.paired:
             sides = [Series.of_differences(*variables), Series.membership(list(map(len, variables)))]
         elif self.is_paired:
@@ -99,7 +102,8 @@ class Reading:
             warn_of_wandering(sides, self.is_paired, residuals)
         if are_series or self.sampling.series or self.sampling.clusters:
             return
-        if not self.sampling.paired:
+        # Half precision ties rows on a grid of uneven steps, which would pass for copies.
+        if not (self.sampling.paired or any(variable.half_precision for variable in variables)):
             warn_of_repeated_rows([*sides, given] if given else sides, self.is_paired)
         warn_of_autocorrelation(sides, _remedy_for(takes_designs, self.sampling), given, self.strata, residuals)
 

@@ -30,6 +30,7 @@ class Variable:
     column_names: tuple[Any, ...] | None = None
     index: Any = None  # pandas' row labels
     device: Any = None  # the one device that the user committed the data to, unless that is the default
+    widened_from: str = ""  # the half precision in which an array came
     checked: Sample | None = None  # stands in for the blocks when a sample comes back through a user's statistic
 
     def __len__(self) -> int:
@@ -49,6 +50,11 @@ class Variable:
             return self.checked.label_columns
         flags = np.repeat([block.are_labels for block in self.blocks], [b.values.shape[1] for b in self.blocks])
         return tuple(np.flatnonzero(flags).tolist())
+
+    @property
+    def half_precision(self) -> str:
+        """The name of the 16-bit or smaller float that it, or one of its columns, came in; or else nothing."""
+        return max([self.widened_from, *map(_half_precision, self.float_dtypes())])
 
     def float_dtypes(self) -> list[Any]:
         if self.checked is not None:
@@ -79,6 +85,10 @@ class Variable:
 
     def rows_between(self, start: int, stop: int) -> "Variable":
         return self.rows((start <= (places := np.arange(len(self)))) & (places < stop))
+
+
+def _half_precision(dtype: Any) -> str:
+    return str(dtype) if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else ""
 
 
 def describe_shapes(variables: Sequence[Variable]) -> str:
@@ -151,10 +161,10 @@ def _read_array(name: str, data: Any) -> Variable:
     flat = array.reshape(len(array), math.prod(array.shape[1:]))
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
         raise TypeError(f"{name} has dtype {array.dtype}; pass the real and imaginary parts as two columns")
-    if jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4:
+    if widened_from := _half_precision(array.dtype):
         flat = flat.astype(np.float32)
     if isinstance(flat, jax.Array) or (flat.dtype.kind in "biuf" and not isinstance(flat, np.ma.MaskedArray)):
-        return Variable(name, array.shape, [Columns(flat)])
+        return Variable(name, array.shape, [Columns(flat)], widened_from=widened_from)
     places = [name] if array.ndim == 1 else [f"{name}, column {at}," for at in range(flat.shape[1])]
     return Variable(name, array.shape, [read_column(flat[:, at], place) for at, place in enumerate(places)])
 

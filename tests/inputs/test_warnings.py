@@ -141,3 +141,11 @@ def test_the_recipe_that_the_warning_names_converges_from_afar():
 
     (shift, _), _ = jax.lax.scan(step, (7.0, optimizer.init(7.0)), length=300)
     assert abs(shift - (B.mean() - A.mean())) < 0.15
+
+
+@pytest.mark.parametrize("dtype", [jax.numpy.bfloat16, np.float16])
+def test_half_precision_warns_only_beside_another_precision(dtype):
+    x, y = 100 + np.array([[A, B], [E, F]]).mT / 2
+    with warns(f"y is in {np.dtype(dtype)} and x is not"):
+        kd.mmd_test(x, y.astype(dtype), null="gamma")
+    assert kd.mmd_test(x.astype(dtype), y.astype(dtype), null="gamma").pvalue > 0.05
