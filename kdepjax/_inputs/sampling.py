@@ -160,9 +160,10 @@ class Sampling(Pytree):
         if (fewest := min(counts)) < (2 if is_exact else _HANDFUL / 2) and len(np.unique(units)) >= (
             4 if is_exact else _HANDFUL
         ):
+            outcome = "reject" if len(samples) == 2 else "show that it differs from the others"
             caution(
                 f"{samples[counts.index(fewest)].name} has only {fewest} {'cluster' if self.clusters else 'row'}"
-                f"{'s' * (fewest > 1)}, so this test can hardly reject, however large the effect."
+                f"{'s' * (fewest > 1)}, so this test can hardly {outcome}, however large the effect."
             )
 
     def floored(self, pvalue: Array) -> Array:

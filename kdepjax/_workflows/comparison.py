@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kdepjax._display import USUAL_LEVEL, Display, Displayed, fields_of, format_pvalue, stated_pvalue, to_frame
+from kdepjax._display import USUAL_LEVEL, Display, Displayed, fields_of, format_pvalue, listed, stated_pvalue, to_frame
 from kdepjax._inference.scales import AllScales
 from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.labels import Labels
@@ -81,15 +81,14 @@ class Comparison(Displayed, Pytree):
         return f"{words} in {shown[group]}" if group in shown else self.change[column]
 
     def _display(self) -> Display:
-        (*others, last), count = map(shown_group, self.groups), len(self.names)
-        title = (
-            f"{', '.join(others)} against {last}, on {count} column{'s' * (count > 1)}: {stated_pvalue(self.pvalue)}"
-        )
+        groups, count = list(map(shown_group, self.groups)), len(self.names)
+        title = " against ".join(groups) if len(groups) == 2 else f"{len(groups)} groups ({listed(groups, 6)})"
+        title += f", on {count} column{'s' * (count > 1)}: {stated_pvalue(self.pvalue)}"
         rows = []
-        for at, (name, pvalue, _, effect, low, high, n_used, *groups) in zip(
+        for at, (name, pvalue, _, effect, low, high, n_used, *pair) in zip(
             self._order(), zip(*self._columns().values(), strict=True), strict=True
         ):
-            (a, b), estimate = map(shown_group, groups), f"{effect:.2f} ({low:.2f} to {high:.2f})"
+            (a, b), estimate = map(shown_group, pair), f"{effect:.2f} ({low:.2f} to {high:.2f})"
             meaning = f"share of {self.classes[at]!r}, {b} less {a}" if self.is_label[at] else f"P({b} > {a})"
             rows.append([str(name), format_pvalue(pvalue, 2), self._shown_change(at), estimate, meaning, str(n_used)])
         return Display(title, rows, ["column", "adjusted_pvalue", "change", "effect (95% interval)", "of", "n_used"])
