@@ -59,6 +59,15 @@ def centred_within(gram: Gram, classes: Array, most: int, weights: Array) -> Gra
     return Exact(Entries.pointwise(operator.sub, entries, both_ends), gram.n, gram.scale)
 
 
+def of_present_rows(gram: Gram, is_present: Array) -> Gram:
+    """The matrices of features that are centred over the rows where `is_present` is 1, and are 0 on the others."""
+    one_class = jnp.zeros(gram.n, jnp.int32)
+    gram = centred_within(gram, one_class, 1, is_present)
+    if isinstance(gram, LowRank):
+        return gram._replace(values=Partial(_weighted_rows, gram.values, is_present))
+    return Exact(Entries(_weighted_within, gram.entries(), one_class, is_present), gram.n, gram.scale)
+
+
 def sums_within(gram: Gram, classes: Array, most: int, weights: Array) -> Array:
     """Σ wᵢwⱼKᵢⱼ over the pairs of rows in each class, with i = j: shape (classes, matrices)."""
     if isinstance(gram, LowRank):
@@ -100,6 +109,10 @@ def _looked_up(tables: list[Array], rows: Array) -> list[Array]:
 
 def _less_means(values: Any, means: list[Array], classes: Array, rows: Array) -> list[Array]:
     return list(map(operator.sub, values(rows), _looked_up(means, rows_at(classes, rows))))
+
+
+def _weighted_rows(values: Any, weights: Array, rows: Array) -> list[Array]:
+    return [block * rows_at(weights, rows) for block in values(rows)]
 
 
 def _times_each(entries: Array, factors: Array) -> Array:

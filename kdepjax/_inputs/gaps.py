@@ -37,14 +37,13 @@ def check_nan_policy(nan_policy: NanPolicy, variables: Sequence[Variable]) -> No
         )
 
 
-def refuse_gaps(variable: Variable, gaps: np.ndarray, remedy: str = "") -> None:
+def refuse_gaps(variable: Variable, gaps: np.ndarray) -> None:
     if gaps.any():
         row, column = np.argwhere(gaps)[0]
-        as_values = "" if variable.name == "weights" else ", and read a gap as a value with 'indicator'"
-        remedy = remedy or f"Measures and tests leave such rows out with nan_policy='omit'{as_values}."
         raise ValueError(
             f"{variable.name} has a missing, NaN or infinite value at row {row}, {variable.describe_column(column)} "
-            f"({gaps.sum()} in all). {remedy}"
+            f"({gaps.sum()} in all). Measures and tests leave such rows out with nan_policy='omit'"
+            + ("." if variable.name == "weights" else ", and read a gap as a value with 'indicator'.")
         )
 
 

@@ -151,7 +151,7 @@ def _memory(grams: list[Gram], sizes: tuple[int, ...]) -> tuple[Array, Array]:
         values = values[:-_N_FAR_LAGS] - values[-_N_FAR_LAGS:].mean(axis=0)
         return jnp.clip(safe_divide(values[1:], values[0]), 0, 1).max(axis=1)
 
-    each: Any = jax.lax.stop_gradient(math.prod(map(autocorrelations, grams))).T
+    each = jax.lax.stop_gradient(jnp.prod(jnp.stack(list(map(autocorrelations, grams))), axis=0)).T
     products = jnp.vstack([each.max(axis=0), each])
     products *= jnp.cumprod(products > _FORGOTTEN, axis=1).astype(each.dtype)
     widths = np.gradient(np.concatenate([[0], lags, [lags[-1] + 1]]))[1:-1].astype(each.dtype)

@@ -1,6 +1,7 @@
 """At which lags two series depend on each other."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,19 +11,20 @@ from jax import Array
 
 from kdepjax._display import USUAL_LEVEL, Display, Displayed, fields_of, format_pvalue, stated_pvalue, to_frame
 from kdepjax._gram.centred import Centred, inner, to_statistic
-from kdepjax._gram.rotations import ONE_PAIR, varying_parts_of_rotations
+from kdepjax._gram.classes import of_present_rows
+from kdepjax._gram.rotations import ONE_PAIR, cross_correlations, varying_parts_of_rotations
 from kdepjax._inference.scales import smooth_grams
-from kdepjax._inputs.gaps import NanPolicy, refuse_gaps
-from kdepjax._inputs.options import Key, as_key, as_resamples, is_concrete
+from kdepjax._inputs.gaps import NanPolicy
+from kdepjax._inputs.options import Key, as_key, as_resamples, caution, is_concrete
 from kdepjax._inputs.reading import read_paired
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.sampling import Keywords
-from kdepjax._inputs.variable import Data, read_variable
+from kdepjax._inputs.variable import Data, Variable, read_variable
 from kdepjax._nulls.laws import Resampled
 from kdepjax._nulls.pvalues import tie_tolerance
 from kdepjax._numerics.arithmetic import exact_ratio, nan_unless, safe_divide, safe_sqrt
 from kdepjax._numerics.batching import batched_map
-from kdepjax._numerics.orders import nth_key
+from kdepjax._numerics.orders import nth_key, scrambled
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
 
@@ -72,7 +74,9 @@ class LagProfile(Displayed, Pytree):
             return Display(title, [])
         strength, pvalues = np.asarray(self.strength), np.asarray(self.adjusted_pvalue)
         found = np.flatnonzero(pvalues <= np.float32(USUAL_LEVEL))
-        title += f": {stated_pvalue(self.pvalue)}. {len(found) or 'None'} above {float(self.threshold):.2g}"
+        title += (
+            f": {stated_pvalue(self.pvalue)}. {len(found) or 'None'} above the band, at {float(self.threshold):.2g}"
+        )
         title += "" if len(found) else "; the strongest is"
         rows = [
             [str(lag), "x" if lag > 0 else "y" if lag else "", f"{strength[at]:.3g}", format_pvalue(pvalues[at], 2)]
@@ -103,7 +107,7 @@ def lagged_dependence(
         key: a JAX key or a seed.
         lags: whole numbers, each less than n/2 in size. At lag k > 0, x leads y.
         n_resamples: the fewest scans of shuffled pieces.
-        nan_policy: "raise", or "indicator" to read gaps as values. Leaving rows out would change the lags.
+        nan_policy: "raise"; "omit" to leave out, at each lag, the pairs that need a missing value; or "indicator".
 
     Example:
         >>> import numpy as np, kdepjax as kd
@@ -116,27 +120,52 @@ def lagged_dependence(
     if steps.ndim != 1 or not steps.size or steps.dtype.kind not in "iu":
         raise TypeError(f"lags must be a list or range of whole numbers, such as range(-10, 11); got {lags!r}")
     series = {"x": read_variable("x", x), "y": read_variable("y", y)}
-    for own in (own for own in series.values() if own.is_concrete and own.width and nan_policy in ("raise", "omit")):
-        refuse_gaps(
-            own, own.gaps(), "Leaving rows out would change the lags: fill them, or pass nan_policy='indicator'."
-        )
     reading = read_paired(series, minimum=_FEWEST_ROWS, nan_policy=nan_policy, keywords=Keywords(series=True))
-    if 2 * np.abs(steps).max() >= (n := len(reading.samples[0])):
+    if 2 * np.abs(steps).max() >= (n := len(series["x"])):
         raise ValueError(f"lags must be less than half of the {n} rows in size, but one is {np.abs(steps).max()}")
     key, n_resamples = as_key(key, "lagged_dependence"), as_resamples(n_resamples, limit=10**6)
-    profile = _profile(reading.samples, key, tuple(steps.tolist()), n_resamples)
+    samples, present = _with_gaps_filled(series) if any(reading.n_dropped) else (reading.samples, None)
+    profile = _profile(samples, present, key, tuple(steps.tolist()), n_resamples)
     reading.check_rows()
-    return profile
+    both_have_gaps = nan_policy == "indicator" and all(own.gaps().any() for own in series.values())
+    if both_have_gaps and is_concrete(profile.pvalue) and float(profile.pvalue) <= USUAL_LEVEL:
+        caution(
+            "both series have gaps, which 'indicator' reads as values, so an outage that they share counts as "
+            "dependence. Check it with nan_policy='omit'."
+        )
+    return profile._replace(n_used=len(reading.samples[0]))
+
+
+def _with_gaps_filled(series: dict[str, Variable]) -> tuple[list[Sample], np.ndarray]:
+    """And which rows each series has. The fillers are copies of other rows, so they leave the scores as they are."""
+    present = np.array([~own.gaps().any(axis=1) for own in series.values()])
+    filled = {}
+    for (name, own), is_there in zip(series.items(), present, strict=True):
+        rows = np.arange(len(own))
+        rows[~is_there] = np.resize(rows[is_there][scrambled(int(is_there.sum()))], np.sum(~is_there))
+        filled[name] = replace(own, blocks=[block.select(rows) for block in own.blocks])
+    samples = read_paired(filled, minimum=1).samples
+    return samples, present.astype(samples[0].dtype)
 
 
 @core(static="lags n_resamples")
-def _profile(samples: list[Sample], key: Array, lags: tuple[int, ...], n_resamples: int) -> LagProfile:
-    x, y = (gram.whitened().stored() for gram in smooth_grams(samples, key))
-    a, b = Centred.both(x, y, "biased")
+def _profile(samples: list[Sample], present: Any, key: Array, lags: tuple[int, ...], n_resamples: int) -> LagProfile:
+    x, y = (gram.whitened() for gram in smooth_grams(samples, key))
+    if present is not None:
+        x, y = map(of_present_rows, (x, y), present)
+    a, b = Centred.both(x.stored(), y.stored(), "biased")
     n, norms = len(samples[0]), safe_sqrt(inner(a, a) * inner(b, b))
 
+    def whole_pairs(order: Any) -> Array:
+        return jnp.round(cross_correlations(present[:1], present[1:, order])[0, 0])
+
     def strengths(order: Array) -> Array:
-        return safe_divide(to_statistic(a, b, varying_parts_of_rotations(a, b.take(order), ONE_PAIR)), norms)[:, 0]
+        values = safe_divide(to_statistic(a, b, varying_parts_of_rotations(a, b.take(order), ONE_PAIR)), norms)[:, 0]
+        if present is None:
+            return values
+        # The noise grows with the number of whole pairs, so each lag is scaled to the scanned one that has most.
+        most = whole_pairs(np.arange(n))[np.mod(lags, n)].max()
+        return safe_divide(values * present.sum(axis=1).prod(), whole_pairs(order) * most)
 
     def in_pieces(index: Array) -> Array:
         start_key, stride_key = jax.random.split(nth_key(key, index))

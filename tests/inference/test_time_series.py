@@ -85,6 +85,19 @@ def test_trends_are_no_stationary_series(test, rng):
 
 
 @pytest.mark.slow
+def test_a_lag_scan_omits_gaps_and_keeps_the_lags(rng):
+    x, noise = rng.normal(size=(2, 300))
+    y, outage = np.roll(x, 3) ** 2 + noise, np.where(np.arange(300) // 40 == 2, np.nan, 0)
+    whole, gappy = (kd.lagged_dependence(x + own, y + own, key=0, nan_policy="omit") for own in (0, outage))
+    assert gappy.lags[gappy.strength > gappy.threshold].tolist() == [3]
+    assert (gappy.n_used, gappy.strength.max()) == (260, near(whole.strength.max(), rel=0.2))
+    assert kd.lagged_dependence(x + outage, x + outage, key=0, nan_policy="omit").strength[10] == near(1, rel=1e-2)
+    assert kd.lagged_dependence(x + outage, noise + outage, key=0, nan_policy="omit").pvalue > 0.05
+    with pytest.warns(kd.AssumptionWarning, match="both series have gaps"):
+        kd.lagged_dependence(*np.where(rng.random(300) < 0.2, np.nan, [x, noise]), key=0, nan_policy="indicator")
+
+
+@pytest.mark.slow
 def test_a_lag_scan_finds_which_series_leads(rng):
     x, noise = rng.normal(size=(2, 200))
     y = np.roll(x, -4) ** 2 + noise / 2
@@ -116,8 +129,7 @@ def test_granger_is_the_conditional_test_on_shifted_rows(rng):
     [
         (kd.lagged_dependence, {"lags": [20]}, "less than half of the 40 rows"),
         (kd.lagged_dependence, {"lags": 3}, "list or range of whole numbers"),
-        (kd.lagged_dependence, {"nan_policy": "omit"}, "would change the lags"),
-        (kd.lagged_dependence, {"nan_policy": "raise"}, "row 3, .* would change the lags"),
+        (kd.lagged_dependence, {"nan_policy": "raise"}, "row 3, .*nan_policy='omit'"),
         (kd.granger_test, {"lags": 0}, "at least 1"),
         (kd.granger_test, {"lags": 35}, "after the first 35"),
     ],
