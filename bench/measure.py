@@ -71,7 +71,12 @@ def side_by_side(*clocks: Clock, rounds: int = 3) -> list[float]:
 
 
 def in_fresh_process(
-    expression: str, setup: str = "", core: int | None = None, mode: str = "auto", package: str = ""
+    expression: str,
+    setup: str = "",
+    core: int | None = None,
+    mode: str = "auto",
+    package: str = "",
+    timeout: float | None = None,
 ) -> Any:
     """The numbers that an expression gives in a new interpreter, where nothing is compiled or allocated yet.
 
@@ -86,6 +91,7 @@ def in_fresh_process(
         env=os.environ | {"KDEPJAX_COMPILE": mode},
         stdout=subprocess.PIPE,
         check=True,
+        timeout=timeout,
     )
     return np.array(done.stdout.splitlines()[-1].split(), float).squeeze()[()]
 

@@ -1,5 +1,6 @@
 """Our conditional test inside tigramite, pgmpy and dowhy, beside their own. Each search has a fresh process."""
 
+import subprocess
 import warnings
 from pkgutil import resolve_name
 from typing import Any
@@ -12,6 +13,7 @@ import kdepjax as kd
 from bench.measure import Table, in_fresh_process, once, seconds
 
 _ALPHA = 0.01
+_PATIENCE = 180  # seconds for one search
 # Each is (cause, effect, lag), and a function.
 _LINKS = {
     (0, 1, 1): lambda v: 0.8 * np.abs(v),
@@ -54,8 +56,13 @@ def lagged(n_series: int = 8) -> Table:
     _, f1, false = np.mean([lagged_search("kdepjax", seed) for seed in range(n_series)], axis=0)
     yield ["kdepjax", f"mean of {n_series}", "", f"{f1:.2f}", f"{false:.3f}"]
     for method in ("kdepjax", "GPDC", "CMIknn"):
-        found = in_fresh_process(f"lagged_search({method!r}, 0)", "from bench.plugins import lagged_search")
-        yield [method, "the first", seconds(found[0]), f"{found[1]:.2f}", f"{found[2]:.3f}"]
+        call, setup = f"lagged_search({method!r}, 0)", "from bench.plugins import lagged_search"
+        try:
+            duration, f1, false = in_fresh_process(call, setup, timeout=_PATIENCE)
+        except subprocess.TimeoutExpired:
+            yield [method, "the first", f"not done after {_PATIENCE} s", "", ""]
+        else:
+            yield [method, "the first", seconds(duration), f"{f1:.2f}", f"{false:.3f}"]
 
 
 def _curved(seed: int, n: int = 1000) -> pd.DataFrame:
