@@ -143,7 +143,7 @@ def published_series(n_runs: int = 60) -> Table:
 
 
 def false_changes(n_runs: int = 400) -> Table:
-    yield ["series of 600 rows and 5 columns", "runs with a change", "target"]
+    yield ["series of 600 rows and 5 columns", "changes found", "target"]
 
     def autoregressive(rng: np.random.Generator) -> np.ndarray:
         return signal.lfilter([1], [1, -0.7], rng.normal(size=(700, 5)), axis=0)[100:]
