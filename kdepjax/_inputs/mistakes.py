@@ -49,12 +49,21 @@ def warn_of_lone_classes(samples: Sequence[Variable]) -> None:
 
 
 def warn_of_unequal_rounding(samples: Sequence[Variable]) -> None:
-    finest, *_, coarsest = sorted(samples, key=lambda sample: sample.half_precision)
-    if finest.half_precision != coarsest.half_precision and finest.float_dtypes():
-        caution(
-            f"{coarsest.name} is in {coarsest.half_precision} and {finest.name} is not, so rounding alone may tell "
-            "them apart. Round all samples to the same dtype."
-        )
+    """Of a sample in half precision, beside one whose values that precision cannot hold."""
+    for coarse in (sample for sample in samples if sample.half_precision):
+        for other in (sample for sample in samples if sample.half_precision != coarse.half_precision):
+            if not _is_held_by(coarse.half_precision, other):
+                caution(
+                    f"{coarse.name} is in {coarse.half_precision} and {other.name} is not, so rounding alone may tell "
+                    "them apart. Round all samples to the same dtype."
+                )
+                return
+
+
+def _is_held_by(dtype: str, variable: Variable) -> bool:
+    numbers = (np.asarray(block.values, float) for block in variable.blocks if not block.are_labels)
+    with np.errstate(over="ignore"):
+        return all(np.array_equal(own.astype(dtype).astype(float), own, equal_nan=True) for own in numbers)
 
 
 def warn_of_row_numbers(variable: Variable) -> None:

@@ -149,3 +149,4 @@ def test_half_precision_warns_only_beside_another_precision(dtype):
     with warns(f"y is in {np.dtype(dtype)} and x is not"):
         kd.mmd_test(x, y.astype(dtype), null="gamma")
     assert kd.mmd_test(x.astype(dtype), y.astype(dtype), null="gamma").pvalue > 0.05
+    assert kd.mmd_test(x.round(), y.round().astype(dtype), null="gamma").pvalue > 0.05  # both hold whole numbers
