@@ -1,6 +1,7 @@
 """Warnings about input that is valid, and yet is unlikely to be what the user meant."""
 
 from collections.abc import Sequence
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -50,14 +51,13 @@ def warn_of_lone_classes(samples: Sequence[Variable]) -> None:
 
 def warn_of_unequal_rounding(samples: Sequence[Variable]) -> None:
     """Of a sample in half precision, beside one whose values that precision cannot hold."""
-    for coarse in (sample for sample in samples if sample.half_precision):
-        for other in (sample for sample in samples if sample.half_precision != coarse.half_precision):
-            if not _is_held_by(coarse.half_precision, other):
-                caution(
-                    f"{coarse.name} is in {coarse.half_precision} and {other.name} is not, so rounding alone may tell "
-                    "them apart. Round all samples to the same dtype."
-                )
-                return
+    for coarse, other in permutations(samples, 2):
+        if (dtype := coarse.half_precision) and dtype != other.half_precision and not _is_held_by(dtype, other):
+            caution(
+                f"{coarse.name} is in {dtype} and {other.name} is not, so rounding alone may tell them apart. "
+                "Round all samples to the same dtype."
+            )
+            return
 
 
 def _is_held_by(dtype: str, variable: Variable) -> bool:
