@@ -30,13 +30,18 @@ def gradient(x, y, mesh):
     return jax.jit(jax.grad(lambda x, y: kd.hsic(x, y, mesh=mesh), 1))(x, y)
 
 
+def gradient_of_mmd2(x, y, mesh):
+    return jax.jit(jax.grad(lambda x, y: kd.mmd2(x, y, mesh=mesh)))(x, y)
+
+
 def on_four_devices(x, y):
     jax.config.update("jax_num_cpu_devices", 4)
     explicit = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Explicit,) * 2)
     auto = jax.make_mesh((4,), ("a",), (AxisType.Auto,))
     assert "all_reduce" in jax.jit(partial(kd.hsic, mesh=auto)).lower(x, y).as_text()
     np.testing.assert_allclose(jax.grad(partial(kd.hsic, mesh=explicit), 1)(x, y), gradient(x, y, None), atol=1e-8)
-    for call in (gradient, partial(kd.mmd_test, key=0), study):
+    assert "all_reduce" in jax.jit(jax.grad(partial(kd.mmd2, mesh=auto))).lower(x, y).as_text()
+    for call in (gradient, gradient_of_mmd2, partial(kd.mmd_test, key=0), study):
         assert_same(call, explicit, x, y)
     for call in (kd.dcov2, partial(kd.hsic_test, key=0, rank=8), partial(kd.independence_test, key=0)):
         assert_same(call, auto, x, y)

@@ -36,8 +36,9 @@ MEASURES = {
     "weighted mmd2": lambda x, y: kd.mmd2(x, y, kernel=Gaussian(1.0), weights=(1 + x[:, 0] ** 2, None)),
     "dcor2": kd.dcor2,
     "partial_dcor": lambda x, y: kd.partial_dcor(x, y, x[:, 0] * y[:, 1]),
-    "mmd2": lambda x, y: kd.mmd2(x, y, kernel=Deep(lambda w, v: jnp.tanh(w * v), 0.5, Gaussian()) + Distance()),
-    "linear mmd2": lambda x, y: kd.mmd2(x, y, estimator="linear"),
+    "mmd2": lambda x, y: kd.mmd2(x, y, kernel=Deep(lambda w, v: jnp.tanh(w * v), 0.5, Gaussian(1.0)) + Distance()),
+    "mmd2 through its median": lambda x, y: kd.mmd2(x, y, kernel=Gaussian().fit(jnp.vstack([x, y]))),
+    "linear mmd2": lambda x, y: kd.mmd2(x, y, kernel=Gaussian(1.0), estimator="linear"),
     "energy_distance": kd.energy_distance,
     "mean_embedding": lambda x, y: kd.mean_embedding(x, kernel=Gaussian())(y).sum(),
     "mmd_witness": lambda x, y: kd.mmd_witness(x, y).norm(),
@@ -113,7 +114,6 @@ def assert_gradient(function, x, direction):
 
 
 @pytest.mark.parametrize("name", [name if name == "hsic" else pytest.param(name, marks=SLOW) for name in MEASURES])
-@pytest.mark.filterwarnings("ignore:mmd2 is differentiated")
 def test_gradients_match_finite_differences(name, data, rng, float64, strict_promotion):
     x, y = data
     direction = rng.normal(size=x.shape)

@@ -16,6 +16,8 @@ from kdepjax._inputs.reading import Names, Reading, read_paired, read_unpaired
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.sampling import Keywords
 from kdepjax._inputs.variable import Data
+from kdepjax._numerics.arithmetic import rows_at
+from kdepjax._numerics.derivatives import is_differentiated
 from kdepjax._numerics.orders import LANDMARK_STREAMS, nth_key, unmasked_first
 from kdepjax.kernels._base import Kernel, fit_kernel
 from kdepjax.kernels._defaults import resolve_kernel
@@ -31,6 +33,7 @@ def read_with_kernels(
     nan_policy: NanPolicy,
     mask: Any = None,
     weights: Data = None,
+    strata: Data = None,
 ) -> tuple[list[Kernel], Reading]:
     """Paired variables, each with a kernel of its own."""
     check_choice("estimator", estimator, FEWEST_ROWS)
@@ -40,10 +43,10 @@ def read_with_kernels(
         nan_policy=nan_policy,
         mask=mask,
         may_be_empty={"z"},
-        keywords=Keywords(weights=weights),
+        keywords=Keywords(strata=strata, weights=weights),
     )
     return [
-        resolve_kernel(f"kernel_{name}", kernel, [_unmasked(sample, reading.masks[0])], names)
+        resolve_kernel(f"kernel_{name}", kernel, [unmasked(sample, reading.masks[0])], names)
         for name, kernel, sample, names in zip(data, kernels, reading.samples, reading.column_names, strict=True)
     ], reading
 
@@ -55,7 +58,7 @@ def read_two_samples(
     reading = read_unpaired(
         {"x": x, "y": y}, minimum=2, nan_policy=nan_policy, masks=masks, keywords=Keywords(weights=weights)
     )
-    samples = list(map(_unmasked, reading.samples, reading.masks))
+    samples = list(map(unmasked, reading.samples, reading.masks))
     return resolve_kernel("kernel", kernel, samples, reading.column_names[0]), reading
 
 
@@ -66,20 +69,36 @@ def pooled_mask(samples: Sequence[Sample], masks: Sequence[Any]) -> Array | None
     return jnp.concatenate([jnp.ones(len(sample), bool) if mask is None else mask for sample, mask in each])
 
 
-def drop_masked(samples: Sequence[Sample], mask: Array | None) -> tuple[list[Sample], Array | None]:
+def drop_masked(samples: Sequence[Any], mask: Array | None) -> tuple[list[Any], Array | None]:
     """Moves the rows to use to the front and returns their count. Padding is overwritten, so it may hold anything."""
     if mask is None:
         return list(samples), None
     order = unmasked_first(mask)
-    return [sample[order] for sample in samples], jnp.sum(mask, dtype=jnp.int32)
+    return jax.tree.map(lambda rows: rows_at(rows, order), list(samples)), jnp.sum(mask, dtype=jnp.int32)
 
 
-def fitted_grams(kernels: Sequence[Kernel], samples: Sequence[Sample], mask: Array | None = None) -> list[Gram]:
-    samples, count = drop_masked(samples, mask)
-    return [Gram.of(fit_kernel(k, s, count), s, count).stored() for k, s in zip(kernels, samples, strict=True)]
+def rows_that_count(samples: Sequence[Sample], mask: Array | None, weights: Array | None) -> tuple[Any, Any]:
+    """Masks of the rows that set a bandwidth, and of those to sum over.
+
+    A weight of 0 leaves its row out, whatever that holds. Only the derivative in that weight needs the row.
+    """
+    if weights is None:
+        return mask, mask
+    is_used = True if mask is None else mask
+    are_finite = jnp.all(jnp.hstack([jnp.isfinite(sample.parts[0]) for sample in samples]), axis=1)
+    return is_used & (weights > 0), is_used & ((weights > 0) | ((is_differentiated(weights) > 0) & are_finite))
 
 
-def _unmasked(sample: Sample, mask: Any) -> Sample:
+def fitted_to_rows(kernel: Kernel, sample: Sample, mask: Array | None) -> Kernel:
+    (sample,), count = drop_masked([sample], mask)
+    return fit_kernel(kernel, sample, count)
+
+
+def fitted_grams(kernels: Sequence[Kernel], samples: Sequence[Sample]) -> list[Gram]:
+    return [Gram.of(fit_kernel(k, s), s).stored() for k, s in zip(kernels, samples, strict=True)]
+
+
+def unmasked(sample: Sample, mask: Any) -> Sample:
     """The rows whose values a kernel may object to."""
     if mask is None or not isinstance(sample.parts[0], np.ndarray):
         return sample

@@ -20,7 +20,6 @@ from jax import Array
 
 from kdepjax._gram.matrix import Gram, LowRank, pick
 from kdepjax._numerics.arithmetic import (
-    einsum,
     epsilon_of,
     nan_unless,
     positive_or_one,
@@ -28,6 +27,7 @@ from kdepjax._numerics.arithmetic import (
     safe_divide,
     safe_sqrt,
 )
+from kdepjax._numerics.derivatives import differentiated_as
 from kdepjax._numerics.pairs import Entries
 from kdepjax._numerics.pytree import Pytree
 
@@ -143,8 +143,12 @@ def to_statistic(a: Centred, b: Centred, varying: Array) -> Array:
         return varying / (n * (n - 3)) * a.unit * b.unit
     constant = (n - 1) / n**2 * a.mean_excess * b.mean_excess
     value = varying / n**2 * a.unit * b.unit + constant
-    # Rounding must not make a squared norm negative. An indefinite kernel may, and keeps its sign.
-    return jnp.where((value < 0) & (value > -1e-3 * constant), 0, value)
+    return as_squared_norm(value, constant)
+
+
+def as_squared_norm(value: Array, of_diagonal: Array) -> Array:
+    """Rounding must not make it negative. An indefinite kernel may, and keeps its sign."""
+    return differentiated_as(jnp.where((value < 0) & (value > -1e-3 * of_diagonal), 0, value), value)
 
 
 def inner(a: Centred, b: Centred) -> Array:
@@ -155,27 +159,20 @@ def inner(a: Centred, b: Centred) -> Array:
 def correlation(a: Centred, b: Centred) -> Array:
     """⟨A, B⟩ / (‖A‖‖B‖), and 0 if either is 0."""
     a, b = (c._replace(unit=jnp.sign(c.unit)) if c.estimator == "unbiased" else c.normalised()[0] for c in (a, b))
-    ratio = safe_divide(
-        inner(a, b), norm_from(inner(a, a), a.rounding * a.unit) * norm_from(inner(b, b), b.rounding * b.unit)
-    )
-    return ratio - jax.lax.stop_gradient(ratio - jnp.clip(ratio, -1, 1))
+    return alignment(inner(a, b), [inner(a, a), inner(b, b)], [a.rounding * a.unit, b.rounding * b.unit])
+
+
+def alignment(product: Array, squares: list[Array], roundings: list[Array]) -> Array:
+    """A product over two norms. A norm is 0 where U-centring left only noise, as of one odd row among equal ones."""
+    norms = [
+        safe_sqrt(jnp.where(squared <= (_NOISE_IN_NORM * rounding) ** 2, 0, squared))
+        for squared, rounding in zip(squares, roundings, strict=True)
+    ]
+    ratio = safe_divide(product, norms[0] * norms[1])
+    return differentiated_as(jnp.clip(ratio, -1, 1), ratio)
 
 
 def hadamard(a: Centred, b: Centred) -> tuple[Entries, Array]:
     """HKH ∘ HLH: its entries off the diagonal, and its diagonal."""
     (entries_a, diagonal_a), (entries_b, diagonal_b) = a.doubly_centred(), b.doubly_centred()
     return Entries.pointwise(operator.mul, entries_a, entries_b), diagonal_a * diagonal_b
-
-
-def product_row_sums(a: Centred, b: Centred) -> Array:
-    """The row sums of HKH ∘ HLH."""
-    if (f := a.features) and (g := b.features):
-        cross = a.unit * b.unit * f.cross(g)[0]
-        return f.per_row(lambda rows: jnp.sum(f.at(rows) * einsum("ab,bn->an", cross, g.at(rows)), axis=0))
-    entries, diagonal = hadamard(a, b)
-    return a.gram.off_diagonal_row_sums(entries) + diagonal
-
-
-def norm_from(squared: Array, rounding: Array) -> Array:
-    """It is 0 where U-centring has left only noise, as it does of one odd row among equal ones."""
-    return safe_sqrt(jnp.where(squared <= (_NOISE_IN_NORM * rounding) ** 2, 0, squared))

@@ -45,8 +45,8 @@ class Factored(ABC):
     def trace(self) -> Array: ...
 
     @abstractmethod
-    def centred(self) -> "Factored":
-        """HKH."""
+    def centred(self, used: Array | None = None) -> "Factored":
+        """HKH. Where `used` is false, a row is left out of the means and cleared."""
 
     @abstractmethod
     def ridge(self, epsilon: Array) -> Ridge: ...
@@ -85,10 +85,12 @@ class Whole(Factored):
     def over(self, size: Array) -> "Whole":
         return Whole(self.array / size)
 
-    def centred(self) -> "Whole":
+    def centred(self, used: Array | None = None) -> "Whole":
         shifted = self.array - self.array[0, 0]  # exactly 0 for constant data
-        offsets = shifted.mean(axis=1) - shifted.mean() / 2
-        return Whole(shifted - (offsets[:, None] + offsets))
+        means = shifted.mean(axis=1, where=used)
+        offsets = means - means.mean(where=used) / 2
+        centred = shifted - (offsets[:, None] + offsets)
+        return Whole(centred if used is None else jnp.where(used[:, None] & used, centred, 0))
 
     def ridge(self, epsilon: Array) -> Ridge:
         factor, shift = self.factor(epsilon), self.n * epsilon
@@ -118,9 +120,11 @@ class Thin(Factored):
     def over(self, size: Array) -> "Thin":
         return Thin(self.array / jnp.sqrt(size))
 
-    def centred(self) -> "Thin":
+    def centred(self, used: Array | None = None) -> "Thin":
         shifted = self.array - self.array[0]
-        return Thin(shifted - shifted.mean(axis=0))
+        if used is None:
+            return Thin(shifted - shifted.mean(axis=0))
+        return Thin(jnp.where(used[:, None], shifted - shifted.mean(axis=0, where=used[:, None]), 0))
 
     def ridge(self, epsilon: Array) -> Ridge:
         q = self.regularised(epsilon).array

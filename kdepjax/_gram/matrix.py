@@ -12,17 +12,17 @@ from jax import Array
 from jax.tree_util import Partial
 
 from kdepjax._inputs.sample import Sample, stack_samples
-from kdepjax._numerics.arithmetic import einsum, nan_unless, rows_at, sum_by_layers
+from kdepjax._numerics.arithmetic import einsum, nan_unless, rows_at
 from kdepjax._numerics.batching import map_over, sum_over
-from kdepjax._numerics.diagonals import Diagonals, cached_by_diagonals, sum_over_diagonals
-from kdepjax._numerics.pairs import NARROW_WIDTH, Entries, Matched, Pairs, Tile
+from kdepjax._numerics.pairs import Entries, Matched, Pairs, Tile
 from kdepjax._numerics.pytree import Pytree
+from kdepjax._numerics.strips import Strip, sweep
 from kdepjax.kernels._base import Kernel
 from kdepjax.kernels._features import FeatureKernel
 
 STORED_ROWS = 1000  # up to here one dense tile is faster than streaming
 BLOCK_ELEMENTS = 2**18  # features in one block of rows: about a core's cache
-_CACHED_ROWS = 4096  # up to here, the diagonals of a costly matrix are worth their memory
+_COSTLY_WIDTH = 128  # beyond this many columns, the tests ran faster on a stored matrix than on one computed twice
 
 
 class Gram(Pytree):
@@ -36,7 +36,7 @@ class Gram(Pytree):
     n: int
     count: Array | None
     scale: Array
-    is_dense = False
+    is_dense = is_costly = False
 
     @staticmethod
     def of(kernel: Kernel, sample: Sample, count: Array | None = None, *, for_centring: bool = True) -> "Gram":
@@ -46,7 +46,7 @@ class Gram(Pytree):
         if isinstance(kernel, FeatureKernel) and len(sample) > STORED_ROWS:
             return LowRank.of_kernel(kernel, sample, count).times(scale)
         entries = kernel._entries(sample, for_centring=for_centring)
-        return Exact(entries, len(sample), scale, count, is_costly=sample.width > NARROW_WIDTH)
+        return Exact(entries, len(sample), scale, count, is_costly=sample.width > _COSTLY_WIDTH)
 
     @staticmethod
     def stack(grams: Sequence["Gram"]) -> "Gram":
@@ -87,12 +87,8 @@ class Gram(Pytree):
         """The same matrix, with nothing left to apply to its features."""
         return self
 
-    def stored(self) -> "Gram":
-        """The same matrix, evaluated once if it is small."""
-        return self
-
-    def cached(self) -> "Gram":
-        """The same matrix, for several passes that read it by diagonals in its present order."""
+    def stored(self, most: int = STORED_ROWS) -> "Gram":
+        """The same matrix, evaluated once if it has at `most` so many rows."""
         return self
 
     def times(self, factor: Array | float) -> Self:
@@ -111,27 +107,17 @@ class Gram(Pytree):
     def mean(self, values: Array) -> Array:
         return jnp.sum(self.unpadded(values), axis=0) / self.size
 
+    def sweep(self, function: Callable[[Strip], Any]) -> Any:
+        """The sum of `function` over strips that hold each pair of these rows once."""
+        return sweep(function, self.n, count=self.count, whole=self.is_dense)
+
     def off_diagonal_sum(self, entries: Callable[[Pairs], Array]) -> Array:
         """Σ_{i≠j} M_ij, for any matrix on these rows."""
-        return self._sweep(
-            entries, lambda block: block.sum(axis=(-2, -1)), lambda _, block: 2 * sum_by_layers(block, 3)
-        )
+        return self.sweep(lambda strip: strip.total(strip.counted(entries(strip))))
 
     def off_diagonal_row_sums(self, entries: Callable[[Pairs], Array]) -> Array:
         """Σ_{j≠i} M_ij for each i."""
-        return self._sweep(entries, lambda block: block.sum(axis=-1).T, Diagonals.row_sums)
-
-    def _sweep(self, entries: Callable[[Pairs], Array], of_tile: Callable[..., Array], of_diagonals: Any) -> Array:
-        def block(pairs: Pairs) -> Array:
-            if self.count is None:
-                return entries(pairs)
-            return jnp.where(jnp.maximum(*pairs.ends(jnp.arange(self.n))) < self.count, entries(pairs), 0)
-
-        if self.is_dense:
-            return of_tile(jnp.where(jnp.eye(self.n, dtype=bool), 0, block(Tile())))
-        return sum_over_diagonals(
-            lambda pairs: of_diagonals(pairs, pairs.counted_once(block(pairs))), self.n, self.scale.size
-        )
+        return self.sweep(lambda strip: strip.row_sums(strip.counted(entries(strip))))
 
 
 class Exact(Gram):
@@ -166,15 +152,10 @@ class Exact(Gram):
             _entries=Entries.pointwise(pick, self._entries, chosen=chosen), scale=pick(self.scale, chosen)
         )
 
-    def stored(self) -> "Exact":
-        if self.n > STORED_ROWS or self.is_dense:
+    def stored(self, most: int = STORED_ROWS) -> "Exact":
+        if self.n > most or self.is_dense:
             return self
         return self._replace(_entries=Entries.of_matrix(self._entries(Tile())), is_dense=True, is_costly=False)
-
-    def cached(self) -> "Exact":
-        if not self.is_costly or self.n > _CACHED_ROWS:
-            return self
-        return self._replace(_entries=cached_by_diagonals(self._entries, self.n))
 
 
 class LowRank(Gram):

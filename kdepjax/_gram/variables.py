@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from kdepjax._gram.arguments import unmasked
 from kdepjax._gram.centred import Centred
 from kdepjax._gram.factors import Factored, Thin, Whole, checked_rank
 from kdepjax._gram.matrix import Gram
@@ -42,10 +43,16 @@ class Variables(Pytree):
     def dtype(self) -> Any:
         return self.samples[0].dtype
 
-    def fitted(self) -> "Variables":
+    def with_rank(self, rank: Any, key: Any) -> "Variables":
+        rank, key = checked_rank(rank, key, len(self))
+        return self._replace(rank=rank, key=key)
+
+    def fitted(self, count: Array | None = None) -> "Variables":
         # A repeated column would count twice in the default kernel's distances.
         samples = [*self.samples[:2], without_repeats(self.samples[2])] if self.default_z else self.samples
-        return self._replace(kernels=list(map(fit_kernel, self.kernels, samples)), samples=samples)
+        return self._replace(
+            kernels=[fit_kernel(*own, count) for own in zip(self.kernels, samples, strict=True)], samples=samples
+        )
 
     def both_vary(self) -> Array:
         """0 if x or y is constant, and otherwise 1."""
@@ -88,20 +95,30 @@ def read_variables(
     centred: str = "xyz",
 ) -> tuple[Variables, Reading]:
     """Reads `{name: (data, kernel)}`. `centred` names those that will be."""
+    variables, reading = read_unranked(data, nan_policy, minimum, centred)
+    return variables.with_rank(rank, key), reading
+
+
+def read_unranked(
+    data: Mapping[str, tuple[Data, Any]],
+    nan_policy: NanPolicy,
+    minimum: int = 2,
+    centred: str = "xyz",
+    mask: Any = None,
+) -> tuple[Variables, Reading]:
     values = {name: value for name, (value, _) in data.items()}
     if "z" in data:
-        reading = read_conditional(*values.values(), minimum=minimum, nan_policy=nan_policy)
+        reading = read_conditional(*values.values(), minimum=minimum, nan_policy=nan_policy, mask=mask)
     else:
-        reading = read_paired(values, minimum=minimum, nan_policy=nan_policy)
-    samples, names, _ = reading
+        reading = read_paired(values, minimum=minimum, nan_policy=nan_policy, mask=mask)
+    samples, names = [unmasked(sample, reading.masks[0]) for sample in reading.samples], reading.column_names
     # With no z to act on, a user's kernel for it need not fit the constant that stands in.
     given = {name: None if name == "z" and value is None else kernel for name, (value, kernel) in data.items()}
     kernels = [resolve_kernel(f"kernel_{name}", given[name], [samples[at]], names[at]) for at, name in enumerate(data)]
-    rank, key = checked_rank(rank, key, len(samples[0]))
     for name, kernel, sample in zip(data, kernels, samples, strict=True):
-        if given[name] is not None and name in centred:
+        if given[name] is not None and name in centred and len(sample):
             _refuse_if_flat(name, kernel, sample)
-    return Variables(kernels, samples, rank, key, default_z="z" in data and given["z"] is None), reading
+    return Variables(kernels, reading.samples, None, None, default_z="z" in data and given["z"] is None), reading
 
 
 def _refuse_if_flat(name: str, kernel: Kernel, sample: Sample) -> None:

@@ -25,6 +25,7 @@ from kdepjax._nulls.problem import Problem
 from kdepjax._nulls.pvalues import SCORE_NOISE, Draws, join_by_harmonic_mean
 from kdepjax._nulls.result import TestResult
 from kdepjax._numerics.arithmetic import rows_at
+from kdepjax._numerics.distances import Points
 from kdepjax._numerics.linalg import eigh
 from kdepjax._numerics.orders import hashed_rows
 from kdepjax._numerics.pairs import Entries, Matched, Pairs, Tile
@@ -177,7 +178,7 @@ class _Points(NamedTuple):
 
     def squared_distances(self, pairs: Pairs) -> Array:
         """For each kind of scores, along a first axis."""
-        squared = jax.vmap(pairs.squared_distances)(self.scores)
+        squared = jax.vmap(lambda scores: pairs.squared_distances(Points(scores, np.inf)))(self.scores)
         if self.label_weights is None:
             return squared
         return squared + label_mismatches(self.labels, self.label_weights)(pairs)[None]

@@ -156,11 +156,20 @@ def complete_rows(data: Mapping[str, Data]) -> np.ndarray:
 
 
 def read_conditional(
-    x: Data, y: Data, z: Data, *, minimum: int, nan_policy: NanPolicy, keywords: Keywords = NO_KEYWORDS
+    x: Data,
+    y: Data,
+    z: Data,
+    *,
+    minimum: int,
+    nan_policy: NanPolicy,
+    keywords: Keywords = NO_KEYWORDS,
+    mask: Any = None,
 ) -> Reading:
     """x, y and z, where no z reads as a constant one."""
     data = {"x": x, "y": y} | ({} if z is None else {"z": z})
-    reading = read_paired(data, minimum=minimum, nan_policy=nan_policy, may_be_empty={"z"}, keywords=keywords)
+    reading = read_paired(
+        data, minimum=minimum, nan_policy=nan_policy, mask=mask, may_be_empty={"z"}, keywords=keywords
+    )
     if z is not None:
         return reading
     n, dtype = len(reading.samples[0]), reading.samples[0].dtype

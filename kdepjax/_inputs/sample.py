@@ -4,18 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from kdepjax._inputs.options import warn
-from kdepjax._numerics.arithmetic import rows_at
-from kdepjax._numerics.orders import scrambled
 from kdepjax._numerics.pytree import Pytree
+from kdepjax._numerics.sorting import typical
 from kdepjax._runtime import core
-
-_ROWS_FOR_CENTRE = 31  # a centre need only lie amid the data
 
 
 class Sample(Pytree):
@@ -94,9 +90,9 @@ class Sample(Pytree):
     def centred_numbers(self) -> Array:
         """The number columns at full precision, less a typical value of each, for uses that ignore shifts."""
         first, *lost = self.columns(self.number_columns).parts
-        numbers = first - _typical_row(first)
+        numbers = first - typical(first)
         for index, part in enumerate(lost):
-            numbers = (numbers - _typical_row(numbers) if index else numbers) + part
+            numbers = (numbers - typical(numbers) if index else numbers) + part
         return numbers
 
     def less(self, origin: Array) -> Array:
@@ -151,11 +147,4 @@ def _concatenated(samples: Sequence[Sample], axis: int) -> tuple[Array, ...]:
 @core
 def typical_sample(sample: Sample) -> Sample:
     """One row that lies amid the others."""
-    return sample._replace(parts=tuple(_typical_row(part)[None] for part in sample.parts))
-
-
-def _typical_row(rows: Array) -> Array:
-    """Column medians of a few rows: outliers would ruin a mean, and a full median is slow."""
-    few = rows_at(jax.lax.stop_gradient(rows), scrambled(len(rows))[:_ROWS_FOR_CENTRE])
-    at_most = jnp.sum(few[:, None] <= few[None], axis=0)
-    return jnp.min(jnp.where(2 * at_most >= len(few), few, jnp.inf), axis=0)
+    return sample._replace(parts=tuple(typical(part)[None] for part in sample.parts))

@@ -13,16 +13,15 @@ from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.options import check_choice
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Data
-from kdepjax._measures.hsic import compiled_cka, compiled_hsic
+from kdepjax._measures.hsic import measure
 from kdepjax._measures.mmd import compiled_mmd2
-from kdepjax._measures.scalar_distance import scalar_dcov2
+from kdepjax._measures.scalar_distance import DCOV_PER_HSIC, scalar_dcov2
 from kdepjax._numerics.arithmetic import epsilon_of, safe_divide, safe_sqrt
 from kdepjax._numerics.devices import check_mesh, spread
 from kdepjax._runtime import core
 from kdepjax.kernels import Distance, Kernel
 from kdepjax.kernels._distance import Metric
 
-DCOV_PER_HSIC = 4.0
 ENERGY_PER_MMD = 2.0
 
 
@@ -107,6 +106,9 @@ def energy_distance(
     exponent: float = 1.0,
     metric: Metric | None = None,
     estimator: Estimator = "biased",
+    mask_x: Any = None,
+    mask_y: Any = None,
+    weights: Data = None,
     mesh: Mesh | None = None,
     nan_policy: NanPolicy = "raise",
 ) -> Array:
@@ -117,6 +119,7 @@ def energy_distance(
         exponent: in (0, 2].
         metric: a JAX function of two rows, of negative type. Euclidean by default.
         estimator: "biased", or "unbiased", which leaves out i = j within each sample and may be negative.
+        mask_x, mask_y, weights, mesh, nan_policy: as in `mmd2`.
 
     Example:
         >>> import kdepjax as kd
@@ -124,9 +127,10 @@ def energy_distance(
         6.00
     """
     check_choice("estimator", estimator, FEWEST_ROWS)
-    kernel, data = read_two_samples(x, y, Distance(exponent, metric=metric), nan_policy)
+    kernel, data = read_two_samples(x, y, Distance(exponent, metric=metric), nan_policy, (mask_x, mask_y), weights)
     warn_if_slow(kernel, data.samples, pooled=True)
-    return spread(compiled_mmd2, mesh, kernel, data.samples, data.masks, estimator=estimator, factor=ENERGY_PER_MMD)
+    arguments = kernel, data.samples, data.sampling, data.masks
+    return spread(compiled_mmd2, mesh, *arguments, estimator=estimator, factor=ENERGY_PER_MMD)
 
 
 def _dcov2(
@@ -134,22 +138,19 @@ def _dcov2(
     y: Data,
     exponent: float,
     metrics: Any,
-    estimator: str,
+    estimator: Estimator,
     mask: Any,
     mesh: Any,
     nan_policy: Any,
     normalised: bool,
 ) -> Array:
     distances = [Distance(exponent, metric=metric) for metric in metrics]
-    kernels, (samples, _, (mask, _)) = read_with_kernels({"x": x, "y": y}, distances, estimator, nan_policy, mask)
-    are_scalars = all(sample.width == 1 and not sample.label_columns for sample in samples)
-    if are_scalars and exponent == 1 and metrics == (None, None) and len(samples[0]) > STORED_ROWS:
+    kernels, data = read_with_kernels({"x": x, "y": y}, distances, estimator, nan_policy, mask)
+    are_scalars = all(sample.width == 1 and not sample.label_columns for sample in data.samples)
+    if are_scalars and exponent == 1 and metrics == (None, None) and len(data.samples[0]) > STORED_ROWS:
         check_mesh(mesh)
-        return scalar_dcov2(samples, mask, estimator, normalised)
-    warn_if_slow(kernels, samples)
-    if normalised:
-        return spread(compiled_cka, mesh, kernels, samples, mask, estimator=estimator)
-    return spread(compiled_hsic, mesh, kernels, samples, mask, estimator=estimator, factor=DCOV_PER_HSIC)
+        return scalar_dcov2(data.samples, data.masks[0], estimator, normalised)
+    return measure(kernels, data, mesh, estimator, normalised, 1.0 if normalised else DCOV_PER_HSIC)
 
 
 def distance_kernels(exponent: Any, metric: Metric | None) -> Any:

@@ -1,18 +1,25 @@
 """The Hilbert-Schmidt conditional independence criterion."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from kdepjax._gram.arguments import drop_masked, warn_if_slow
 from kdepjax._gram.factors import Factored, Whole, checked_epsilon, refuse_unresolved
-from kdepjax._gram.variables import Variables, read_variables
+from kdepjax._gram.matrix import Gram
+from kdepjax._gram.moments import Rows, hsic_and_embeddings
+from kdepjax._gram.variables import Variables, read_unranked
 from kdepjax._inputs.gaps import NanPolicy
-from kdepjax._inputs.options import Key
+from kdepjax._inputs.options import Key, as_key
+from kdepjax._inputs.sampling import Partition
 from kdepjax._inputs.variable import Data
+from kdepjax._numerics.arithmetic import nan_unless
 from kdepjax._runtime import core
-from kdepjax.kernels import Kernel
+from kdepjax.kernels import Delta, Kernel
+from kdepjax.kernels._base import fit_kernel
 from kdepjax.kernels._features import refuse_distorted
 
 
@@ -26,6 +33,7 @@ def hsconic(
     kernel_z: Kernel | None = None,
     epsilon: ArrayLike = 1e-3,
     normalize: bool = False,
+    mask: Any = None,
     rank: int | None = None,
     key: Key | None = None,
     nan_policy: NanPolicy = "raise",
@@ -36,10 +44,11 @@ def hsconic(
 
     Args:
         x, y, z: paired observations, of shape (n,) or (n, ...).
-        kernel_x, kernel_y, kernel_z, nan_policy: as in `hsic`.
+        kernel_x, kernel_y, kernel_z, mask, nan_policy: as in `hsic`.
         epsilon: the ridge of the regression on z.
         normalize: gives tr(R_A M R_B M), with R_A and R_B formed as R_Z is. Without z, that is NOCCO.
-        rank, key: use this many Nyström features per variable, in time linear in n. By default it takes n³.
+        rank, key: use this many Nyström features per variable, in time linear in n. By default it takes n³; or,
+            if z is labels and `normalize` is false, n² time and memory linear in n.
 
     Example:
         >>> import kdepjax as kd
@@ -48,37 +57,76 @@ def hsconic(
         True
     """
     data = {"x": (x, kernel_x), "y": (y, kernel_y), "z": (z, kernel_z)}
-    variables, _ = read_variables(data, rank, key, nan_policy)
+    variables, reading = read_unranked(data, nan_policy, mask=mask)
+    epsilon, mask = checked_epsilon(epsilon, variables.dtype), reading.masks[0]
+    if (z is None or type(variables.kernels[2]) is Delta) and rank is None and not normalize:
+        as_key(key)
+        warn_if_slow(variables.kernels[:2], variables.samples[:2])
+        return _within_classes(variables, Partition.of(variables.samples[2]).numbers, mask, epsilon)
     if rank is not None:
         refuse_distorted(variables.kernels)
-    epsilon = checked_epsilon(epsilon, variables.dtype)
-    value, least = _hsconic(variables, epsilon, bool(normalize))
+    value, least = _hsconic(variables.with_rank(rank, key), mask, epsilon, bool(normalize))
     refuse_unresolved(epsilon, least)
     return value
 
 
-def hsconic_of_reordered_y(variables: Variables, epsilon: Array, normalize: bool) -> tuple[Callable[..., Array], Array]:
-    """HSCONIC as a function of the order of y's rows, and the least ε that is accurate. The kernels must be fitted."""
-    k_y, k_z, a = variables.gram(1), variables.gram(2), variables.paired_with_z(1).gram(0).centred()
+def hsconic_of_reordered_y(
+    variables: Variables, epsilon: Array, normalize: bool, count: Array | None = None
+) -> tuple[Callable[..., Array], Array]:
+    """HSCONIC as a function of the order of y's rows, and the least ε that is accurate. The kernels must be fitted.
+
+    If there is a `count`, rows from there on are padding.
+    """
+    used = None if count is None else jnp.arange(len(variables)) < count
+    n = float(len(variables)) if count is None else count.astype(variables.dtype)
+    share = n / len(variables)
+    epsilon = share * epsilon  # the matrices multiply it by all their rows
+    k_y, k_z, a = variables.gram(1), variables.gram(2), variables.paired_with_z(1).gram(0).centred(used)
 
     def b(order: Array | None) -> Factored:
         if variables.rank is None:
-            return Whole((k_y.array if order is None else k_y.array[order][:, order]) * k_z.array).centred()
+            return Whole((k_y.array if order is None else k_y.array[order][:, order]) * k_z.array).centred(used)
         x, y, z = variables.samples
-        return variables._replace(samples=[x, y if order is None else y[order], z]).paired_with_z(2).gram(1).centred()
+        reordered = variables._replace(samples=[x, y if order is None else y[order], z])
+        return reordered.paired_with_z(2).gram(1).centred(used)
 
-    inverted = [k_z.centred(), a, b(None)] if normalize else [k_z.centred()]
+    inverted = [k_z.centred(used), a, b(None)] if normalize else [k_z.centred(used)]
     # (x, z) depends on (y, z) through z, and the ridge leaves a little of that even if x or y is constant.
-    scale = variables.both_vary() / (1.0 if normalize else float(len(variables)) ** 2)
+    scale = variables.both_vary() / (1.0 if normalize else n**2)
     left = (a.regularised(epsilon) if normalize else a).sandwiched(inverted[0].ridge(epsilon))
 
     def statistic(order: Array | None) -> Array:
         return scale * left.inner(b(order).regularised(epsilon) if normalize else b(order))
 
-    return statistic, jnp.max(jnp.stack([gram.least_epsilon() for gram in inverted]))
+    return statistic, jnp.max(jnp.stack([gram.least_epsilon() for gram in inverted])) / share
 
 
 @core(static="normalize")
-def _hsconic(variables: Variables, epsilon: Array, normalize: bool) -> tuple[Array, Array]:
-    statistic, least = hsconic_of_reordered_y(variables.fitted(), epsilon, normalize)
-    return statistic(None), least
+def _hsconic(variables: Variables, mask: Array | None, epsilon: Array, normalize: bool) -> tuple[Array, Array]:
+    samples, count = drop_masked(variables.samples, mask)
+    statistic, least = hsconic_of_reordered_y(
+        variables._replace(samples=samples).fitted(count), epsilon, normalize, count
+    )
+    return statistic(None) if count is None else nan_unless(count >= 2, statistic(None)), least
+
+
+@core
+def _within_classes(variables: Variables, classes: Array, mask: Array | None, epsilon: Array) -> Array:
+    """Under δ, M keeps what varies within the classes, and acts on their means as T = G − vvᵀ.
+
+    For classes with the shares π, G = diag(ε/(π + ε)) and v = G√π/√(Σ πG). So no matrix is stored, or solved with.
+    """
+    (x, y, z, classes), count = drop_masked([*variables.samples, classes], mask)
+    each = zip(variables.kernels, (x, y), strict=False)
+    grams = [Gram.of(fit_kernel(kernel, rows, count), rows, count, for_centring=False) for kernel, rows in each]
+    rows = Rows(grams[0], "biased", None, classes)
+    w, share = rows.shares, rows.factor  # a class's value stands at each of its rows, so Σ w·value adds up the classes
+    rows.factor = share**2
+    within, (k, m) = hsic_and_embeddings(grams, rows)
+    mean_k, mean_m, shrunk = rows.totals(w * k), rows.totals(w * m), epsilon / (share + epsilon)
+    v2 = shrunk**2 * share / jnp.sum(w * share * shrunk)
+    across = 2 * (shrunk - v2) * (k - mean_k) * (m - mean_m) + shrunk * (shrunk - 2 * v2) * mean_k * mean_m
+    value = (
+        within + jnp.sum(w * share**2 * across) + jnp.sum(w * share * v2 * mean_k) * jnp.sum(w * share * v2 * mean_m)
+    )
+    return nan_unless(rows.is_enough & z.is_finite(), grams[0].scale * grams[1].scale * value)

@@ -2,19 +2,30 @@
 
 from typing import Any
 
+import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from kdepjax._gram.arguments import fitted_grams, read_with_kernels, warn_if_slow, with_rank
-from kdepjax._gram.centred import Centred, Estimator, correlation, inner
+from kdepjax._gram.arguments import (
+    drop_masked,
+    fitted_to_rows,
+    read_with_kernels,
+    rows_that_count,
+    warn_if_slow,
+    with_rank,
+)
+from kdepjax._gram.centred import FEWEST_ROWS, Centred, Estimator, correlation, inner
+from kdepjax._gram.matrix import Gram, LowRank
+from kdepjax._gram.moments import Rows, hsic_or_cka
 from kdepjax._inputs.gaps import NanPolicy
-from kdepjax._inputs.options import Key
+from kdepjax._inputs.options import Key, is_concrete
+from kdepjax._inputs.reading import Reading
 from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.sampling import Sampling
 from kdepjax._inputs.variable import Data
-from kdepjax._measures.weighted import weighted_hsic
 from kdepjax._numerics.devices import spread
 from kdepjax._runtime import core
-from kdepjax.kernels import Kernel
+from kdepjax.kernels import Kernel, Linear
 
 
 def hsic(
@@ -26,6 +37,7 @@ def hsic(
     estimator: Estimator = "biased",
     mask: Any = None,
     weights: Data = None,
+    strata: Data = None,
     rank: int | None = None,
     key: Key | None = None,
     mesh: Mesh | None = None,
@@ -33,7 +45,7 @@ def hsic(
 ) -> Array:
     """HSIC = tr(HKH · HLH)/n², for the Gram matrices K of x and L of y, and H = I − 11ᵀ/n.
 
-    Takes O(n²) time and O(n) memory, under `grad` too.
+    Takes O(n²) time and O(n) memory, under `grad` too. With two `Linear` kernels it takes O(n) time.
 
     Args:
         x, y: paired observations, of shape (n,) or (n, ...).
@@ -41,6 +53,8 @@ def hsic(
         estimator: "biased", or "unbiased", which may be negative and needs 4 rows.
         mask: booleans of shape (n,), true for the rows to use. It may be traced.
         weights: one for each row, of which only the ratios matter. They weight the means, but not a bandwidth's median.
+        strata: a label for each row, which may be traced. Gives Σ (n_c/n)·HSIC_c over the classes c, with one bandwidth
+            for all, in O(n²) time. The unbiased estimator leaves out classes of fewer than 4 rows.
         rank, key: use this many Nyström features per variable, in time linear in n.
         mesh: spreads the work over its devices.
         nan_policy: for missing or infinite values: "raise", "omit" their rows, or read them as values, "indicator".
@@ -51,12 +65,10 @@ def hsic(
         >>> print(f"{kd.hsic(x, x**2):.4f}")
         0.0316
     """
-    kernels, data = read_with_kernels({"x": x, "y": y}, (kernel_x, kernel_y), estimator, nan_policy, mask, weights)
-    warn_if_slow(kernels := with_rank(kernels, rank, key), data.samples)
-    if weights is not None:
-        arguments = kernels, data.samples, data.sampling, data.masks[0]
-        return spread(weighted_hsic, mesh, *arguments, estimator=estimator, normalises=False)
-    return spread(compiled_hsic, mesh, kernels, data.samples, data.masks[0], estimator=estimator)
+    kernels, data = read_with_kernels(
+        {"x": x, "y": y}, (kernel_x, kernel_y), estimator, nan_policy, mask, weights, strata
+    )
+    return measure(with_rank(kernels, rank, key), data, mesh, estimator, normalises=False)
 
 
 def cka(
@@ -68,6 +80,7 @@ def cka(
     estimator: Estimator = "unbiased",
     mask: Any = None,
     weights: Data = None,
+    strata: Data = None,
     rank: int | None = None,
     key: Key | None = None,
     mesh: Mesh | None = None,
@@ -76,7 +89,8 @@ def cka(
     """Centred kernel alignment, HSIC(x, y) / √(HSIC(x, x) · HSIC(y, y)); 0 if x or y is constant.
 
     The arguments are those of `hsic`, with x and y of shape (n,) or (n, ...). The default estimator is the unbiased
-    one, because the biased one is near 1 for independent variables with many columns.
+    one, because the biased one is near 1 for independent variables with many columns. With `strata`, each of the
+    three HSICs is summed over the classes.
 
     Example:
         >>> import numpy as np, kdepjax as kd
@@ -84,21 +98,62 @@ def cka(
         >>> print(f"{kd.cka(x, 5 - 3 * x):.3f}")
         1.000
     """
-    kernels, data = read_with_kernels({"x": x, "y": y}, (kernel_x, kernel_y), estimator, nan_policy, mask, weights)
-    warn_if_slow(kernels := with_rank(kernels, rank, key), data.samples)
-    if weights is not None:
-        arguments = kernels, data.samples, data.sampling, data.masks[0]
-        return spread(weighted_hsic, mesh, *arguments, estimator=estimator, normalises=True)
-    return spread(compiled_cka, mesh, kernels, data.samples, data.masks[0], estimator=estimator)
+    kernels, data = read_with_kernels(
+        {"x": x, "y": y}, (kernel_x, kernel_y), estimator, nan_policy, mask, weights, strata
+    )
+    return measure(with_rank(kernels, rank, key), data, mesh, estimator, normalises=True)
 
 
-@core(static="estimator factor")
-def compiled_hsic(
-    kernels: list[Kernel], samples: list[Sample], mask: Array | None, estimator: Estimator, factor: float = 1.0
+def measure(
+    kernels: list[Kernel], data: Reading, mesh: Mesh | None, estimator: Estimator, normalises: bool, factor: float = 1.0
 ) -> Array:
-    return factor * inner(*(Centred(gram, estimator) for gram in fitted_grams(kernels, samples, mask)))
+    """HSIC times a factor, or CKA if it `normalises`."""
+    if strata := data.sampling.strata:
+        _check_strata(data.sampling, data.masks[0], estimator)
+    if strata or not _are_thin(kernels, data.samples):
+        warn_if_slow([Linear()] * 2 if strata else kernels, data.samples)
+    arguments = kernels, data.samples, data.sampling, data.masks[0]
+    return spread(compiled_hsic, mesh, *arguments, estimator=estimator, normalises=normalises, factor=factor)
 
 
-@core(static="estimator")
-def compiled_cka(kernels: list[Kernel], samples: list[Sample], mask: Array | None, estimator: Estimator) -> Array:
-    return correlation(*(Centred(gram, estimator) for gram in fitted_grams(kernels, samples, mask)))
+def _check_strata(sampling: Sampling, mask: Any, estimator: Estimator) -> None:
+    assert sampling.strata
+    if all(map(is_concrete, (numbers := sampling.strata.numbers, sampling.weights, mask))):
+        is_used = np.ones(len(numbers), bool) if mask is None else np.asarray(mask)
+        is_used = is_used if sampling.weights is None else is_used & (sampling.weights > 0)
+        if (most := np.bincount(numbers[is_used], minlength=1).max()) < FEWEST_ROWS[estimator]:
+            raise ValueError(
+                f"the {estimator} estimator needs a stratum of at least {FEWEST_ROWS[estimator]} rows, but the largest "
+                f"has {most}. strata= takes labels: cut a continuous variable into classes, or use hsconic."
+            )
+
+
+def _are_thin(kernels: list[Kernel], samples: list[Sample]) -> bool:
+    """Whether ‖XᵀY‖² gives HSIC, and sooner than the n × n matrices do."""
+    are_linear = all(type(k) is Linear and not s.label_columns for k, s in zip(kernels, samples, strict=True))
+    return are_linear and max(sample.width for sample in samples) <= len(samples[0])
+
+
+@core(static="estimator normalises factor")
+def compiled_hsic(
+    kernels: list[Kernel],
+    samples: list[Sample],
+    sampling: Sampling,
+    mask: Array | None,
+    estimator: Estimator,
+    normalises: bool,
+    factor: float,
+) -> Array:
+    by_row = [sampling.weights, sampling.strata and sampling.strata.numbers]
+    to_fit, to_sum = rows_that_count(samples, mask, sampling.weights)
+    kernels = [fitted_to_rows(kernel, sample, to_fit) for kernel, sample in zip(kernels, samples, strict=True)]
+    (x, y, weights, classes), count = drop_masked([*samples, *by_row], to_sum)
+    grams = [Gram.of(kernel, sample, count) for kernel, sample in zip(kernels, (x, y), strict=True)]
+    low = [gram for gram in grams if isinstance(gram, LowRank) and classes is None]
+    if len(low) == 2 and weights is None:  # their features are never stored
+        return (correlation if normalises else inner)(*(Centred(gram, estimator) for gram in grams))
+    features = [gram.features()[0] for gram in low] if len(low) == 2 else None
+    if _are_thin(kernels, samples) and classes is None:
+        features = [x.centred_numbers(), y.centred_numbers()]
+    rows = Rows(grams[0], estimator, None if weights is None else weights.astype(x.dtype), classes)
+    return sampling.marked(factor * hsic_or_cka(grams, features, rows, normalises))

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -10,18 +11,20 @@ from jax.tree_util import GetAttrKey, register_pytree_with_keys
 from jax.typing import ArrayLike
 
 from kdepjax._display import Display, Displayed, fields_of
-from kdepjax._gram.arguments import fitted_grams, read_two_samples, read_with_kernels, warn_if_slow, with_rank
-from kdepjax._gram.centred import FEWEST_ROWS, Centred, Estimator, inner, product_row_sums
-from kdepjax._gram.matrix import Gram
+from kdepjax._gram.arguments import read_two_samples, read_with_kernels, warn_if_slow, with_rank
+from kdepjax._gram.centred import FEWEST_ROWS, Centred, Estimator, inner
+from kdepjax._gram.contrast import Contrast
+from kdepjax._gram.matrix import Gram, LowRank
+from kdepjax._gram.moments import hsic_and_row_means, unless_constant
 from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.options import Key, as_probability, check_choice, is_concrete
-from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.variable import Data
-from kdepjax._measures.mmd import membership_gram, pool
-from kdepjax._numerics.arithmetic import safe_sqrt
+from kdepjax._measures.mmd import equal_shares
+from kdepjax._numerics.arithmetic import einsum, positive_or_one, safe_sqrt
 from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
-from kdepjax.kernels._base import describe
+from kdepjax.kernels._base import describe, fit_kernel
 
 
 class _Ends(NamedTuple):
@@ -124,27 +127,34 @@ def mmd2_interval(
     return _mmd2_interval(kernels[0], data.samples, level, estimator)._at(level)
 
 
-def hsic_and_error(grams: list[Gram], estimator: Estimator) -> tuple[Array, Array]:
-    a, b = (Centred(gram, estimator) for gram in grams)
-    means, size = _row_means_of_product(a, b)
-    return inner(a, b), size * safe_sqrt(4 * jnp.var(means) / a.n)
+def hsic_and_error(kernels: list[Kernel], samples: list[Sample], estimator: Estimator) -> tuple[Array, Array]:
+    grams = [Gram.of(fit_kernel(kernel, sample), sample) for kernel, sample in zip(kernels, samples, strict=True)]
+    if all(isinstance(gram, LowRank) for gram in grams):
+        value, means = _hsic_of_features(*(Centred(gram, estimator) for gram in grams))
+    else:
+        value, means = hsic_and_row_means(grams, estimator)
+    return value, _error_of_means([means])
+
+
+def _hsic_of_features(a: Centred, b: Centred) -> tuple[Array, Array]:
+    f, g = a.features, b.features
+    assert f and g
+    cross = f.cross(g)[0] / a.n
+    means = f.per_row(lambda rows: jnp.sum(f.at(rows) * einsum("ab,bn->an", cross, g.at(rows)), axis=0))
+    return inner(a, b), means * a.unit * b.unit
 
 
 def mmd2_and_error(kernel: Kernel, samples: list[Sample], estimator: Estimator) -> tuple[Array, Array]:
-    pooled, from_x, _ = pool(samples, [None, None])
-    a = Centred(fitted_grams([kernel], [pooled])[0], estimator)
-    b, b_biased = (Centred(membership_gram(from_x, a.gram, kind).stored(), kind) for kind in (estimator, "biased"))
-    # Row i's mean is the witness there, less a constant, times N/m in x and −N/n in y.
-    means, size = _row_means_of_product(a, b_biased)
-    m, n = map(len, samples)
-    variance = 4 * (m * jnp.var(means[:m]) + n * jnp.var(means[m:])) / float(m + n) ** 2
-    return inner(a, b), size * safe_sqrt(variance)
+    pooled = stack_samples(samples)
+    gram = Gram.of(fit_kernel(kernel, pooled), pooled)
+    value, witness = Contrast(list(map(equal_shares, samples)), estimator).mmd2_and_witness(gram)
+    return unless_constant(gram.scale, value), gram.scale * _error_of_means(jnp.split(witness, [len(samples[0])]))
 
 
-def _row_means_of_product(a: Centred, b: Centred) -> tuple[Array, Array]:
-    """The row means of HKH ∘ HLH over a size that keeps their squares in range, and that size."""
-    (a, size_a), (b, size_b) = a.normalised(), b.normalised()
-    return product_row_sums(a, b) / a.n, size_a * size_b
+def _error_of_means(samples: list[Array]) -> Array:
+    """√(4 Σ variance/length), in a unit that keeps the squares in range."""
+    unit = positive_or_one(jax.lax.stop_gradient(jnp.abs(jnp.concatenate(samples)).max()))
+    return 2 * unit * safe_sqrt(jnp.stack([jnp.var(values / unit) / len(values) for values in samples]).sum())
 
 
 def _normal_interval(estimate: Array, error: Array, level: Array) -> Interval:
@@ -154,7 +164,7 @@ def _normal_interval(estimate: Array, error: Array, level: Array) -> Interval:
 
 @core(static="estimator")
 def _hsic_interval(kernels: list[Kernel], samples: list[Sample], level: Array, estimator: Estimator) -> Interval:
-    return _normal_interval(*hsic_and_error(fitted_grams(kernels, samples), estimator), level)
+    return _normal_interval(*hsic_and_error(kernels, samples, estimator), level)
 
 
 @core(static="estimator")

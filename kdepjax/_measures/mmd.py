@@ -1,6 +1,5 @@
-"""The maximum mean discrepancy, as HSIC between the pooled rows and the sample that each came from."""
+"""The maximum mean discrepancy."""
 
-from dataclasses import replace
 from typing import Any, Literal
 
 import jax
@@ -8,14 +7,23 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from kdepjax._gram.arguments import drop_masked, pooled_mask, read_two_samples, warn_if_slow, with_rank
-from kdepjax._gram.centred import Centred, Estimator, inner
+from kdepjax._gram.arguments import (
+    drop_masked,
+    pooled_mask,
+    read_two_samples,
+    rows_that_count,
+    warn_if_slow,
+    with_rank,
+)
+from kdepjax._gram.centred import Estimator
+from kdepjax._gram.contrast import Contrast
 from kdepjax._gram.matrix import Gram
+from kdepjax._gram.moments import unless_constant
 from kdepjax._inputs.gaps import NanPolicy
-from kdepjax._inputs.options import Key, as_key, caution, check_choice, is_concrete
+from kdepjax._inputs.options import Key, as_key, check_choice
 from kdepjax._inputs.sample import Sample, stack_samples
+from kdepjax._inputs.sampling import Sampling
 from kdepjax._inputs.variable import Data
-from kdepjax._measures.weighted import weighted_mmd2
 from kdepjax._numerics.arithmetic import nan_unless
 from kdepjax._numerics.devices import spread
 from kdepjax._numerics.orders import ROW_STREAMS, nth_key, random_order, unmasked_first
@@ -23,7 +31,8 @@ from kdepjax._numerics.pairs import Matched
 from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
 from kdepjax.kernels._base import fit_kernel
-from kdepjax.kernels._features import has_bandwidth_rule
+from kdepjax.kernels._features import Approximated, runs_users_code
+from kdepjax.kernels._radial import with_changed_rules
 
 MMDEstimator = Literal["biased", "unbiased", "linear"]
 
@@ -46,7 +55,8 @@ def mmd2(
 
     Args:
         x, y: two samples, of shapes (m, ...) and (n, ...).
-        kernel: by default Gaussian with the pooled rows' median bandwidth, and Delta for labels.
+        kernel: by default Gaussian with the pooled rows' median bandwidth, and Delta for labels. Under `grad` a
+            bandwidth that is set by a rule is held fixed, since a loss could otherwise fall by widening its kernel.
         estimator: "biased"; "unbiased", which leaves out the diagonals of K_xx and K_yy and may be negative; or
             "linear", the mean of k(x₁, x₂) + k(y₁, y₂) − k(x₁, y₂) − k(x₂, y₁) over consecutive pairs of rows,
             which takes O(n) time and uses min(m, n) rows of each sample.
@@ -63,29 +73,11 @@ def mmd2(
     """
     check_choice("estimator", estimator, ("biased", "unbiased", "linear"))
     kernel, data = read_two_samples(x, y, kernel, nan_policy, (mask_x, mask_y), weights)
-    if has_bandwidth_rule(kernel) and not all(map(is_concrete, jax.tree.leaves(data.samples))):
-        data = replace(data, samples=_warning_if_differentiated(data.samples))
     if estimator == "linear":
         refuse_options_of_linear(rank=rank, mesh=mesh, weights=weights)
         return _linear_mmd2(kernel, data.samples, data.masks, as_key(key))
     warn_if_slow(kernels := with_rank([kernel], rank, key), data.samples, pooled=True)
-    if weights is not None:
-        return spread(weighted_mmd2, mesh, kernels[0], data.samples, data.sampling, data.masks, estimator=estimator)
-    return spread(compiled_mmd2, mesh, kernels[0], data.samples, data.masks, estimator=estimator)
-
-
-@jax.custom_jvp
-def _warning_if_differentiated(samples: list[Sample]) -> list[Sample]:
-    return samples
-
-
-@_warning_if_differentiated.defjvp
-def _warn_and_differentiate(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
-    caution(
-        "mmd2 is differentiated through the median of the pooled rows. As a loss it can then fall by spreading "
-        "the rows, which widens the kernel. Pass a fixed one, such as Gaussian().fit(target) + Distance()."
-    )
-    return primals[0], tangents[0]
+    return spread(compiled_mmd2, mesh, kernels[0], data.samples, data.sampling, data.masks, estimator=estimator)
 
 
 def refuse_options_of_linear(**options: Any) -> None:
@@ -117,13 +109,44 @@ def membership_gram(from_x: Array, like: Gram, estimator: Estimator) -> Gram:
 
 @core(static="estimator factor")
 def compiled_mmd2(
-    kernel: Kernel, samples: list[Sample], masks: list[Any], estimator: Estimator, factor: float = 1.0
+    kernel: Kernel,
+    samples: list[Sample],
+    sampling: Sampling,
+    masks: list[Any],
+    estimator: Estimator,
+    factor: float = 1.0,
 ) -> Array:
-    pooled, from_x, count = pool(samples, masks)
-    gram = Gram.of(fit_kernel(kernel, pooled, count), pooled, count)
-    return factor * inner(
-        *(Centred(own.stored(), estimator) for own in (gram, membership_gram(from_x, gram, estimator)))
-    )
+    m, each = len(samples[0]), sampling.weights
+    weights = [None, None] if each is None else [each[:m], each[m:]]
+    to_fit, to_sum = zip(*map(rows_that_count, ([sample] for sample in samples), masks, weights), strict=True)
+    pooled, _, count = pool(samples, list(to_fit))
+    kernel = _with_held_bandwidths(kernel, pooled, count)
+    used, shares, are_enough = zip(*map(_shares, samples, to_sum, weights), strict=True)
+    # Terms f(i) + f(j) would change the weighted unbiased estimator, since rows then count unequally as partners.
+    gram = Gram.of(kernel, stack_samples(used), for_centring=each is None or estimator == "biased")
+    of_x, of_y = ((kernel, *own) for own in zip(used, shares, strict=True))
+    value = Contrast(shares, estimator).mmd2(gram, None if runs_users_code(kernel) else (of_x, of_y))
+    return sampling.marked(unless_constant(nan_unless(are_enough[0] & are_enough[1], gram.scale), factor * value))
+
+
+def _with_held_bandwidths(kernel: Kernel, pooled: Sample, count: Array | None) -> Kernel:
+    if isinstance(kernel, Approximated):
+        return fit_kernel(kernel._replace(kernel=_with_held_bandwidths(kernel.kernel, pooled, count)), pooled, count)
+    return with_changed_rules(kernel, fit_kernel(kernel, pooled, count), jax.lax.stop_gradient)
+
+
+def _shares(sample: Sample, mask: Any, weights: Array | None) -> tuple[Sample, Array, Any]:
+    """The rows to sum over, their shares, and whether they are enough."""
+    if mask is None:
+        return sample, equal_shares(sample), True
+    (sample, weights), count = drop_masked([sample, weights], mask)
+    assert count is not None
+    shares = jnp.where(jnp.arange(len(sample)) < count, 1 if weights is None else weights, 0).astype(sample.dtype)
+    return sample, shares / shares.sum(), count >= (2 if weights is None else 1)
+
+
+def equal_shares(sample: Sample) -> Array:
+    return jnp.full(len(sample), 1 / len(sample), sample.dtype)
 
 
 def linear_terms(gram: Gram, x_rows: Array, y_rows: Array) -> Array:
@@ -148,7 +171,7 @@ def shuffled_rows(samples: list[Sample], key: Array | None) -> list[Array]:
 @core
 def _linear_mmd2(kernel: Kernel, samples: list[Sample], masks: list[Any], key: Array | None) -> Array:
     pooled, _, count = pool(samples, masks)
-    gram = Gram.of(fit_kernel(kernel, pooled, count), pooled, count)
+    gram = Gram.of(_with_held_bandwidths(kernel, pooled, count), pooled, count)
     x_rows, y_rows = shuffled_rows(samples, key)
     if count is None:
         return jnp.mean(linear_terms(gram, x_rows, len(x_rows) + y_rows))

@@ -14,8 +14,13 @@ from jax import Array
 
 from kdepjax._gram.centred import FEWEST_ROWS
 from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.sampling import NO_KEYWORDS, Sampling
+from kdepjax._measures.hsic import compiled_hsic
 from kdepjax._numerics.host import on_host
 from kdepjax._runtime import core
+from kdepjax.kernels import Distance
+
+DCOV_PER_HSIC = 4.0
 
 
 @core(static="estimator normalised")
@@ -33,16 +38,33 @@ def _value(x: Array, y: Array, used: Array, estimator: str, normalised: bool) ->
 def _value_jvp(
     estimator: str, normalised: bool, primals: tuple[Array, ...], tangents: tuple[Array, ...]
 ) -> tuple[Array, Array]:
+    in_x, in_y = (_slopes_in(a, b, primals[2], estimator, normalised) for a, b in (primals[:2], primals[1::-1]))
+    change = jnp.sum(in_x[None] * tangents[0]) + jnp.sum(in_y[None] * tangents[1])
+    return _value(*primals, estimator, normalised), change
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(3, 4))
+def _slopes_in(x: Array, y: Array, used: Array, estimator: str, normalised: bool) -> Array:
     def gradient(x: np.ndarray, y: np.ndarray, used: np.ndarray) -> np.ndarray:
         # Tied values fall in opposite orders in the two runs, so the slope between them is 0.
         forward = _value_and_slopes(x, y, used, estimator, normalised, "stable")[1]
         backward = _value_and_slopes(x[:, ::-1], y[:, ::-1], used[::-1], estimator, normalised, "stable")[1]
         return (forward + backward[::-1]) / 2
 
-    x, y, used = primals
-    in_x, in_y = (on_host(gradient, [a, b, used], used.shape) for a, b in ((x, y), (y, x)))
-    change = jnp.sum(in_x[None] * tangents[0]) + jnp.sum(in_y[None] * tangents[1])
-    return _value(*primals, estimator, normalised), change
+    return on_host(gradient, [x, y, used], used.shape)
+
+
+@_slopes_in.defjvp
+def _slopes_in_jvp(estimator: Any, normalised: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Second derivatives go through all pairs, in O(n²)."""
+
+    def of_pairs(x: Array, y: Array) -> Array:
+        samples = [Sample(list(parts[:, :, None]), (1,)) for parts in (x, y)]
+        kernels: Any = [Distance()] * 2
+        factor = 1.0 if normalised else DCOV_PER_HSIC
+        return compiled_hsic(kernels, samples, Sampling(NO_KEYWORDS, {}), primals[2] > 0, estimator, normalised, factor)
+
+    return _slopes_in(*primals, estimator, normalised), jax.jvp(jax.grad(of_pairs), primals[:2], tangents[:2])[1][0]
 
 
 def _value_and_slopes(

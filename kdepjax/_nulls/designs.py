@@ -21,6 +21,8 @@ from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.orders import nth_key, random_order
 from kdepjax._numerics.pytree import Pytree
 
+_COSTLY_ROWS = 4096  # up to here, a costly matrix that two passes read is worth its memory
+
 
 class Design(Pytree):
     """What the null hypothesis allows to be done to n rows. `words` tell the user, and whether it `is_exact`."""
@@ -96,9 +98,11 @@ class Exchangeable(Permutations):
         to `n_resamples` would break the level. The first shuffle keeps the order of the rows from costing power.
         """
         n_sets = -(-(n_resamples + 1) // self.n)
-        if n_sets == 1:  # shuffled before centring, both passes read the same diagonals
+        if n_sets == 1:
             order, is_single = self.draw(nth_key(key, 0)), problem.pairs == ONE_PAIR
-            a, b = problem.centred(lambda gram: gram.take(order).cached() if is_single else gram.take(order))
+            a, b = problem.centred(
+                lambda gram: gram.take(order).stored(_COSTLY_ROWS if is_single and gram.is_costly else 0)
+            )
             scanned = problem.scan and problem.scan.under_rotations(order, order)
             return problem.draws(a, b, varying_parts_of_rotations(a, b, problem.pairs), scanned)
         orders = jax.vmap(lambda index: self.draw(nth_key(key, index)))(jnp.arange(n_sets))

@@ -12,6 +12,7 @@ from kdepjax._nulls.designs import Permutations
 from kdepjax._nulls.strata import Strata
 from kdepjax._numerics.arithmetic import cell_totals
 from kdepjax._numerics.batching import batched_map
+from kdepjax._numerics.distances import Points
 from kdepjax._numerics.orders import random_order
 from kdepjax._numerics.pairs import Tile
 from kdepjax._numerics.sorting import cell_sizes, count_below
@@ -49,7 +50,7 @@ class AmongNeighbours(Permutations):
         self.n = len(z)
 
         def nearest(row: Array) -> Array:
-            squared = Tile(row[None]).squared_distances(points)[0]
+            squared = Tile(row[None]).squared_distances(Points(points, jnp.inf))[0]
             closeness = jnp.where((cells == cells[row]) & ~self.is_tied, -squared, -jnp.inf)
             closeness, found = jax.lax.top_k(closeness, min(size, self.n))
             return jnp.where(closeness > -jnp.inf, found, row)

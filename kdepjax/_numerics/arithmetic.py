@@ -1,5 +1,6 @@
 """Elementary operations with safe gradients and full precision. All of them let NaN through."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -12,18 +13,28 @@ from jax.typing import ArrayLike
 
 from kdepjax._runtime import core
 
+_HEAD_OF_LOG_2 = 355 / 512  # it has so few bits that its multiples are exact
+
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
 def safe_power(base: Array, exponent: float) -> Array:
-    """base**exponent, with value and gradient 0 where base ≤ 0."""
-    base = jnp.maximum(base, 0)
-    return jnp.sqrt(base) if exponent == 0.5 else base if exponent == 1 else base**exponent
+    """base**exponent. Where base ≤ 0 it is 0, and so is its derivative unless the exponent is 1."""
+    if exponent == 1:
+        return jnp.maximum(base, 0)
+    if exponent != 0.5:
+        return jnp.where(base <= 0, 0, positive_or_one(base) ** exponent)
+    # The root itself tells where the base was 0, so that a block's bases need not be computed again.
+    tiny = float(jnp.finfo(base.dtype).tiny)
+    root = jnp.sqrt(jnp.where(base <= 0, tiny, base))
+    return jnp.where(root < 1.5 * math.sqrt(tiny), 0, root)
 
 
 @safe_power.defjvp
 def _safe_power_jvp(exponent: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    power = safe_power(primals[0], exponent)
-    return power, tangents[0] * (exponent * power / positive_or_one(primals[0]))
+    (base,), (change,), power = primals, tangents, safe_power(primals[0], exponent)
+    if exponent == 0.5:
+        return power, change * jnp.where(power == 0, 0, 0.5 / positive_or_one(power))
+    return power, change if exponent == 1 else change * (exponent * power / positive_or_one(base))
 
 
 def safe_sqrt(value: Array) -> Array:
@@ -95,13 +106,9 @@ def cast_floats(tree: Any, dtype: Any) -> Any:
     return jax.tree.map(cast, tree)
 
 
-@jax.custom_jvp
-def sum_of_squares(values: Array) -> Array:
-    """Over the first axis. XLA hands a plain sum to a library and stores it; this one stays fused with its use."""
-    return jax.lax.reduce(values**2, jnp.zeros((), values.dtype), lambda a, b: jnp.abs(a) + b, (0,))
-
-
-sum_of_squares.defjvps(lambda change, _, values: 2 * jnp.sum(values * change, axis=0))
+def computed_once(values: Array) -> Array:
+    """The same values. XLA would compute them again for each use, but never does so after a division by an array."""
+    return values / jnp.where(jnp.isnan(values), 0, 1).astype(values.dtype)
 
 
 def sum_by_layers(values: Array, n_axes: int | None = None) -> Array:
@@ -116,10 +123,16 @@ def exp_minus(exponent: Array, one: Array) -> Array:
     """exp(exponent) − one without cancellation, where `one` is 0 or 1 and the exponent is at most 0."""
     if exponent.dtype != jnp.float32:
         return jnp.where(one == 1, jnp.expm1(exponent), jnp.exp(exponent))
-    # Five Taylor terms near 0 cost half of what XLA's expm1 does, in the innermost loop of every test.
-    t = exponent
-    series = t * (1 + t * (1 / 2 + t * (1 / 6 + t * (1 / 24 + t / 120))))
-    return jnp.where(t > 1 - 9 / 8 * one, series, jnp.exp(t) - one)
+    # The exponent is k·log 2 + r, and a Padé approximant gives exp(r) − 1. In the innermost loop of every measure, this
+    # takes as long as XLA's exp and half as long as its expm1. XLA also never repeats what ends in a division.
+    exponent = jax.lax.max(exponent, np.float32(-88))  # where the power of two becomes 0
+    k = jax.lax.floor(exponent * np.float32(1 / math.log(2)) + 0.5)
+    r = (exponent - k * _HEAD_OF_LOG_2) - k * (math.log(2) - _HEAD_OF_LOG_2)
+    power = jax.lax.bitcast_convert_type((k.astype(jnp.int32) + 127) << 23, jnp.float32)
+    squared = r * r
+    odd = r * (1 + squared * (1 / 60))
+    divisor = (1 + squared * (1 / 10)) - odd * 0.5
+    return (power * odd + (power - one) * divisor) / divisor
 
 
 exp_minus.defjvps(lambda change, value, _, one: change * (value + one), None)

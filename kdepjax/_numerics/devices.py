@@ -62,6 +62,11 @@ def splitting_mesh() -> Mesh | None:
     return _MESH.value
 
 
+def splitting_over(mesh: Mesh | None) -> Any:
+    """A context for a derivative's rule, which JAX traces after the function itself has left its own."""
+    return _MESH(mesh)
+
+
 def own_share(function: Callable[[Array], Any], mesh: Mesh) -> Callable[[Array], Any]:
     """From this device's step j to `function` at the loop's step j·devices + this device's number."""
 

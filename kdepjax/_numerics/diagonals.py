@@ -12,7 +12,7 @@ from jax import Array
 
 from kdepjax._numerics.arithmetic import einsum
 from kdepjax._numerics.batching import sum_over
-from kdepjax._numerics.pairs import Entries, Pairs
+from kdepjax._numerics.pairs import Pairs
 
 _BLOCK_ELEMENTS = 2**19  # about a core's cache
 _FEWEST_DIAGONALS = 64
@@ -47,18 +47,6 @@ class Diagonals(Pairs):
         """Halves diagonal n/2, which holds its pairs twice, and clears later ones, which repeat earlier ones."""
         return block * ((self.n + 1 - 2 * self.offsets()).clip(0, 2).astype(block.dtype) / 2)
 
-    def row_sums(self, block: Array) -> Array:
-        """Adds each entry to both of its rows: shape (n,), or (n, matrices) for a stack."""
-        # Both sums as one matrix product: XLA would fuse plain ones with the kernel, into a scalar loop.
-        selector = np.vstack([np.tile(np.eye(self.fine), self.coarse), np.eye(self.coarse).repeat(self.fine, axis=1)])
-        diagonals = block.reshape(*block.shape[:-3], -1, self.n)
-        sums = einsum(
-            "...sd,...dn->...sn",
-            np.broadcast_to(selector.astype(block.dtype), (*block.shape[:-3], *selector.shape)),
-            diagonals,
-        )
-        return jax.vmap(_rotate, (-2, 0))(sums, self.n - self._shifts()).sum(axis=0).T
-
     def _shifts(self) -> Any:
         """Those of the fine copies of the rows, then those of the coarse ones. All are in range(n)."""
         fine = -np.arange(self.fine, dtype=np.int32) % self.n
@@ -84,29 +72,11 @@ class Diagonals(Pairs):
 
 def sum_over_diagonals(function: Callable[[Diagonals], Any], n: int, n_matrices: int = 1) -> Any:
     """The sum of `function` over blocks that together hold diagonals 1 … n/2, in O(n) memory."""
-    block_at, n_steps = _blocks(n, n_matrices)
-    return sum_over(lambda step: function(block_at(step)), n_steps)
-
-
-def cached_by_diagonals(entries: Entries, n: int) -> Entries:
-    """The same matrix, with the blocks that `sum_over_diagonals` asks for evaluated once and kept."""
-    block_at, n_steps = _blocks(n)
-    blocks = jax.lax.map(lambda step: entries(block_at(step)), jnp.arange(n_steps, dtype=jnp.int32))
-    return Entries(_from_cache, blocks, entries)
-
-
-def _from_cache(pairs: Pairs, blocks: Array, entries: Entries) -> Array:
-    if isinstance(pairs, Diagonals) and pairs.order is None:
-        return blocks[(pairs.first - 1) // (pairs.coarse * pairs.fine)]
-    return entries(pairs)
-
-
-def _blocks(n: int, n_matrices: int = 1) -> tuple[Callable[[Any], Diagonals], int]:
     n_diagonals = max(n // 2, 1)
     n_steps = -(-n_diagonals // max(_BLOCK_ELEMENTS // (n * n_matrices), _FEWEST_DIAGONALS))
     block = Diagonals.at_least(-(-n_diagonals // n_steps), n)
     count = block.coarse * block.fine
-    return lambda step: replace(block, first=1 + step * count), -(-n_diagonals // count)
+    return sum_over(lambda step: function(replace(block, first=1 + step * count)), -(-n_diagonals // count))
 
 
 def _rotate(values: Array, shift: Array) -> Array:

@@ -3,18 +3,23 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kdepjax._numerics.arithmetic import einsum, epsilon_of, rows_at, sum_of_squares
+from kdepjax._numerics.arithmetic import computed_once, einsum, rows_at
 from kdepjax._numerics.batching import batched_map
+from kdepjax._numerics.derivatives import as_both_ends, has_change
+from kdepjax._numerics.distances import Points
 from kdepjax._numerics.pytree import Pytree
 
 NARROW_WIDTH = 16  # up to this many columns, working pair by pair beats a matrix product
+# A tile's product is cheaper, all the more if its digits need no check. These widths were set by `bench losses`.
+_NARROW_IF_ROUGH, _NARROW_IF_SMOOTH = 12, 4
+_WIDE_WIDTH = 100  # beyond this many, transposing a block takes less time than multiplying it by the rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,17 +52,10 @@ class Pairs(ABC):
         left, right = self.ends(rows)
         return jnp.sum(left * right, axis=0)
 
-    def squared_distances(self, rows: Array) -> Array:
-        """Wide rows must be centred, or their norms swamp their distances."""
-        if rows.shape[1] <= NARROW_WIDTH:
-            return self._squared_differences(rows)
-        norms = jnp.add(*self.ends(jnp.sum(rows**2, axis=1)))
-        squared = norms - 2 * self.inner_products(rows)
-        # Equal rows come out as rounding noise, which a root would magnify.
-        return jnp.where(squared <= 16 * epsilon_of(rows) * norms, 0, squared)
-
-    def _squared_differences(self, rows: Array) -> Array:
-        return sum_of_squares(jnp.subtract(*self.ends(rows)))
+    def squared_distances(self, points: Points) -> Array:
+        if points.rows.shape[1] <= NARROW_WIDTH:
+            return points.by_differences(self.ends)
+        return points.by_products(self.ends, self.inner_products(points.rows))
 
     def _ordered(self, rows: Array) -> Array:
         return rows if self.order is None else rows_at(rows, self.order)
@@ -112,8 +110,8 @@ def _sum_of_ends(pairs: Pairs, values: Array) -> Array:
 
 
 def _look_up(pairs: Pairs, matrix: Array, rows: Array | None) -> Array:
-    if rows is None and isinstance(pairs, Tile) and pairs.order is None and pairs.left is pairs.right is ...:
-        return matrix
+    if rows is None and isinstance(pairs, Tile) and pairs.order is None and pairs.is_contiguous:
+        return matrix[..., _as_slice(pairs.left), _as_slice(pairs.right)]
     left, right = pairs.ends(jnp.arange(matrix.shape[-1], dtype=jnp.int32) if rows is None else rows)
     return matrix[..., left, right]
 
@@ -124,20 +122,50 @@ def _through(pairs: Pairs, entries: Entries, order: Array) -> Array:
 
 @dataclass(frozen=True)
 class Tile(Pairs):
-    """Every row in `left` with every row in `right`: shape (len(left), len(right)). Both are slices or indices."""
+    """Every row in `left` with every row in `right`: shape (len(left), len(right)). Both are slices or indices.
+
+    If it `is_one_sided`, the next derivative in the rows goes to the left ends alone, in double. If it `is_rough`,
+    its distances are not checked for lost digits.
+    """
 
     left: Any = ...
     right: Any = ...
+    is_one_sided: bool = field(default=False, kw_only=True)
+    is_rough: bool = field(default=False, kw_only=True)
+
+    @property
+    def is_contiguous(self) -> bool:
+        return all(end is ... or isinstance(end, slice) for end in (self.left, self.right))
+
+    def squared_distances(self, points: Points) -> Array:
+        left, right = self._rows(self._ordered(points.rows))
+        narrow = _NARROW_IF_ROUGH if points.resolution == 0 else _NARROW_IF_SMOOTH
+        if left.shape[1] <= (NARROW_WIDTH if points.resolution == math.inf else narrow):
+            value = points.by_differences(self._ends_to_read)
+        else:
+            points = points._replace(resolution=math.inf) if self.is_rough else points
+            value = points.by_products(self._ends_to_read, einsum("id,jd->ij", left, right))
+        if left.shape[1] <= 1:  # on a line, some rows lie so close that a product would lose their derivative
+            return value
+        if self.left is self.right is ... and not self.is_one_sided and left.shape[1] > _WIDE_WIDTH:
+            return _as_distances(value, left, None)
+        return _as_distances(value, left, right)
+
+    def _ends_to_read(self, rows: Array) -> tuple[Array, Array]:
+        """The right ends' columns lie ready one after another, or the loop over a block would not vectorise."""
+        left, right = self.ends(rows)
+        return left, computed_once(right) if rows.ndim > 1 else right
 
     def _ends(self, columns: Array) -> tuple[Array, Array]:
-        return _pick(columns, self.left)[..., :, None], _pick(columns, self.right)[..., None, :]
+        left, right = (jnp.moveaxis(end, 0, -1) for end in self._rows(jnp.moveaxis(columns, -1, 0)))
+        return left[..., :, None], right[..., None, :]
 
     def _inner_products(self, rows: Array) -> Array:
-        return einsum("id,jd->ij", rows[self.left], rows[self.right])
+        return einsum("id,jd->ij", *self._rows(rows))
 
-    def _squared_differences(self, rows: Array) -> Array:
-        rows = self._ordered(rows)
-        return _squared_differences(rows[self.left], rows[self.right])
+    def _rows(self, rows: Array) -> tuple[Array, Array]:
+        left, right = as_both_ends(rows) if self.is_one_sided else (rows, rows)
+        return _pick(left, self.left, 0), _pick(right, self.right, 0)
 
 
 @dataclass(frozen=True)
@@ -147,6 +175,12 @@ class Matched(Pairs):
     left: Any = ...
     right: Any = ...
 
+    def squared_distances(self, points: Points) -> Array:
+        rows = self._ordered(points.rows)
+        if self.left is self.right is ...:
+            return jnp.zeros(len(rows), rows.dtype)
+        return jnp.sum(jax.lax.square(_pick(rows, self.left, 0) - _pick(rows, self.right, 0)), axis=1)
+
     def _ends(self, columns: Array) -> tuple[Array, Array]:
         return _pick(columns, self.left), _pick(columns, self.right)
 
@@ -155,22 +189,35 @@ class Matched(Pairs):
 
 
 @jax.custom_jvp
-def _squared_differences(left: Array, right: Array) -> Array:
-    return sum_of_squares(left.T[:, :, None] - right.T[:, None, :])
+def _as_distances(value: Array, left: Array, right: Array | None) -> Array:
+    """The squared distances between these rows, or else among the left ones, with a faster derivative."""
+    return value
 
 
-@_squared_differences.defjvp
-def _squared_differences_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    """2(a − b)·(da − db) by thin matrix products, whose transposes are far cheaper than those of differences."""
-    (a, b), (da, db) = primals, tangents
-    ones_a, ones_b = jnp.ones_like(a[:, :1]), jnp.ones_like(b[:, :1])
-    moved_a = einsum("id,jd->ij", jnp.hstack([da, jnp.sum(a * da, 1, keepdims=True)]), jnp.hstack([-b, ones_b]))
-    moved_b = einsum("id,jd->ij", jnp.hstack([-a, ones_a]), jnp.hstack([db, jnp.sum(b * db, 1, keepdims=True)]))
-    return _squared_differences(a, b), 2 * (moved_a + moved_b)
+def _as_distances_jvp(primals: tuple[Array, Array, Any], tangents: tuple[Any, Any, Any]) -> tuple[Array, Array]:
+    """2(a − b)·(da − db) by one matrix product for each end that moves, whose transpose is the gradient."""
+    (_, a, b), (_, da, db) = primals, tangents
+
+    def norms(rows: Array, change: Array) -> Array:
+        return 2 * jnp.sum(rows * change, axis=1)
+
+    terms = [norms(a, da)[:, None] + einsum("id,jd->ij", -2 * da, a if b is None else b)] if has_change(da) else []
+    if b is None:
+        terms.append(terms[0].T)
+    elif has_change(db):
+        terms.append(norms(b, db)[None] + einsum("di,dj->ij", a.T, -2 * db.T))
+    return _as_distances(*primals), sum(terms[1:], terms[0])
 
 
-def _pick(columns: Array, index: Any) -> Array:
-    return columns if index is ... else columns[..., index]
+_as_distances.defjvp(_as_distances_jvp, symbolic_zeros=True)
+
+
+def _as_slice(index: Any) -> slice:
+    return slice(None) if index is ... else index
+
+
+def _pick(values: Array, index: Any, axis: int = -1) -> Array:
+    return values if index is ... else rows_at(values, index if axis == 0 else (..., index))
 
 
 def _broadcast_call(function: Callable[[Array, Array], Array], left: Array, right: Array, n_axes: int) -> Array:

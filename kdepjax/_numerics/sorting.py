@@ -67,7 +67,9 @@ def middle_positives(values: Array) -> Array:
     """
     n_bits = 8 * values.dtype.itemsize
     integer = jnp.dtype(f"int{n_bits}")
-    bits = jax.lax.bitcast_convert_type(values, integer)
+    # Layers that lie a power of two apart would evict each other from the cache, and be counted ten times slower.
+    padding = [(0, 0)] * (values.ndim - 1) + [(0, 8 * (values.shape[-1] % 64 == 0))]
+    bits = jnp.pad(jax.lax.bitcast_convert_type(values, integer), padding)
 
     def count_from(threshold: Array | int) -> Array:
         return sum_by_layers((bits >= threshold).astype(integer))
@@ -91,6 +93,21 @@ def _middle_positives_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tupl
     middle = middle_positives(*primals)
     chosen = (primals[0].ravel()[None] == middle[:, None]).astype(middle.dtype)
     return middle, jnp.sum(chosen * tangents[0].ravel()[None], axis=1) / jnp.maximum(chosen.sum(axis=1), 1)
+
+
+def typical(values: Array) -> Array:
+    """A value amid those along the first axis, with no derivative. Outliers would ruin a mean, and a median is slow.
+
+    It is a median of medians of three, from evenly spread places.
+    """
+    count = next(count for count in (27, 9, 3, 1) if count <= len(values))
+    stride = len(values) // count
+    few = jax.lax.slice_in_dim(jax.lax.stop_gradient(values), 0, count * stride, stride)
+    while len(few) > 1:
+        # As a reduction, which XLA will not compute again for every value that it is subtracted from.
+        threes = few.reshape(3, len(few) // 3, *few.shape[1:])
+        few = jnp.min(jax.lax.max(threes, jnp.concatenate([threes[1:], threes[:1]])), axis=0)
+    return few[0]
 
 
 def median_and_spread(column: Array, used: Array) -> tuple[Array, Array]:

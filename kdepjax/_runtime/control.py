@@ -1,7 +1,9 @@
 """Rules for loops, branches and calls that leave the jaxpr."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
@@ -10,6 +12,12 @@ from kdepjax._runtime.rules import Costed, Function, dtype_of, require, rule, sh
 
 _EXPECTED_ITERATIONS = 10  # of a while loop, whose jaxpr does not tell
 _SECONDS_PER_ITERATION = 4 * SECONDS_PER_CALL
+_RARELY = "rarely"
+
+
+def rarely() -> AbstractContextManager[Any]:
+    """Marks a while loop that takes no step on most data, so that its cost does not make a call compile."""
+    return jax.named_scope(_RARELY)
 
 
 @rule("scan", returns_list=True)
@@ -65,7 +73,8 @@ def _while(equation: JaxprEqn, cond_nconsts: int, cond_jaxpr: Any, body_nconsts:
             state = body(*operands[cond_nconsts:n_constants], *state)
         return compiled(*operands[:n_constants], *state)
 
-    return Costed(loop, _EXPECTED_ITERATIONS * seconds, goes_on.n_steps + body.n_steps)
+    is_rare = _RARELY in str(equation.source_info.name_stack)
+    return Costed(loop, goes_on.seconds if is_rare else _EXPECTED_ITERATIONS * seconds, goes_on.n_steps + body.n_steps)
 
 
 @rule("cond", returns_list=True)

@@ -59,7 +59,7 @@ def core(function: Any = None, *, static: str = "", evaluates: bool = True) -> A
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if _CONFIG.jax_disable_jit:
-            with _usual_promotion():
+            with usual_promotion():
                 return function(*args, **kwargs)
         arguments = dict(zip(names, args, strict=False), **kwargs)
         fixed = {name: arguments.pop(name) for name in static_names if name in arguments}
@@ -78,7 +78,7 @@ class _Shape:
 
     def __init__(self, function: Callable[..., Any], fixed: dict[str, Any], arguments: dict[str, Any]) -> None:
         def with_fixed(arguments: dict[str, Any]) -> Any:
-            with _usual_promotion():
+            with usual_promotion():
                 return function(**arguments, **fixed)
 
         with_fixed.__name__ = with_fixed.__qualname__ = function.__name__
@@ -145,7 +145,7 @@ _KEPT = _RecentShapes()
 
 
 @contextmanager
-def _usual_promotion() -> Iterator[None]:
+def usual_promotion() -> Iterator[None]:
     """The cores broadcast and mix dtypes on purpose, whatever a user has forbidden in their own code."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield

@@ -59,7 +59,8 @@ class BandPass(BlockKernel):
         return (1 + (2 * self.balance).reshape(per_kernel) * exponent) * jnp.exp(exponent)
 
     def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
-        return Entries.pointwise(BandPass.of_squared, self, squared_distances(sample, jnp.ones((), sample.dtype)))
+        squared = squared_distances(sample, jnp.ones((), sample.dtype), np.inf)
+        return Entries.pointwise(BandPass.of_squared, self, squared)
 
 
 def band_passes(squared: Array, sources: np.ndarray, reaches: np.ndarray, balanced: np.ndarray) -> BandPass:

@@ -1,7 +1,7 @@
 """The kernel interface and its algebra."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any, ClassVar, Self
 
@@ -15,12 +15,14 @@ from kdepjax._inputs.options import is_concrete, log_of_positive
 from kdepjax._inputs.reading import Names, read_unpaired
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.variable import Data, as_array
-from kdepjax._numerics.arithmetic import cast_floats, epsilon_of, from_logarithm, nan_unless
+from kdepjax._numerics.arithmetic import cast_floats, epsilon_of, nan_unless
 from kdepjax._numerics.pairs import Entries, Pairs, Tile
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
+from kdepjax.kernels._geometry import Profile
 
 _MOST_ENTRIES = 2**30
+_LOG_OF_ZERO = -1024.0  # its exponential is 0 in any dtype. Unlike −∞, it can carry a derivative
 
 
 class Kernel(Pytree):
@@ -47,7 +49,7 @@ class Kernel(Pytree):
         super().__init_subclass__(**kwargs)
         if "evaluate" in vars(cls) and "_entries" not in vars(cls):
             # A subclass of a built-in kernel must get its own formula, not its parent's fast path.
-            cls._entries = Kernel._entries  # type: ignore[method-assign]
+            cls._entries, cls._profile = Kernel._entries, Kernel._profile  # type: ignore[method-assign]
 
     def evaluate(self, a: Array, b: Array) -> Array:
         """k(a, b) for one pair of rows, each in its own shape."""
@@ -108,6 +110,10 @@ class Kernel(Pytree):
         """The Gram matrix. If `for_centring`, it may be off by any f(a) + f(b), where that gains precision."""
         return Entries(_pair_by_pair, self, sample.for_user(), dtype=sample.dtype)
 
+    def _profile(self, sample: Sample, *, for_centring: bool) -> Profile | None:
+        """The same matrix as a function of the Euclidean distance, if it is one."""
+        return None
+
 
 class BlockKernel(Kernel):
     """A kernel that is defined on whole blocks of pairs, from which its value on one pair follows."""
@@ -128,7 +134,6 @@ class BlockKernel(Kernel):
 
 class _Combination(BlockKernel):
     _symbol: ClassVar[str]
-    _operation: ClassVar[Callable[[Array, Array], Array]]
 
     def __init__(self, *kernels: Kernel) -> None:
         nested = (kernel.terms if isinstance(kernel, type(self)) else (kernel,) for kernel in kernels)
@@ -143,34 +148,49 @@ class _Combination(BlockKernel):
     def _fit(self, sample: Sample, count: Array | None) -> Self:
         return self._replace(terms=tuple(fit_kernel(kernel, sample, count) for kernel in self.terms))
 
-    def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
-        # Centring removes f(a) + f(b) from each term of a sum, but not from a factor.
-        terms = [k._entries(sample, for_centring=for_centring and isinstance(self, Sum)) for k in self.terms]
-        return reduce(partial(Entries.pointwise, type(self)._operation), terms)
-
 
 class Sum(_Combination):
     """k₁(a, b) + k₂(a, b) + …, written `k1 + k2`. The terms are in `terms`."""
 
-    _symbol, _operation = "+", operator.add
+    _symbol = "+"
+
+    def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
+        shared, terms = [], []
+        for kernel in self.terms:
+            if (profile := kernel._profile(sample, for_centring=for_centring)) and profile.unit.ndim == 0:
+                shared.append(profile)
+            else:
+                terms.append(kernel._entries(sample, for_centring=for_centring))
+        terms += [Profile.sum(shared).entries(sample)] if shared else []
+        return reduce(partial(Entries.pointwise, operator.add), terms)
 
 
 class Product(_Combination):
     """k₁(a, b) · k₂(a, b) · …, written `k1 * k2`. The factors are in `terms`."""
 
-    _symbol, _operation = "*", operator.mul
+    _symbol = "*"
+
+    def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
+        # Centring removes f(a) + f(b) from each term of a sum, but not from a factor.
+        factors = [kernel._entries(sample, for_centring=False) for kernel in self.terms]
+        return reduce(partial(Entries.pointwise, operator.mul), factors)
 
 
 class Scaled(BlockKernel):
-    """weight · kernel(a, b), written `weight * kernel`."""
+    """weight · kernel(a, b), written `weight * kernel`. The weight may be 0, as where a schedule starts."""
 
     def __init__(self, kernel: Kernel, weight: ArrayLike) -> None:
         self.kernel = kernel
-        self.log_weight = log_of_positive("a kernel's weight", weight)
+        if is_concrete(weight):
+            is_zero = np.ndim(weight) == 0 and weight == 0
+            self.log_weight = np.asarray(_LOG_OF_ZERO) if is_zero else log_of_positive("a kernel's weight", weight)
+        else:
+            logarithm = log_of_positive("a kernel's weight", jnp.where(weight == 0, jnp.ones_like(weight), weight))
+            self.log_weight = jnp.where(weight == 0, _LOG_OF_ZERO + jnp.asarray(weight, logarithm.dtype), logarithm)
 
     @property
     def weight(self) -> Array:
-        return from_logarithm(self.log_weight)
+        return _weight_from(self.log_weight)
 
     def __repr__(self) -> str:
         return f"{describe(self.weight)} * {self.kernel!r}"
@@ -183,6 +203,14 @@ class Scaled(BlockKernel):
 
     def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
         return Entries.pointwise(operator.mul, self.weight, self.kernel._entries(sample, for_centring=for_centring))
+
+    def _profile(self, sample: Sample, *, for_centring: bool) -> Profile | None:
+        return (profile := self.kernel._profile(sample, for_centring=for_centring)) and profile.times(self.weight)
+
+
+@core
+def _weight_from(logarithm: Any) -> Array:
+    return jnp.where(logarithm == _LOG_OF_ZERO, logarithm - _LOG_OF_ZERO, jnp.exp(logarithm))
 
 
 class OnColumns(BlockKernel):
@@ -257,10 +285,11 @@ _evaluate = jax.custom_jvp(_value)
 
 @_evaluate.defjvp
 def _evaluate_jvp(primals: tuple[Kernel, Array, Array], tangents: tuple[Kernel, Array, Array]) -> tuple[Array, Array]:
-    """Differentiates a rounding error away from equal rows, where a norm in a user's kernel would give NaN."""
+    """Differentiates a rounding error to each side of equal rows, where a norm in a user's kernel would give NaN."""
     kernel, a, b = primals
     nudge = jax.lax.stop_gradient(jnp.where(jnp.all(a == b), epsilon_of(b) * jnp.abs(b) + 1e-15, 0))
-    return _evaluate(*primals), jax.jvp(_value, (kernel, a, b + nudge), tangents)[1]
+    above, below = (jax.jvp(_value, (kernel, a, moved), tangents)[1] for moved in (b + nudge, b - nudge))
+    return _evaluate(*primals), (above + below) / 2
 
 
 def describe(value: Any) -> str:

@@ -8,13 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import Partial
 
 from kdepjax._inputs.options import as_static_number
 from kdepjax._inputs.sample import Sample
 from kdepjax._numerics.arithmetic import safe_power
 from kdepjax._numerics.pairs import Entries, Pairs
 from kdepjax.kernels._base import BlockKernel
-from kdepjax.kernels._geometry import safe_scale, squared_distances
+from kdepjax.kernels._geometry import Profile, safe_scale
 
 Metric = Callable[[Array, Array], Array]
 
@@ -48,18 +49,22 @@ class Distance(BlockKernel):
         return self.metric is not None
 
     def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
-        if self.metric is None:
-            scale = safe_scale(sample)
-            powered = Entries.pointwise(Distance._powered_norm, self, squared_distances(sample, scale), scale)
+        if profile := self._profile(sample, for_centring=True):
+            halved = profile.entries(sample)
         else:
-            powered = Entries(_powered_metrics, self, sample.for_user(), dtype=sample.dtype)
-        halved = Entries.pointwise(operator.mul, -0.5, powered)
+            halved = Entries(_halved_metrics, self, sample.for_user(), dtype=sample.dtype)
         if for_centring:
             return halved
         return Entries.pointwise(operator.add, Entries.sums_of(self._from_origin(sample) / 2), halved)
 
-    def _powered_norm(self, squared: Array, scale: Array) -> Array:
-        return scale**self.exponent * safe_power(squared, self.exponent / 2)
+    def _profile(self, sample: Sample, *, for_centring: bool) -> Profile | None:
+        if self.metric is not None or not for_centring:
+            return None
+        unit = safe_scale(sample)
+        return Profile(Partial(Distance._halved_norm, self, unit), unit, 0.0, is_bounded=False)
+
+    def _halved_norm(self, unit: Array, squared: Array, radius: Array) -> Array:
+        return -(unit**self.exponent) / 2 * safe_power(squared, self.exponent / 2)
 
     def _from_origin(self, sample: Sample) -> Array:
         if self.metric is not None:
@@ -76,5 +81,5 @@ class Distance(BlockKernel):
         return safe_power(distance, self.exponent)
 
 
-def _powered_metrics(pairs: Pairs, kernel: Distance, rows: Array, dtype: Any) -> Array:
-    return pairs.map(partial(kernel._powered_metric, dtype=dtype), rows)
+def _halved_metrics(pairs: Pairs, kernel: Distance, rows: Array, dtype: Any) -> Array:
+    return -0.5 * pairs.map(partial(kernel._powered_metric, dtype=dtype), rows)

@@ -1,6 +1,7 @@
 """Kernels of the inner product a·b."""
 
 import operator
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -29,7 +30,7 @@ class Linear(BlockKernel):
 
 
 class Polynomial(BlockKernel):
-    """k(a, b) = (a·b + offset)^degree, for offset ≥ 0. It sees moments up to that degree.
+    """k(a, b) = (scale · a·b + offset)^degree, for offset ≥ 0. It sees moments up to that degree.
 
     Example:
         >>> import kdepjax as kd
@@ -37,8 +38,11 @@ class Polynomial(BlockKernel):
         [[144.]]
     """
 
-    def __init__(self, degree: int = 2, *, offset: ArrayLike = 1.0) -> None:
+    log_scale: Any = 0.0  # for kernels that were pickled without it
+
+    def __init__(self, degree: int = 2, *, offset: ArrayLike = 1.0, scale: ArrayLike = 1.0) -> None:
         self.degree = as_count("degree", degree)
+        self.log_scale = log_of_positive("scale", scale)
         if is_concrete(offset):
             self.log_offset = None if np.array_equal(offset, 0) else log_of_positive("a non-zero offset", offset)
         else:
@@ -48,13 +52,17 @@ class Polynomial(BlockKernel):
     def offset(self) -> Array | float:
         return 0.0 if self.log_offset is None else from_logarithm(self.log_offset)
 
+    @property
+    def scale(self) -> Array:
+        return from_logarithm(self.log_scale)
+
     def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
-        products = inner_products(sample, centred=for_centring)
+        products = Entries.pointwise(operator.mul, self.scale, inner_products(sample, centred=for_centring))
         if not for_centring:
             return Entries.pointwise(Polynomial._of_products, self, products)
         numbers = sample.centred_numbers()
         centre = sample.columns(sample.number_columns).values[0] - numbers[0]
-        s, p = jnp.sum(centre**2) + self.offset, jnp.sum(numbers * centre, axis=1)
+        s, p = self.scale * jnp.sum(centre**2) + self.offset, self.scale * jnp.sum(numbers * centre, axis=1)
         return Entries(_power_about_centre, products, s, p, degree=self.degree)
 
     def _of_products(self, products: Array) -> Array:

@@ -179,9 +179,9 @@ def contains(kernels: Any, classes: Any) -> bool:
     return any(isinstance(kernel, classes) or contains(kernel._attributes(), classes) for kernel in kernels_in(kernels))
 
 
-def has_bandwidth_rule(kernels: Any) -> bool:
-    """Whether any of the kernels, or one that it is built on, still has to be fitted."""
-    return any(getattr(own, "_rule", None) or has_bandwidth_rule(own._attributes()) for own in kernels_in(kernels))
+def runs_users_code(kernels: Any) -> bool:
+    """Whether any of the kernels, or one that it is built on, calls a function of the user's."""
+    return any(kernel._gets_rounded_rows() or runs_users_code(kernel._attributes()) for kernel in kernels_in(kernels))
 
 
 def refuse_distorted(kernels: Any) -> None:

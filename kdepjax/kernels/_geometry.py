@@ -2,32 +2,86 @@
 
 import operator
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
 from kdepjax._inputs.sample import Sample
 from kdepjax._numerics.arithmetic import positive_or_one
+from kdepjax._numerics.distances import Points
 from kdepjax._numerics.pairs import Entries, Pairs
+from kdepjax._numerics.sorting import typical
 
 
-def scaled_numbers(sample: Sample, scale: Array) -> Array:
-    """The centred number columns over `scale` (one number, or one per column), short of overflow when squared."""
+class Profile(NamedTuple):
+    """A kernel as a function of the squared distance, so that the terms of a sum can share that.
+
+    Attributes:
+        of_squared: takes r², and a typical row's squared distance from the centre.
+        unit: of both. It is one number, or one per column.
+        resolution: as in `Points`.
+        is_bounded: it levels off, so that distances far beyond its unit need not be told apart.
+    """
+
+    of_squared: Partial
+    unit: Array
+    resolution: float
+    is_bounded: bool
+
+    @classmethod
+    def sum(cls, terms: list["Profile"]) -> "Profile":
+        units = [term.unit for term in terms if not term.is_bounded] or [term.unit for term in terms]
+        unit = jax.lax.stop_gradient(reduce(jnp.minimum, units))
+        factors = [(unit / term.unit) ** 2 for term in terms]
+        resolution, is_bounded = min(term.resolution for term in terms), all(term.is_bounded for term in terms)
+        return cls(
+            Partial(_sum_of_profiles, [term.of_squared for term in terms], factors), unit, resolution, is_bounded
+        )
+
+    def times(self, weight: Array) -> "Profile":
+        return self._replace(of_squared=Partial(_weighted_profile, weight, self.of_squared))
+
+    def entries(self, sample: Sample) -> Entries:
+        points = _points(sample, self.unit, self.resolution)
+        squared = _squared_distances(sample, points, self.unit)
+        return Entries.pointwise(operator.call, self.of_squared, squared, typical(points.norms))
+
+
+def _sum_of_profiles(terms: list[Partial], factors: list[Array], squared: Array, radius: Array) -> Array:
+    each = zip(terms, factors, strict=True)
+    return reduce(operator.add, (term(factor * squared, factor * radius) for term, factor in each))
+
+
+def _weighted_profile(weight: Array, of_squared: Partial, squared: Array, radius: Array) -> Array:
+    return weight * of_squared(squared, radius)
+
+
+def squared_distances(sample: Sample, scale: Array, resolution: float = 0.0) -> Entries:
+    """‖(a − b)/scale‖², for one scale or one per column."""
+    return _squared_distances(sample, _points(sample, scale, resolution), scale)
+
+
+def _points(sample: Sample, scale: Array, resolution: float) -> Points:
+    """The centred number columns over the scale, short of overflow when squared."""
     numbers = sample.centred_numbers() / _of_columns(scale, sample.number_columns)
     limit = float(np.sqrt(jnp.finfo(sample.dtype).max / (8 * sample.width)))
-    return jnp.clip(numbers, -limit, limit)
+    return Points(jnp.clip(numbers, -limit, limit), resolution)
 
 
-def squared_distances(sample: Sample, scale: Array) -> Entries:
-    """‖(a − b)/scale‖²."""
-    terms = [Entries(Pairs.squared_distances, scaled_numbers(sample, scale))] if sample.number_columns else []
+def _squared_distances(sample: Sample, points: Points, scale: Array) -> Entries:
+    terms = [Entries(_between_points, points)] if sample.number_columns else []
     if sample.label_columns:
         weights = jnp.minimum(_of_columns(scale, sample.label_columns) ** -2, 1e36)
         terms.append(label_mismatches(sample.columns(sample.label_columns), weights))
     return reduce(partial(Entries.pointwise, operator.add), terms)
+
+
+def _between_points(pairs: Pairs, points: Points) -> Array:
+    return pairs.squared_distances(points)
 
 
 def inner_products(sample: Sample, *, centred: bool) -> Entries:

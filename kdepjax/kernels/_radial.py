@@ -3,21 +3,24 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from kdepjax._inputs.options import as_static_number, log_of_positive
 from kdepjax._inputs.sample import Sample
 from kdepjax._numerics.arithmetic import exp_minus, from_logarithm, safe_sqrt
+from kdepjax._numerics.derivatives import differentiated_as
 from kdepjax._numerics.pairs import Entries
 from kdepjax.kernels._bandwidth import median_distance, per_column_bandwidth
 from kdepjax.kernels._base import BlockKernel
-from kdepjax.kernels._geometry import scaled_numbers, squared_distances
+from kdepjax.kernels._geometry import Profile
 
 Bandwidth = ArrayLike | Sequence[float] | str
 _RULES: dict[str, Callable[..., Array]] = {"median": median_distance, "per_column": per_column_bandwidth}
@@ -58,15 +61,24 @@ class Radial(BlockKernel):
             raise ValueError(f"the bandwidth has length {len(self.bandwidth)}, but the data has {sample.width} columns")
         return self.bandwidth
 
+    @property
+    def _is_smooth(self) -> bool:
+        """Whether k has a finite slope in r² at 0."""
+        return True
+
     def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
-        bandwidth = self._bandwidth_for(sample)
-        logarithms = Entries.pointwise(type(self)._log_profile, self, squared_distances(sample, bandwidth))
-        if not for_centring:
-            return Entries.pointwise(jnp.exp, logarithms)
-        # Floats are dense near 0, so a wide kernel is best held as k − 1 and a narrow one as k.
-        from_centre = jnp.sum(scaled_numbers(sample, bandwidth) ** 2, axis=1)
-        is_wide = (jnp.mean(from_centre < 1, dtype=sample.dtype) > 0.5).astype(sample.dtype)
-        return Entries.pointwise(exp_minus, logarithms, is_wide)
+        return self._profile(sample, for_centring=for_centring).entries(sample)
+
+    def _profile(self, sample: Sample, *, for_centring: bool) -> Profile:
+        of_squared = Partial(Radial._less_one_if_wide if for_centring else Radial._as_it_is, self)
+        return Profile(of_squared, self._bandwidth_for(sample), float(self._is_smooth), is_bounded=True)
+
+    def _as_it_is(self, squared: Array, radius: Array) -> Array:
+        return jnp.exp(self._log_profile(squared))
+
+    def _less_one_if_wide(self, squared: Array, radius: Array) -> Array:
+        """Floats are dense near 0, so a wide kernel is best held as k − 1 and a narrow one as k."""
+        return exp_minus(self._log_profile(squared), (radius < 1).astype(squared.dtype))
 
 
 class Gaussian(Radial):
@@ -82,7 +94,7 @@ class Gaussian(Radial):
     """
 
     def _log_profile(self, squared: Array) -> Array:
-        return -squared / 2
+        return -0.5 * squared
 
     def _spectral_scales(self, key: Array, count: int) -> Array:
         return jnp.ones(count, jnp.float32)
@@ -96,6 +108,8 @@ class Laplace(Radial):
         >>> print(f"{kd.kernels.Laplace(5.0)([[0, 0]], [[3, 4]])[0, 0]:.4f}")
         0.3679
     """
+
+    _is_smooth = False
 
     def _log_profile(self, squared: Array) -> Array:
         return -safe_sqrt(squared)
@@ -147,13 +161,14 @@ class Matern(Radial):
         if not self.nu > 0:
             raise ValueError(f"nu must be positive, got {nu!r}")
 
+    @property
+    def _is_smooth(self) -> bool:
+        return self.nu >= 1.5
+
     def _log_profile(self, squared: Array) -> Array:
-        if self.nu == math.inf:
-            return -squared / 2
-        if self.nu not in (0.5, 1.5, 2.5):
-            return _log_matern_by_quadrature(squared, self.nu)
-        s = math.sqrt(2 * self.nu) * safe_sqrt(squared)
-        return -s if self.nu == 0.5 else jnp.log1p(s if self.nu == 1.5 else s + s**2 / 3) - s
+        if self.nu in (0.5, math.inf):
+            return -safe_sqrt(squared) if self.nu == 0.5 else -0.5 * squared
+        return (_log_matern if self.nu in (1.5, 2.5) else _log_matern_by_quadrature)(squared, self.nu)
 
     def _spectral_scales(self, key: Array, count: int) -> Array:
         return _unit_gamma(key, min(self.nu, 1e12), count) ** -0.5
@@ -163,14 +178,28 @@ def _unit_gamma(key: Array, shape: Array | float, count: int) -> Array:
     return jnp.maximum(jax.random.gamma(key, shape, (count,), jnp.float32) / shape, 1e-20)
 
 
-def with_scaled_rules(given: Any, fitted: Any, log_factor: Array) -> Any:
-    """The fitted kernel, with each bandwidth that `given` left to a rule multiplied by a factor."""
+def with_changed_rules(given: Any, fitted: Any, change: Callable[[Array], Array]) -> Any:
+    """The fitted kernel, with a change to the logarithm of each bandwidth that `given` left to a rule."""
     if isinstance(given, Radial):
-        return fitted._replace(log_bandwidth=fitted.log_bandwidth + log_factor) if given._rule else fitted
+        return fitted._replace(log_bandwidth=change(fitted.log_bandwidth)) if given._rule else fitted
     if isinstance(given, tuple):
-        return tuple(with_scaled_rules(*pair, log_factor) for pair in zip(given, fitted, strict=True))
+        return tuple(with_changed_rules(*pair, change) for pair in zip(given, fitted, strict=True))
     inner = [name for name in ("terms", "kernel", "base") if isinstance(given, BlockKernel) and hasattr(given, name)]
-    return fitted._replace(**{n: with_scaled_rules(getattr(given, n), getattr(fitted, n), log_factor) for n in inner})
+    return fitted._replace(**{n: with_changed_rules(getattr(given, n), getattr(fitted, n), change) for n in inner})
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _log_matern(squared: Array, nu: float) -> Array:
+    s = math.sqrt(2 * nu) * safe_sqrt(squared)
+    return jnp.log1p(s if nu == 1.5 else s + s**2 / 3) - s
+
+
+@_log_matern.defjvp
+def _log_matern_jvp(nu: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """In r², since the way through a root loses the slope at 0."""
+    s = math.sqrt(2 * nu) * safe_sqrt(*primals)
+    slope = -1.5 / (1 + s) if nu == 1.5 else -2.5 / (3 + s * (s / (1 + s)))
+    return _log_matern(*primals, nu), slope * tangents[0]
 
 
 def _log_matern_by_quadrature(squared: Array, nu: float) -> Array:
@@ -185,4 +214,6 @@ def _log_matern_by_quadrature(squared: Array, nu: float) -> Array:
         return total + node[1] * jnp.exp(-node[0] * squared), None
 
     total, _ = jax.lax.scan(add, jnp.zeros_like(squared), jnp.asarray(nodes, squared.dtype))
-    return jnp.where(squared == 0, 0, jnp.log(jnp.clip(total, jnp.finfo(total.dtype).tiny, 1)))
+    logarithm = jnp.log(jnp.maximum(total, jnp.finfo(total.dtype).tiny))
+    slope_at_zero = -nu / (2 * (nu - 1)) if nu > 1 else 0.0  # up to ν = 1 it is infinite, and counts as a kink
+    return jnp.where(squared == 0, slope_at_zero * squared, differentiated_as(jnp.minimum(logarithm, 0), logarithm))

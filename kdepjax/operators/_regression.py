@@ -1,6 +1,7 @@
 """Kernel ridge regression, of numbers and of embeddings."""
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ from kdepjax._runtime import core
 from kdepjax.kernels import Kernel, Linear
 from kdepjax.kernels._base import describe
 from kdepjax.kernels._nystrom import gram_between
-from kdepjax.kernels._radial import with_scaled_rules
+from kdepjax.kernels._radial import with_changed_rules
 from kdepjax.operators._function import RKHSFunction, evaluate
 
 _LOG_FACTORS = math.log(2) * np.arange(-5.0, 4.0)  # on a median bandwidth
@@ -188,7 +189,9 @@ def _kernel_ridge(
         median, in_range = variables.kernels[0], targets / positive_or_one(jnp.abs(targets).max())
 
         def with_bandwidth(log_factor: Array) -> Variables:
-            return variables._replace(kernels=[with_scaled_rules(given, median, log_factor), variables.kernels[1]])
+            return variables._replace(
+                kernels=[with_changed_rules(given, median, partial(jnp.add, log_factor)), variables.kernels[1]]
+            )
 
         is_open = layout_of(given) != layout_of(median)
         log_factors = jnp.asarray(_LOG_FACTORS if is_open else [0], targets.dtype)

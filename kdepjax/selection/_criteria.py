@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from kdepjax._gram.arguments import fitted_grams, is_list, read_two_samples, read_with_kernels, warn_if_slow
+from kdepjax._gram.arguments import is_list, read_two_samples, read_with_kernels, warn_if_slow
 from kdepjax._gram.matrix import Gram
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.user_function import takes_samples
@@ -119,7 +119,7 @@ def _as_pair(kernels: Any) -> Any:
 
 @core
 def _hsic_power(kernels: list[Kernel], samples: list[Sample], regularizer: ArrayLike) -> Array:
-    value, error = hsic_and_error(fitted_grams(kernels, samples), "unbiased")
+    value, error = hsic_and_error(kernels, samples, "unbiased")
     return signal_to_noise(value, len(samples[0]) * error**2, regularizer)
 
 

@@ -4,14 +4,13 @@ from functools import partial
 
 import jax
 import numpy as np
-import optax
 import pandas as pd
 import pytest
 from scipy import signal, stats
 
 import kdepjax as kd
 from kdepjax._inputs.reading import read_paired
-from kdepjax.kernels import Distance, Gaussian
+from kdepjax.kernels import Gaussian
 
 N = 120
 A, B, E, F = np.random.default_rng(0).normal(size=(4, N))
@@ -120,27 +119,6 @@ def test_likely_mistakes_in_the_arguments_warn():
         kd.hsic_test([A, B], [E, F], key=0)
     with warns("classes of 6 or fewer"):
         kd.mutual_information(A, A + B, kd.labels(np.arange(N) // 4))
-
-
-def test_a_differentiated_pooled_median_warns_and_keeps_its_value():
-    with warns("median of the pooled rows"):
-        value = jax.eval_shape(jax.grad(jax.jit(lambda x: kd.mmd2(x, B))), A)
-    assert value.shape == A.shape
-    assert jax.eval_shape(lambda x: kd.mmd2(x, B), A).shape == ()
-
-
-@pytest.mark.slow
-def test_the_recipe_that_the_warning_names_converges_from_afar():
-    kernel, optimizer = Gaussian().fit(B) + Distance(), optax.adam(0.1)
-
-    def step(state, _):
-        changes, inner = optimizer.update(
-            jax.grad(lambda shift: kd.mmd2(A + shift, B, kernel=kernel))(state[0]), state[1]
-        )
-        return (state[0] + changes, inner), None
-
-    (shift, _), _ = jax.lax.scan(step, (7.0, optimizer.init(7.0)), length=300)
-    assert abs(shift - (B.mean() - A.mean())) < 0.15
 
 
 @pytest.mark.parametrize("dtype", [jax.numpy.bfloat16, np.float16])

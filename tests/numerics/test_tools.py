@@ -13,6 +13,7 @@ from kdepjax._numerics.batching import BATCH_ELEMENTS, batched_map
 from kdepjax._numerics.diagonals import sum_over_diagonals
 from kdepjax._numerics.orders import random_order
 from kdepjax._numerics.sorting import middle_positives
+from kdepjax._numerics.strips import sweep
 
 middle = jax.jit(middle_positives)
 
@@ -37,14 +38,40 @@ def test_batched_map_equals_vmap(per_batch):
     np.testing.assert_array_equal(squares, np.arange(10) ** 2)
 
 
-@pytest.mark.parametrize(("n", "width"), [(2, 1), (3, 20), (10, 20), (1500, 2), (1501, 20)])
+SHAPES = [(2, 1), (3, 20), (10, 20), (601, 3), (1500, 2), (1501, 20)]
+
+
+@pytest.mark.parametrize(("n", "width"), SHAPES)
 def test_diagonals_hold_every_pair_once(n, width, rng):
     x = rng.integers(-3, 4, (n, width)).astype(np.float32)
 
     def row_sums(rows):
-        return sum_over_diagonals(lambda pairs: pairs.row_sums(pairs.counted_once(pairs.inner_products(rows))), n)
+        def of_block(pairs):
+            block, ends = pairs.counted_once(pairs.inner_products(rows)), pairs.ends(jnp.arange(n))
+            return sum(jnp.zeros(n).at[end].add(block) for end in jnp.broadcast_arrays(*ends))
+
+        return sum_over_diagonals(of_block, n)
 
     np.testing.assert_array_equal(jax.jit(row_sums)(x), x @ x.sum(0) - (x**2).sum(1))
+
+
+@pytest.mark.parametrize(("n", "width"), SHAPES)
+def test_strips_hold_every_pair_once(n, width, rng):
+    x, weights, count = rng.integers(-1, 2, (n, width)).astype(np.float32), rng.integers(0, 3, n), max(n - 7, 2)
+    matrix = x @ x.T * (1 - np.eye(n))
+
+    @jax.jit
+    def sums(rows, count):
+        def of_strip(strip):
+            block = strip.counted(strip.inner_products(rows))
+            return strip.total(block), strip.row_sums(block, weights.astype(np.float32))
+
+        return sweep(of_strip, n, count=count)
+
+    for kept, used in ((None, np.ones(n)), (count, np.arange(n) < count)):
+        total, row_sums = sums(x, kept)
+        assert total == used @ matrix @ used
+        np.testing.assert_array_equal(row_sums, used * (matrix @ (used * weights)))
 
 
 def test_random_orders_are_uniform_within_groups():

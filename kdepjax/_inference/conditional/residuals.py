@@ -20,6 +20,7 @@ from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.sampling import Sampling
 from kdepjax._numerics.arithmetic import einsum, positive_or_one, safe_divide
 from kdepjax._numerics.batching import map_axis
+from kdepjax._numerics.distances import Points
 from kdepjax._numerics.linalg import cholesky, solve_lower
 from kdepjax._numerics.orders import nth_key, some_rows
 from kdepjax._numerics.pairs import Tile
@@ -190,9 +191,8 @@ def _joint_features(scores: Array, key: Array) -> tuple[Callable[[Array], Array]
     rates = -0.5 / (squared_widths * positive_or_one(jnp.mean(scores**2) * len(scores)))
 
     def grams(rows: Array) -> Array:
-        return jnp.exp(
-            rates * Tile(slice(count), slice(count, None)).squared_distances(jnp.hstack([landmarks, rows]).T)
-        )
+        points = Points(jnp.hstack([landmarks, rows]).T, np.inf)
+        return jnp.exp(rates * Tile(slice(count), slice(count, None)).squared_distances(points))
 
     own, identity = grams(landmarks), jnp.eye(count, dtype=scores.dtype)
     whiteners = jax.vmap(lambda gram: solve_lower(cholesky(gram + 1e-3 * identity), identity))(own)

@@ -1,0 +1,255 @@
+"""HSIC from one pass over two Gram matrices, on rows that may have weights and classes.
+
+Within a class, HSIC is the mean of KᵢⱼLᵢⱼ − 2KᵢⱼLᵢₖ + KᵢⱼLₖₗ over four rows, which are distinct if it is unbiased. So
+it needs only each matrix's row sums, and one total of their product. It ignores terms f(i) + f(j), and each matrix is
+first cleared of most of those, since in float32 they would drown the rest.
+"""
+
+import operator
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kdepjax._gram.centred import FEWEST_ROWS, Estimator, alignment, as_squared_norm
+from kdepjax._gram.matrix import Gram
+from kdepjax._numerics.arithmetic import cell_totals, einsum, epsilon_of, nan_unless, positive_or_one, rows_at
+from kdepjax._numerics.derivatives import differentiated_as
+from kdepjax._numerics.pairs import Entries, Matched, Pairs, Tile
+from kdepjax._numerics.strips import Strip, sweep
+
+# Offsets from k rows leave rounding errors of about 1/k of an entry's. Beyond 32, XLA compiles each sum in two parts.
+_ANCHORS = 32
+_WHOLE_ROWS = 1200  # up to here a gradient reads whole matrices sooner than it computes their strips again
+_HEAVY_ROWS = 16  # outliers in more directions than this seldom stay orthogonal, and then cancel nothing
+
+
+class Rows:
+    """How much each row counts. Values that are the same for all rows are held as single numbers.
+
+    Attributes:
+        shares: of its class's weight.
+        squares: the sum of its class's squared shares.
+        factor: its class's share of all weight, over the chance that four rows of the class count.
+    """
+
+    def __init__(self, like: Gram, estimator: Estimator, weights: Array | None, classes: Array | None) -> None:
+        self.estimator, self.classes, self.are_equal = estimator, classes, weights is None
+        self.sweep = partial(sweep, n=like.n, count=like.count, whole=like.n <= _WHOLE_ROWS)
+        if weights is None and classes is None:
+            n: Any = like.n if like.count is None else like.size
+            w = self.squares = 1 / n
+            self.shares: Any = w if like.count is None else like.unpadded(jnp.full(like.n, w))
+            self.factor: Any = 1.0 if estimator == "biased" else 1 / ((1 - w) * (1 - 2 * w) * (1 - 3 * w))
+            self.is_enough: Any = n >= FEWEST_ROWS[estimator]
+            return
+        weights = like.unpadded(jnp.ones(like.n, like.scale.dtype) if weights is None else weights)
+        totals, sizes = self.totals(weights), self.totals((weights > 0).astype(weights.dtype))
+        w = self.shares = weights / positive_or_one(totals)
+        self.squares = p2 = self.totals(w**2)
+        counts = sizes >= (1 if estimator == "biased" else 4)
+        distinct = 1 - 6 * p2 + 3 * p2**2 + 8 * self.totals(w**3) - 6 * self.totals(w**4)
+        chance = 1 if estimator == "biased" else jnp.where(counts, distinct, 1)
+        self.factor = counts * totals / jnp.sum(counts * weights) / chance
+        self.is_enough = sizes.max() >= FEWEST_ROWS[estimator]
+
+    def totals(self, values: Array) -> Array:
+        """For each row, over its class."""
+        return jnp.sum(values, axis=0) if self.classes is None else cell_totals(values, self.classes)
+
+    def over_classes(self, values: Array) -> Array:
+        """The sum of one value for each class, given at each of its rows, times the `factor`."""
+        return self.factor * values if self.classes is None else jnp.sum(self.factor * self.shares * values)
+
+    def within(self, pairs: Pairs, block: Array) -> Array:
+        return block if self.classes is None else jnp.where(jnp.equal(*pairs.ends(self.classes)), block, 0)
+
+    def of_pair(self, a: Any, b: Any, squares: Any) -> Any:
+        """The weight of KᵢⱼLᵢⱼ but for the `factor`, from two rows' shares and their class's `squares`."""
+        return a * b if self.estimator == "biased" else a * b * (1 - squares - (a + b) + 2 * a * b)
+
+
+class _Margins(NamedTuple):
+    """Of one matrix, in a `unit` of its own, so that squares neither overflow nor vanish."""
+
+    diagonal: Array
+    means: Array  # Σ_{j≠i} Kᵢⱼwⱼ, for the shares w
+    by_squares: Array  # Σ_{j≠i} Kᵢⱼwⱼ²
+    unit: Array
+    rounding: Array  # the typical error of an entry
+
+
+def hsic_or_cka(grams: Sequence[Gram], features: Sequence[Array] | None, rows: Rows, normalises: bool) -> Array:
+    """Summed over the classes, each by its share of the weight. `features` are F and G, if K = FFᵀ and L = GGᵀ."""
+    pairs = [(0, 1), (0, 0), (1, 1)] if normalises else [(0, 1)]
+    if features:
+        margins, products = _of_features(features, grams[0], rows, pairs)
+    else:
+        margins, products = _of_entries([_RoughlyCentred.of(gram, rows, normalises) for gram in grams], rows, pairs)
+    values = [_hsic(rows, margins[a], margins[b], product) for (a, b), product in zip(pairs, products, strict=True)]
+    scale = nan_unless(rows.is_enough, grams[0].scale * grams[1].scale)
+    if normalises:
+        noises = [16 * epsilon_of(scale) * product for product in products[1:]]
+        squares = [jnp.where(own <= noise, 0, own) for own, noise in zip(values[1:], noises, strict=True)]
+        return scale * alignment(values[0], squares, [own.rounding for own in margins])
+    return unless_constant(scale, values[0] * margins[0].unit * margins[1].unit)
+
+
+def hsic_and_row_means(grams: Sequence[Gram], estimator: Estimator) -> tuple[Array, Array]:
+    """HSIC, and the row means of HKH ∘ HLH up to a constant. A second pass takes the exact offsets from the first."""
+    rows = Rows(grams[0], estimator, None, None)
+    sides, w = [_RoughlyCentred.of(gram, rows, in_units=False) for gram in grams], rows.shares
+    margins, (product,) = _of_entries(sides, rows, [(0, 1)])
+    k, m = (own.means + w * own.diagonal for own in margins)
+    a, b = k - k.mean() / 2, m - m.mean() / 2
+
+    def of_strip(strip: Strip) -> Array:
+        x, y = (strip.counted(side.entries(strip)) for side in sides)
+        return strip.row_sums(x * y) - strip.row_sums(x, b) - strip.row_sums(y, a)
+
+    x, y = (own.diagonal for own in margins)
+    means = w * (rows.sweep(of_strip) + x * y - x * b - y * a) - (k - a.mean()) * (m - b.mean())
+    scale = grams[0].scale * grams[1].scale
+    return unless_constant(scale, _hsic(rows, margins[0], margins[1], product)), scale * means
+
+
+def hsic_and_embeddings(grams: Sequence[Gram], rows: Rows) -> tuple[Array, list[Array]]:
+    """The biased HSIC, and for each matrix its row means within the classes. It leaves out the matrices' `scale`."""
+    sides, w = [_RoughlyCentred.of(gram, rows, in_units=False) for gram in grams], rows.shares
+    margins, (product,) = _of_entries(sides, rows, [(0, 1)])
+    means = [
+        own.means + w * own.diagonal + side.offsets + rows.totals(w * side.offsets)
+        for own, side in zip(margins, sides, strict=True)
+    ]
+    return _hsic(rows, margins[0], margins[1], product), means
+
+
+def unless_constant(scale: Array, value: Array) -> Array:
+    """The value times a Gram matrix's `scale` of 1, 0 or NaN. Constant data has derivatives like any other."""
+    return differentiated_as(scale * value, (1 + 0 * scale) * value)
+
+
+def _hsic(rows: Rows, a: _Margins, b: _Margins, product: Array) -> Array:
+    w, k, m, own = rows.shares, a.means, b.means, rows.shares * a.diagonal * b.diagonal
+    if rows.estimator == "biased":
+        k, m = k + w * a.diagonal, m + w * b.diagonal
+        terms = own - 2 * k * m
+    else:
+        terms = 2 * (a.by_squares * m + k * b.by_squares - (1 + w) * k * m)
+    totals = rows.totals(jnp.stack([w * k, w * m, w * terms, w * own], axis=1))
+    of_k, of_m, of_terms, of_diagonal = jnp.unstack(totals, axis=-1)
+    value = product + rows.over_classes(of_k * of_m + of_terms)
+    return as_squared_norm(value, rows.over_classes(of_diagonal)) if rows.estimator == "biased" else value
+
+
+def _of_entries(
+    sides: list["_RoughlyCentred"], rows: Rows, pairs: list[tuple[int, int]]
+) -> tuple[list[_Margins], list[Array]]:
+    w = rows.shares
+
+    def of_strip(strip: Strip) -> Any:
+        blocks = [strip.counted(rows.within(strip, side.entries(strip))) for side in sides]
+        if rows.are_equal:
+            each, vectors, of_class = None, [None], rows.factor * rows.of_pair(w, w, rows.squares)
+        else:
+            squares = rows.squares if rows.classes is None else strip.ends(rows.squares)[0]
+            each, vectors, of_class = rows.of_pair(*strip.ends(w), squares), [w, w**2], rows.factor
+        products = [blocks[a] * blocks[b] if each is None else each * blocks[a] * blocks[b] for a, b in pairs]
+        totals = [strip.total(product, of_class) for product in products]
+        return [[strip.row_sums(block, vector) for vector in vectors] for block in blocks], totals
+
+    sums, products = rows.sweep(of_strip)
+    sums = [[w * own[0], w * w * own[0]] if rows.are_equal else own for own in sums]
+    each = zip(sides, sums, strict=True)
+    return [_Margins(side.diagonal, k, k2, side.unit, side.rounding) for side, (k, k2) in each], products
+
+
+class _RoughlyCentred(NamedTuple):
+    """A matrix less the offsets that its first rows suggest. Those have no derivative, since any would do."""
+
+    entries: Entries
+    diagonal: Array
+    offsets: Array
+    unit: Any
+    rounding: Any
+
+    @classmethod
+    def of(cls, gram: Gram, rows: Rows, in_units: bool) -> "_RoughlyCentred":
+        diagonal = gram.entries()(Matched())
+        entries = gram.stored(_WHOLE_ROWS).entries()
+        offsets = _offsets(jax.lax.stop_gradient(entries), gram, rows)
+        entries, centred = Entries.pointwise(operator.sub, entries, Entries.sums_of(offsets)), diagonal - 2 * offsets
+        if not in_units:
+            return cls(entries, centred, offsets, 1.0, 0.0)
+        # Under a narrow kernel the offsets may miss the largest entries, but none exceeds the diagonal.
+        unit = positive_or_one(jnp.maximum(jnp.abs(offsets), 2.0**-40 * jnp.abs(jax.lax.stop_gradient(diagonal))).max())
+        rounding = epsilon_of(unit) * jnp.sqrt(gram.mean((offsets / unit) ** 2))
+        return cls(Entries.pointwise(operator.mul, entries, 1 / unit), centred / unit, offsets / unit, unit, rounding)
+
+
+def _offsets(entries: Entries, gram: Gram, rows: Rows) -> Array:
+    """The anchors' own U-centring, carried over to the other rows. It is exact for a matrix that centring empties."""
+    count, places = min(_ANCHORS, gram.n), jnp.arange(gram.n, dtype=jnp.int32)
+    tile, is_anchor = Tile(slice(count), is_rough=True), gram.unpadded(places < count).astype(gram.scale.dtype)
+    is_left_out = jnp.equal(*tile.ends(places)) | (False if gram.count is None else tile.ends(is_anchor)[0] == 0)
+    sums = rows.within(tile, jnp.where(is_left_out, 0, entries(tile))).sum(axis=0)
+    if gram.count is None and rows.classes is None:
+        k: Any = count
+        total = sums[:count].sum()
+    else:
+        k, total = rows.totals(is_anchor), rows.totals(is_anchor * sums)
+    return (sums - total / jnp.maximum(2 * k - 2, 1)) / jnp.maximum(k - 2 * is_anchor, 1)
+
+
+def _of_features(
+    features: Sequence[Array], like: Gram, rows: Rows, pairs: list[tuple[int, int]]
+) -> tuple[list[_Margins], list[Array]]:
+    """For K = FFᵀ and L = GGᵀ, the total of their product is ‖FᵀG‖² less its diagonal."""
+    w = jnp.broadcast_to(jnp.asarray(rows.shares, like.scale.dtype), like.n)
+    centred, margins = zip(*(_centred_features(f, w, rows) for f in features), strict=True)
+    return list(margins), [_product_of(centred[a], centred[b], margins[a], margins[b], w, rows) for a, b in pairs]
+
+
+def _centred_features(f: Array, w: Array, rows: Rows) -> tuple[Array, _Margins]:
+    def total(weights: Array) -> Array:
+        return jnp.sum(weights[:, None] * f, axis=0)
+
+    if rows.estimator == "biased":
+        f = f - total(w)
+    else:  # an outlier would drag the mean, and what the estimator then takes off again would drown the rest
+        norms = jnp.sum(f * f, axis=1)
+        damped = w * jnp.minimum(1, 4 * positive_or_one(jnp.sum(w * norms)) / positive_or_one(norms))
+        f = f - jax.lax.stop_gradient(total(damped / damped.sum()))
+    norms = jnp.sum(f * f, axis=1)
+    unit = positive_or_one(jax.lax.stop_gradient(norms).max())
+
+    def off_diagonal(weights: Array) -> Array:
+        return ((0 if rows.estimator == "biased" else jnp.sum(f * total(weights), axis=1)) - weights * norms) / unit
+
+    means = off_diagonal(w)
+    return f, _Margins(norms / unit, means, w * means if rows.are_equal else off_diagonal(w**2), unit, 0 * unit)
+
+
+def _product_of(f: Array, g: Array, a: _Margins, b: _Margins, w: Array, rows: Rows) -> Array:
+    diagonal, root = a.diagonal * b.diagonal, jnp.sqrt(a.unit) * jnp.sqrt(b.unit)
+
+    def cross(weights: Array) -> Array:
+        return einsum("na,nb->ab", f, weights[:, None] * g) / root
+
+    if rows.estimator == "biased":
+        return rows.factor * (jnp.sum(cross(w) ** 2) - jnp.sum(w * w * diagonal))
+    # An outlier's own term would swamp the others, so the pairs of the heaviest rows are summed one by one.
+    heavy = jax.lax.top_k(jax.lax.stop_gradient(w * w * diagonal), min(_HEAVY_ROWS, f.shape[1], g.shape[1], len(f)))[1]
+    is_self = heavy[:, None] == jnp.arange(len(f), dtype=heavy.dtype)
+    is_heavy, p2 = jnp.any(is_self, axis=0), rows.squares
+    k, m = (einsum("hr,nr->hn", rows_at(own, heavy), own) / side.unit for own, side in ((f, a), (g, b)))
+    each = rows.of_pair(rows_at(w, heavy)[:, None], w, p2) * jnp.where(is_heavy, 1, 2)
+    light = jnp.where(is_heavy, 0, w)
+    first = cross(light)
+    second = p2 * first if rows.are_equal else cross(light**2)
+    whole = jnp.sum((1 - p2) * first**2 + 2 * second * (second - first))
+    of_diagonal = jnp.sum(rows.of_pair(light, light, p2) * diagonal)
+    return rows.factor * (whole - of_diagonal + jnp.sum(jnp.where(is_self, 0, each * k * m)))

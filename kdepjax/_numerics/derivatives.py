@@ -1,0 +1,46 @@
+"""Ways to say what a derivative is, where JAX's own would be wrong or slow.
+
+JAX drops the rule of a `custom_jvp` inside a loop that it has differentiated once. So the body of such a function must
+have the right first derivative too, or second derivatives are silently wrong.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+
+def differentiated_as(value: Array, formula: Array) -> Array:
+    """The value, with the formula's derivatives of every order. A `where` against rounding would zero them all."""
+    return jax.lax.stop_gradient(value) + (formula - jax.lax.stop_gradient(formula))
+
+
+@jax.custom_jvp
+def is_differentiated(value: Array) -> Array:
+    """1 if a derivative is being taken in something that the value depends on, and otherwise 0."""
+    return jnp.zeros((), value.dtype)
+
+
+@is_differentiated.defjvp
+def _is_differentiated_jvp(primals: tuple[Array], _: Any) -> tuple[Array, Array]:
+    return jnp.ones((), primals[0].dtype), jnp.zeros((), primals[0].dtype)
+
+
+@jax.custom_jvp
+def as_both_ends(rows: Array) -> tuple[Array, Array]:
+    """The rows twice. One derivative goes to the first in double, and not to the second; later ones are plain."""
+    return rows, rows
+
+
+def _as_both_ends_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
+    return (primals[0], primals[0]), (2 * tangents[0], SymbolicZero(jax.typeof(tangents[0])))
+
+
+as_both_ends.defjvp(_as_both_ends_jvp, symbolic_zeros=True)
+
+
+def has_change(tangents: Any) -> bool:
+    """Within a rule that takes symbolic zeros: whether any of these tangents is a real one."""
+    return not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(tangents))

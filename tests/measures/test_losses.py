@@ -1,0 +1,215 @@
+"""The measures as training losses: where a fit starts and where it ends, classes, masks, and rows that lie close."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import kdepjax as kd
+from kdepjax.kernels import Distance, Gaussian, Laplace, Linear, Matern, Polynomial
+from tests import dense
+from tests.dense import near
+
+SLOW = pytest.mark.slow
+
+
+def test_the_default_mmd2_converges_from_afar(rng):
+    x, y = rng.normal(size=(2, 50))
+    optimizer = optax.adam(0.2)
+
+    def step(state, _):
+        changes, inner = optimizer.update(jax.grad(lambda shift: kd.mmd2(x + shift, y + 5))(state[0]), state[1])
+        return (state[0] + changes, inner), None
+
+    (shift, _), _ = jax.lax.scan(step, (-10.0, optimizer.init(-10.0)), length=300)
+    assert shift == near(5 + y.mean() - x.mean(), abs=0.15)
+
+
+@pytest.mark.parametrize("options", [{"estimator": "linear"}, {"rank": 8, "key": 0}, {"estimator": "unbiased"}])
+@SLOW
+def test_mmd2_holds_its_median_fixed(options, rng):
+    x, y = rng.normal(size=(2, 20, 2))
+    held, fixed = (
+        jax.jit(jax.grad(partial(kd.mmd2, kernel=2 * Gaussian(width), **options)))(x, y)
+        for width in ("median", dense.median(np.vstack([x, y])))
+    )
+    np.testing.assert_allclose(held, fixed, atol=1e-3 * np.abs(fixed).max())
+
+
+@pytest.mark.parametrize(
+    ("kernel", "width", "slope"),
+    [(Gaussian(1.0), 20, 1), (Matern(1.0), 3, 3), pytest.param(Matern(1.0, nu=2.5), 20, 5 / 3, marks=SLOW)],
+)
+def test_a_kernels_mixed_derivative_at_equal_rows(kernel, width, slope, rng):
+    row = rng.normal(size=width)
+    assert np.trace(jax.jit(jax.jacfwd(jax.grad(kernel.evaluate), 1))(row, row)) == near(slope * width, rel=1e-5)
+
+
+@SLOW
+def test_second_derivatives_where_a_loss_is_zero(rng):
+    along = jax.jit(jax.hessian(lambda t, x: kd.mmd2(x + t, x, kernel=Gaussian(1.0))))
+    shrunk = jax.jit(jax.hessian(lambda t, x: kd.hsic(t * x, x, kernel_x=Gaussian(1.0), kernel_y=Gaussian(1.0))))
+    for x in rng.normal(size=(12, 20, 2)):
+        gram, sums = dense.gaussian(x, bandwidth=1), (x.sum(1)[:, None] - x.sum(1)) ** 2
+        assert along(0.0, x) == near(2 * np.mean(gram * (2 - sums)), rel=1e-4)
+        assert shrunk(0.0, x) == near(2 * dense.hsic(x @ x.T, gram), rel=1e-4)
+
+
+def test_a_kernels_weight_may_be_zero(rng):
+    x, y = rng.normal(size=(2, 20, 2))
+    loss = jax.jit(jax.value_and_grad(lambda c: kd.mmd2(x, y, kernel=Gaussian(1.0) + c * Distance())))
+    plain = dense.mmd2(dense.gaussian(np.vstack([x, y]), bandwidth=1), 20)
+    assert loss(0.0) == (near(plain, rel=1e-4), near(dense.mmd2(-dense.distances(np.vstack([x, y])) / 2, 20), rel=1e-4))
+    assert kd.mmd2(x, y, kernel=Gaussian(1.0) + 0 * Distance()) == near(plain, rel=1e-4)
+    assert np.isnan(loss(-1.0)[0])
+
+
+@pytest.mark.parametrize("width", [5, 17, 70])
+@pytest.mark.parametrize("n", [40, 700])
+@pytest.mark.parametrize("apart", [300, 3e4])
+def test_clusters_far_apart_keep_their_digits(width, n, apart, rng):
+    x, y = (rng.normal(size=(2, n, width)) + apart * (-1) ** np.arange(n)[:, None]).astype(np.float32)
+    gram, noise = dense.gaussian(np.vstack([x, y]), bandwidth=4), rng.normal(size=n)
+    assert kd.mmd2(x, y, kernel=Gaussian(4.0)) == near(dense.mmd2(gram, n), rel=2e-3)
+    expected = dense.hsic(gram[:n, :n], np.outer(noise, noise))
+    assert kd.hsic(x, noise, kernel_x=Gaussian(4.0), kernel_y=Linear()) == near(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("n", [40, pytest.param(700, marks=SLOW)])
+def test_the_gradient_among_clusters_far_apart(n, rng):
+    x, y = (rng.normal(size=(2, n, 17)) + 300 * (-1) ** np.arange(n)[:, None]).astype(np.float32)
+    pooled, signs = np.vstack([x, y]).astype(float), np.repeat([1, -1], n) / n
+    pulls = signs * dense.gaussian(x, pooled, 4)
+    expected = 2 / n * (pulls @ pooled - pulls.sum(1, keepdims=True) * x) / 16
+    found = jax.jit(jax.grad(partial(kd.mmd2, kernel=Gaussian(4.0))))(x, y)
+    # The two samples' pulls on a row nearly cancel, and each is rounded at the size of the row, 300.
+    np.testing.assert_allclose(found, expected, atol=5e-3 * np.abs(expected).max())
+
+
+def test_wide_rows_that_nearly_coincide_keep_their_distance(rng):
+    x = rng.normal(size=(3, 50, 160)).astype(np.float32)
+    y = x + np.float32([1e-3, 1, 0])[:, None, None] * rng.normal(size=x.shape).astype(np.float32)
+    values, gradients = jax.jit(jax.vmap(jax.value_and_grad(kd.energy_distance)))(x, y)
+    for a, b, value, gradient in zip(x, y, values, gradients, strict=True):
+        pooled, signs = np.vstack([a, b]).astype(float), np.repeat([-1, 1], 50)
+        distances = dense.distances(pooled)
+        assert value == near(dense.mmd2(-distances, 50), rel=1e-3, abs=1e-6)
+        pulls = signs / np.where(distances[:50] > 0, distances[:50], np.inf)
+        np.testing.assert_allclose(gradient, 2 * (pulls.sum(1)[:, None] * a - pulls @ pooled) / 50**2, atol=1e-6)
+
+
+def test_a_test_reports_the_measure_on_clusters_far_apart(rng):
+    x, y = (rng.normal(size=(2, 60, 17)) + 300 * (-1) ** np.arange(60)[:, None]).astype(np.float32)
+    expected = dense.mmd2(dense.gaussian(np.vstack([x, y]), bandwidth=4), 60)
+    assert kd.mmd_test(x, y, kernel=Gaussian(4.0), estimator="biased", key=0).statistic == near(expected, rel=2e-3)
+
+
+def within(classes, k, m, estimator):
+    each = map(np.flatnonzero, classes == np.unique(classes)[:, None])
+    each = [rows for rows in each if len(rows) >= (4 if estimator == "unbiased" else 1)]
+    values = [dense.hsic(k[np.ix_(rows, rows)], m[np.ix_(rows, rows)], estimator) for rows in each]
+    return np.average(values, weights=list(map(len, each)))
+
+
+@given(st.integers(0, 2**31), st.integers(1, 9), st.sampled_from(["biased", "unbiased"]))
+def test_strata_give_the_mean_over_the_classes(seed, count, estimator):
+    rng = np.random.default_rng(seed)
+    classes, (x, noise) = rng.integers(count, size=40), rng.normal(size=(2, 40, 2))
+    x, y = x + 3 * classes[:, None], x + noise
+    k, m = dense.gaussian(x), dense.gaussian(y)
+    cross, own_x, own_y = (within(classes, *pair, estimator) for pair in ((k, m), (k, k), (m, m)))
+    names = np.array(list("abcdefghi"))[classes]
+    assert kd.hsic(x, y, strata=names, estimator=estimator) == near(cross, rel=1e-4, abs=1e-8)
+    assert kd.cka(x, y, strata=classes, estimator=estimator) == near(cross / np.sqrt(own_x * own_y), abs=1e-4)
+
+
+@pytest.mark.parametrize("n", [60, 1300])
+@pytest.mark.parametrize("estimator", ["biased", "unbiased"])
+def test_strata_go_with_masks_and_weights(n, estimator, rng):
+    classes, (x, noise), mask = np.sort(rng.integers(3, size=n)), rng.normal(size=(2, n)), rng.random(n) < 0.8
+    x, y = np.where(mask, x + 100 * classes, np.nan), x + noise
+    measure = partial(kd.hsic, kernel_x=Distance(), kernel_y=Linear(), estimator=estimator)
+    expected = within(classes[mask], -dense.distances(x[mask]) / 2, np.outer(y[mask], y[mask]), estimator)
+    assert measure(x, y, strata=classes, mask=mask) == near(expected, rel=1e-3)
+    weights = rng.uniform(0.5, 2, n)
+    each = [mask & (classes == label) for label in range(3)]
+    values = [measure(x, y, mask=rows, weights=weights) for rows in each]
+    expected = np.average(values, weights=[weights[rows].sum() for rows in each])
+    assert measure(x, y, strata=classes, mask=mask, weights=weights) == near(expected, rel=1e-3)
+
+
+def test_strata_may_be_traced_and_must_hold_enough_rows(rng):
+    (x, y), classes = rng.normal(size=(2, 30)), np.stack([np.arange(30) % 2, np.arange(30) // 3])
+    values = jax.jit(jax.vmap(lambda labels: kd.cka(x, y, strata=labels)))(classes)
+    assert values[0] == near(kd.cka(x, y, strata=classes[0]), rel=1e-4)
+    assert np.isnan(values[1])
+    with pytest.raises(ValueError, match="the largest has 1"):
+        kd.hsic(x, y, strata=x)
+    assert np.isnan(jax.jit(lambda labels: kd.hsic(x, y, strata=labels))(x))
+
+
+def test_a_weight_of_zero_leaves_out_any_row(rng):
+    x, y = rng.normal(size=(2, 30, 2))
+    wild, weights = np.vstack([x, [[1e30, 0]]]), np.append(np.ones(30), 0)
+    assert kd.mmd2(wild, y, kernel=Linear(), weights=(weights, None)) == near(kd.mmd2(x, y, kernel=Linear()), rel=1e-4)
+    assert kd.cka(wild, np.vstack([y, y[:1]]), weights=weights) == near(kd.cka(x, y), rel=1e-4)
+
+
+def test_energy_distance_takes_masks_and_weights(rng):
+    (x, y), mask, counts = rng.normal(size=(2, 30, 2)), np.arange(30) % 3 > 0, rng.integers(1, 4, 30)
+    expected = dense.mmd2(-dense.distances(np.vstack([x[mask], y.repeat(counts, axis=0)])), 20)
+    padded = np.where(mask[:, None], x, np.nan)
+    assert kd.energy_distance(padded, y, mask_x=mask, weights=(None, counts)) == near(expected, rel=1e-4)
+    assert kd.energy_distance(y, padded, mask_y=mask, weights=(counts, None)) == near(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"normalize": True}, {"rank": 40, "key": 0}])
+@pytest.mark.parametrize("kind", ["numbers", "labels", "none"])
+def test_hsconic_takes_a_mask(options, kind, rng):
+    (x, y, z), mask = rng.normal(size=(3, 40)), np.arange(40) % 4 > 0
+    z = {"numbers": z, "labels": np.where(z > 0, "a", "b"), "none": None}[kind]
+    expected = kd.hsconic(x[mask], (x + y)[mask], z if z is None else z[mask], epsilon=0.01, **options)
+    assert kd.hsconic(np.where(mask, x, np.nan), x + y, z, epsilon=0.01, mask=mask, **options) == near(
+        expected, rel=2e-3
+    )
+
+
+@pytest.mark.parametrize("epsilon", [1e-6, 1e-3, 1.0])
+@pytest.mark.parametrize("count", [1, 3, 25])
+def test_hsconic_within_classes_is_the_dense_formula(epsilon, count, rng):
+    classes, (x, y) = rng.integers(count, size=50), rng.normal(size=(2, 50))
+    delta, x, y = dense.delta(classes), x + classes, x + y
+    residuals = 50 * epsilon * np.linalg.inv(dense.centred(delta) + 50 * epsilon * np.eye(50))
+    a, b = (dense.centred(dense.gaussian(own) * delta) for own in (x, y))
+    expected = np.trace(a @ residuals @ b @ residuals) / 50**2
+    assert kd.hsconic(x, y, kd.labels(classes), epsilon=epsilon) == near(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("estimator", ["biased", "unbiased"])
+@pytest.mark.parametrize("size", [1, 1e5])
+def test_linear_cka_bears_outliers(estimator, size, rng):
+    x = rng.normal(size=(300, 12))
+    y = x[:, :7] + rng.normal(size=(300, 7))
+    x[[3, 50, 99], [0, 1, 2]], y[3, 0] = size, size
+    expected = dense.cka(x @ x.T, y @ y.T, estimator)
+    assert kd.cka(x, y, kernel_x=Linear(), kernel_y=Linear(), estimator=estimator) == near(expected, rel=2e-3)
+
+
+def test_a_polynomial_has_a_scale(rng):
+    x, y = rng.normal(size=(2, 20, 5)) + 1
+    kernel, pooled = Polynomial(3, offset=2.0, scale=1 / 5), np.vstack([x, y])
+    gram = (pooled @ pooled.T / 5 + 2) ** 3
+    np.testing.assert_allclose(kernel(pooled), gram, rtol=1e-5)
+    assert kd.mmd2(x, y, kernel=kernel, estimator="unbiased") == near(dense.mmd2(gram, 20, "unbiased"), rel=1e-3)
+
+
+@pytest.mark.parametrize("measure", [kd.mmd2, kd.energy_distance, kd.cka, partial(kd.hsic, kernel_x=Laplace(1.0))])
+@SLOW
+def test_a_gradients_memory_is_linear_in_the_rows(measure):
+    rows = jax.ShapeDtypeStruct((20_000, 20), jnp.float32)
+    assert jax.jit(jax.grad(measure)).lower(rows, rows).compile().memory_analysis().temp_size_in_bytes < 2e8
