@@ -16,6 +16,9 @@ import jax
 TABLES = {
     "first-calls": "first_calls.first_calls",
     "repeated-calls": "first_calls.repeated_calls",
+    "losses": "losses.speed",
+    "batched-losses": "losses.batched",
+    "large-losses": "losses.large",
     "speed": "core.speed",
     "nulls": "core.nulls",
     "default-speed": "defaults.speed",
@@ -88,11 +91,12 @@ def main() -> None:
     parser.add_argument("--print-only", action="store_true", help="leave the docs as they are")
     parser.add_argument("--sachs", metavar="CSV", help="the Sachs data, with sachs_edges.csv beside it")
     parser.add_argument("--wine", metavar="CSV", help="the white wine data, with wine_red.csv beside it")
-    parser.add_argument("--earlier", metavar="FOLDER", help="only print compile times beside this checkout's")
+    parser.add_argument("--earlier", metavar="FOLDER", help="only print some times beside this checkout's")
     arguments = parser.parse_args()
     if arguments.earlier:
-        for cells in pkgutil.resolve_name("bench.first_calls.compiling")(str(Path(arguments.earlier).resolve())):
-            print(" | ".join(cells), flush=True)
+        for table in ("losses.beside", "first_calls.compiling"):
+            for cells in pkgutil.resolve_name(f"bench.{table}")(str(Path(arguments.earlier).resolve())):
+                print(" | ".join(cells), flush=True)
         return
     if unknown := set(arguments.tables) - set(TABLES):
         parser.error(f"no such table: {', '.join(unknown)}")

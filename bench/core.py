@@ -7,7 +7,6 @@ from functools import partial
 
 import dcor
 import jax
-import jax.numpy as jnp
 import numpy as np
 from hyppo.independence import Dcorr, Hsic
 from scipy.spatial.distance import pdist
@@ -34,7 +33,6 @@ def speed() -> Table:
     yield from _independence()
     yield from _two_samples()
     yield from _large()
-    yield from _gradients()
 
 
 def dcor_test(x: np.ndarray, y: np.ndarray) -> Clock:
@@ -98,26 +96,6 @@ def _large() -> Table:
     )
     yield memory("`hsic_test`, n = 50,000", large, peak)
     yield at_most_as_long("`hsic_test`, n = 50,000", large, "n = 10,000", small, 35)
-
-
-def fixed_hsic(x: jax.Array, y: jax.Array) -> jax.Array:
-    return kd.hsic(x, y, kernel_x=kd.kernels.Gaussian(3.0), kernel_y=kd.kernels.Gaussian(3.0))
-
-
-def _dense_hsic(x: jax.Array, y: jax.Array) -> jax.Array:
-    k, m = (jnp.exp(-jnp.sum((v[:, None] - v) ** 2, axis=-1) / 18) for v in (x, y))
-    return jnp.mean((k - k.mean(0) - k.mean(1)[:, None] + k.mean()) * m)
-
-
-def _gradients() -> Table:
-    x, y = jnp.asarray(normal_pair(256))
-    clocks = [warm(partial(jax.jit(jax.value_and_grad(f)), x, y), 0.2) for f in (fixed_hsic, _dense_hsic)]
-    ours, dense = side_by_side(*clocks, rounds=9)
-    case = "value and gradient of `hsic`, n = "
-    yield at_most_as_long(case + "256", ours, "dense JAX", dense, 1.3)
-    setup = """x, y = normal_pair(20_000); k = kd.kernels.Gaussian(3.0)
-f = jax.jit(jax.value_and_grad(lambda x, y: kd.hsic(x, y, kernel_x=k, kernel_y=k)))"""
-    yield memory(case + "20,000", *time_and_peak("f(x, y)", setup))
 
 
 def nulls() -> Table:

@@ -1,0 +1,189 @@
+"""The measures as losses, beside the few lines of `jnp` that a user would otherwise write."""
+
+import itertools
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import kdepjax as kd
+from bench.measure import Table, against, in_fresh_process, once, seconds, side_by_side, times
+from kdepjax.kernels import Distance, Gaussian, Linear
+
+ROWS = (64, 129, 256, 511, 1024, 2049, 4096)
+WIDTHS = (2, 16, 17, 64, 512)
+Loss = Callable[[jax.Array, jax.Array], jax.Array]
+
+
+def _squared(a: jax.Array, b: jax.Array) -> jax.Array:
+    return (a * a).sum(1)[:, None] + (b * b).sum(1) - 2 * a @ b.T
+
+
+def _gaussian(width: float) -> Loss:
+    return lambda a, b: jnp.exp(-_squared(a, b) / (2 * width**2))
+
+
+def _distance(a: jax.Array, b: jax.Array) -> jax.Array:
+    return -jnp.sqrt(jnp.maximum(_squared(a, b), 1e-12)) / 2
+
+
+def _sum(width: float) -> Loss:
+    def kernel(a: jax.Array, b: jax.Array) -> jax.Array:
+        squared = _squared(a, b)
+        gaussians = sum(jnp.exp(-squared / (2 * (factor * width) ** 2)) for factor in (0.5, 1, 2))
+        return gaussians - jnp.sqrt(jnp.maximum(squared, 1e-12)) / 2
+
+    return kernel
+
+
+def _mmd2(k: Loss) -> Loss:
+    return lambda x, y: k(x, x).mean() + k(y, y).mean() - 2 * k(x, y).mean()
+
+
+def _centred(gram: jax.Array) -> jax.Array:
+    return gram - gram.mean(0) - gram.mean(1)[:, None] + gram.mean()
+
+
+def _hsic(k: Loss) -> Loss:
+    return lambda x, y: jnp.mean(k(x, x) * _centred(k(y, y)))
+
+
+def _cka(k: Loss) -> Loss:
+    def cka(x: jax.Array, y: jax.Array) -> jax.Array:
+        a, b = _centred(k(x, x)), _centred(k(y, y))
+        return jnp.sum(a * b) / jnp.sqrt(jnp.sum(a * a) * jnp.sum(b * b))
+
+    return cka
+
+
+def _linear_hsic(x: jax.Array, y: jax.Array) -> jax.Array:
+    return jnp.sum(((x - x.mean(0)).T @ (y - y.mean(0))) ** 2) / len(x) ** 2
+
+
+def _linear_cka(x: jax.Array, y: jax.Array) -> jax.Array:
+    return _linear_hsic(x, y) / jnp.sqrt(_linear_hsic(x, x) * _linear_hsic(y, y))
+
+
+def cases(columns: int) -> dict[str, tuple[Loss, Loss]]:
+    """The package's loss, and the dense formula."""
+    width = columns**0.5
+    one, many = Gaussian(width), Gaussian(width / 2) + Gaussian(width) + Gaussian(2 * width) + Distance()
+    biased_cka = partial(kd.cka, estimator="biased")
+    return {
+        "`mmd2`": (partial(kd.mmd2, kernel=one), _mmd2(_gaussian(width))),
+        "`energy_distance`": (kd.energy_distance, lambda x, y: 2 * _mmd2(_distance)(x, y)),
+        "`hsic`": (partial(kd.hsic, kernel_x=one, kernel_y=one), _hsic(_gaussian(width))),
+        "`cka`": (partial(biased_cka, kernel_x=one, kernel_y=one), _cka(_gaussian(width))),
+        "`mmd2`, sum of kernels": (partial(kd.mmd2, kernel=many), _mmd2(_sum(width))),
+        "`hsic`, sum of kernels": (partial(kd.hsic, kernel_x=many, kernel_y=many), _hsic(_sum(width))),
+        "`cka`, sum of kernels": (partial(biased_cka, kernel_x=many, kernel_y=many), _cka(_sum(width))),
+        "`hsic`, linear": (partial(kd.hsic, kernel_x=Linear(), kernel_y=Linear()), _linear_hsic),
+        "`cka`, linear": (partial(biased_cka, kernel_x=Linear(), kernel_y=Linear()), _linear_cka),
+    }
+
+
+def data(*shape: int) -> tuple[jax.Array, jax.Array]:
+    x, noise = np.random.default_rng(0).normal(size=(2, *shape)).astype(np.float32)
+    return jnp.asarray(x), jnp.asarray(0.3 * x + noise + 0.2)
+
+
+def ratios(functions: list[Callable[..., Any]], *arguments: Any) -> tuple[float, float]:
+    """The first function's time over the second's, warm and to compile. Their results must agree."""
+    compiled, compiling, results = [], [], []
+    for function in functions:
+        start = time.perf_counter()
+        compiled.append(jax.jit(function).lower(*arguments).compile())
+        compiling.append(time.perf_counter() - start)
+        results.append(jax.block_until_ready(compiled[-1](*arguments)))
+    for ours, dense in zip(*map(jax.tree.leaves, results), strict=True):
+        # The dense formula's own distances are off by the root of a rounding error where rows are equal.
+        np.testing.assert_allclose(ours, dense, atol=0.02 * np.abs(dense).max())
+    clocks = [partial(once, partial(function, *arguments)) for function in compiled]
+    duration = clocks[1]()
+    ours, dense = side_by_side(*clocks, rounds=int(np.clip(0.15 / duration, 1 if duration > 0.5 else 3, 300)))
+    return ours / dense, compiling[0] / compiling[1]
+
+
+def _worst(cells: dict[tuple[int, int], float]) -> str:
+    rows, columns = max(cells, key=cells.__getitem__)
+    return f"{cells[rows, columns]:.2f} at {rows:,} × {columns}"
+
+
+def speed() -> Table:
+    """Value and gradient in x, in every cell of the sweep."""
+    large_targets = {"`mmd2`": 0.5, "`hsic`": 0.7}
+    yield ["loss", "median", "worst", "cells over 1.1", "from 2,049 rows, to 64 columns", "compiling", "target"]
+    for name in cases(1):
+        warm, compiling = {}, {}
+        for cell in itertools.product(ROWS, WIDTHS):
+            functions = [jax.value_and_grad(loss) for loss in cases(cell[1])[name]]
+            warm[cell], compiling[cell] = ratios(functions, *data(*cell))
+        large = [ratio for (rows, columns), ratio in warm.items() if rows >= 2048 and columns <= 64]
+        limit = 1.5 if "linear" in name else 1.1
+        targets = [against(f"{limit}", max(warm.values()) <= limit), against("2.5", max(compiling.values()) <= 2.5)]
+        if name in large_targets:
+            targets.append(against(f"{large_targets[name]}", max(large) <= large_targets[name]))
+        yield [
+            name,
+            f"{np.median(list(warm.values())):.2f}",
+            _worst(warm),
+            f"{sum(ratio > 1.1 for ratio in warm.values())} of {len(warm)}",
+            f"{np.median(large):.2f}, at worst {max(large):.2f}",
+            f"{np.median(list(compiling.values())):.1f}, at worst {max(compiling.values()):.1f}",
+            "; ".join(targets),
+        ]
+
+
+def batched() -> Table:
+    yield ["`mmd2` under `vmap`, 300 × 80 rows", *(f"{columns} columns" for columns in WIDTHS[:4]), "target"]
+    for name, transform in (("value", lambda loss: loss), ("value and gradient", jax.value_and_grad)):
+        each = [
+            ratios([jax.vmap(transform(loss)) for loss in cases(columns)["`mmd2`"]], *data(300, 80, columns))[0]
+            for columns in WIDTHS[:4]
+        ]
+        yield [name, *(f"{ratio:.2f}" for ratio in each), against("1.2", max(each) <= 1.2)]
+
+
+_GRADIENT = "f = jax.jit(jax.value_and_grad(lambda x, y: kd.{})); k = kd.kernels.Gaussian(3.0); call = lambda: f(x, y)"
+_OPTIMIZE = "call = lambda: kd.selection.optimize(kd.selection.{}, {}, x, y + x / 2, steps=100).history"
+_BESIDE_EARLIER = [  # the case, its rows, the call, and by how much it should be faster
+    ("gradient of `mmd2`", 20_000, _GRADIENT.format("mmd2(x, y, kernel=k)"), 5),
+    ("gradient of `hsic`", 20_000, _GRADIENT.format("hsic(x, y, kernel_x=k, kernel_y=k)"), 5),
+    ("`optimize(mmd_power)`", 1000, _OPTIMIZE.format("mmd_power", "kd.kernels.Gaussian()"), 3),
+    ("`optimize(hsic_power)`", 1000, _OPTIMIZE.format("hsic_power", "(kd.kernels.Gaussian(),) * 2"), 3),
+]
+
+
+def _time_and_peak(rows: int, call: str, package: str = "") -> np.ndarray:
+    setup = f"x, y = normal_pair({rows}, 8)\n{call}\nwarm_up(call)"
+    return in_fresh_process("[once(call), peak_bytes()]", setup, package=package)
+
+
+def large() -> Table:
+    yield ["on 8 columns", "rows", "time", "peak memory of the process", "target"]
+    for name, rows, call, _ in _BESIDE_EARLIER:
+        duration, peak = _time_and_peak(rows, call)
+        yield [
+            name,
+            f"{rows:,}",
+            seconds(duration),
+            f"{peak / 1e6:.0f} MB",
+            against("500 MB", peak < 5e8) * (rows > 1000),
+        ]
+
+
+def beside(earlier: str) -> Table:
+    """Beside an earlier release, from the folder that holds its checkout."""
+    for name, rows, call, target in _BESIDE_EARLIER:
+        ours, theirs = (_time_and_peak(rows, call, package)[0] for package in ("", earlier))
+        yield [
+            name,
+            seconds(ours),
+            seconds(theirs),
+            times(theirs / ours),
+            against(times(target), theirs >= target * ours),
+        ]
