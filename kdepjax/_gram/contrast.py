@@ -11,18 +11,21 @@ from jax.scipy.linalg import block_diag
 from kdepjax._gram.centred import Estimator, as_squared_norm
 from kdepjax._gram.matrix import Gram, LowRank
 from kdepjax._numerics.arithmetic import einsum, rows_at
-from kdepjax._numerics.pairs import Entries, Matched, Pairs
+from kdepjax._numerics.orders import scrambled
+from kdepjax._numerics.pairs import Entries, Matched, Pairs, Tile
 from kdepjax._numerics.sorting import typical
 from kdepjax._numerics.strips import Strip
 from kdepjax._numerics.totals import two_sample_total
 
-_PAIRS_FOR_LEVEL = 9  # `typical` takes powers of three, and three would too often meet two outliers
+_ANCHORS = 9  # `typical` takes powers of three, and three would too often meet two outliers
 
 
 class Contrast:
     """Two samples' shares, each adding up to 1. The results leave out the Gram matrix's `scale`."""
 
-    def __init__(self, shares: Sequence[Array], estimator: Estimator) -> None:
+    def __init__(self, shares: Sequence[Array], estimator: Estimator, are_equal: bool = True) -> None:
+        # Terms f(i) + f(j) would change the weighted unbiased estimator, since rows then count unequally as partners.
+        self.centres = are_equal or estimator == "biased"
         self.shares, self.is_biased = shares, estimator == "biased"
         self.signed = jnp.concatenate([shares[0], -shares[1]])
         # The unbiased estimator pairs only different rows of a sample, and they make up for the others.
@@ -53,10 +56,14 @@ class Contrast:
         return self._with_diagonal(total, entries), sums + self.signed * entries(Matched())
 
     def _levelled(self, gram: Gram) -> Entries:
-        """The coefficients add up to 0, so a typical entry can be taken off them all. The sums then cancel far less."""
-        entries, count = gram.entries(), min(_PAIRS_FOR_LEVEL, *map(len, self.shares))
-        level = typical(jax.lax.stop_gradient(entries)(Matched(slice(count), slice(-count, None))))
-        return Entries.pointwise(jnp.subtract, entries, level)
+        """Less terms f(i) + f(j) that do not change MMD², so that its sums cancel far less.
+
+        A row's typical entry is taken off, which also tames an outlier under a distance kernel.
+        """
+        entries, anchors = gram.entries(), Tile(scrambled(gram.n)[:_ANCHORS], is_unchecked=True)
+        offsets = typical(jax.lax.stop_gradient(entries)(anchors))
+        level = typical(offsets)
+        return Entries.pointwise(jnp.subtract, entries, Entries.sums_of(offsets - level / 2) if self.centres else level)
 
     def _terms(self, entries: Entries | float) -> Entries:
         coefficients = Entries(_products, self.signed)

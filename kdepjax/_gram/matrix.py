@@ -60,7 +60,7 @@ class Gram(Pytree):
 
     @classmethod
     @abstractmethod
-    def of_factor(cls, factor: Array, count: Array | None = None) -> "Gram":
+    def of_factor(cls, factor: Array) -> "Gram":
         """FFᵀ, for F of shape (n, k) with a small k."""
 
     @abstractmethod
@@ -128,10 +128,10 @@ class Exact(Gram):
         self._factor: Array | None = None
 
     @classmethod
-    def of_factor(cls, factor: Array, count: Array | None = None) -> "Exact":
+    def of_factor(cls, factor: Array) -> "Exact":
         """Its row sums need no pass, and its ties stay exact."""
         entries = Entries(Pairs.inner_products, factor)
-        return cls(entries, len(factor), jnp.ones((), factor.dtype), count)._replace(_factor=factor)
+        return cls(entries, len(factor), jnp.ones((), factor.dtype))._replace(_factor=factor)
 
     def entries(self) -> Entries:
         return self._entries
@@ -140,7 +140,7 @@ class Exact(Gram):
         diagonal = self._entries(Matched()).T
         if (factor := self._factor) is None:
             return diagonal, self.off_diagonal_row_sums(self._entries)
-        totals = self.unpadded(factor).sum(axis=0, keepdims=True)
+        totals = factor.sum(axis=0, keepdims=True)
         return diagonal, jnp.sum(factor * (totals - factor), axis=1).reshape(diagonal.shape)
 
     def take(self, order: Array) -> "Exact":
@@ -176,9 +176,9 @@ class LowRank(Gram):
         return cls(values, (kernel.rank,), len(sample), jnp.ones((), sample.dtype), count)
 
     @classmethod
-    def of_factor(cls, factor: Array, count: Array | None = None) -> "LowRank":
+    def of_factor(cls, factor: Array) -> "LowRank":
         values = Partial(_on_rows, Partial(jnp.transpose), factor)
-        return cls(values, factor.shape[1:], len(factor), jnp.ones((), factor.dtype), count)
+        return cls(values, factor.shape[1:], len(factor), jnp.ones((), factor.dtype))
 
     def at(self, rows: Array) -> Array:
         """The features of a single matrix."""

@@ -7,6 +7,7 @@ first cleared of most of those, since in float32 they would drown the rest.
 
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,12 +20,14 @@ from kdepjax._gram.matrix import Gram
 from kdepjax._numerics.arithmetic import cell_totals, einsum, epsilon_of, nan_unless, positive_or_one, rows_at
 from kdepjax._numerics.derivatives import differentiated_as
 from kdepjax._numerics.pairs import Entries, Matched, Pairs, Tile
+from kdepjax._numerics.sorting import typical
 from kdepjax._numerics.strips import Strip, sweep
 
 # Offsets from k rows leave rounding errors of about 1/k of an entry's. Beyond 32, XLA compiles each sum in two parts.
 _ANCHORS = 32
 _WHOLE_ROWS = 1200  # up to here a gradient reads whole matrices sooner than it computes their strips again
-_HEAVY_ROWS = 16  # outliers in more directions than this seldom stay orthogonal, and then cancel nothing
+_HEAVY_ROWS = 16  # of each variable. Outliers in more directions seldom stay orthogonal, and then cancel nothing
+_OUTLYING = 100  # times a typical squared norm: ordinary rows stay below, and one below moves a mean little
 
 
 class Rows:
@@ -86,7 +89,7 @@ def hsic_or_cka(grams: Sequence[Gram], features: Sequence[Array] | None, rows: R
     """Summed over the classes, each by its share of the weight. `features` are F and G, if K = FFᵀ and L = GGᵀ."""
     pairs = [(0, 1), (0, 0), (1, 1)] if normalises else [(0, 1)]
     if features:
-        margins, products = _of_features(features, grams[0], rows, pairs)
+        margins, products = _of_features(features, rows, pairs)
     else:
         margins, products = _of_entries([_RoughlyCentred.of(gram, rows, normalises) for gram in grams], rows, pairs)
     values = [_hsic(rows, margins[a], margins[b], product) for (a, b), product in zip(pairs, products, strict=True)]
@@ -168,7 +171,7 @@ def _of_entries(
 
 
 class _RoughlyCentred(NamedTuple):
-    """A matrix less the offsets that its first rows suggest. Those have no derivative, since any would do."""
+    """A matrix less the offsets that a few rows suggest. Those have no derivative, since any would do."""
 
     entries: Entries
     diagonal: Array
@@ -180,7 +183,7 @@ class _RoughlyCentred(NamedTuple):
     def of(cls, gram: Gram, rows: Rows, in_units: bool) -> "_RoughlyCentred":
         diagonal = gram.entries()(Matched())
         entries = gram.stored(_WHOLE_ROWS).entries()
-        offsets = _offsets(jax.lax.stop_gradient(entries), gram, rows)
+        offsets = _offsets(*jax.lax.stop_gradient((entries, diagonal)), gram, rows)
         entries, centred = Entries.pointwise(operator.sub, entries, Entries.sums_of(offsets)), diagonal - 2 * offsets
         if not in_units:
             return cls(entries, centred, offsets, 1.0, 0.0)
@@ -190,66 +193,96 @@ class _RoughlyCentred(NamedTuple):
         return cls(Entries.pointwise(operator.mul, entries, 1 / unit), centred / unit, offsets / unit, unit, rounding)
 
 
-def _offsets(entries: Entries, gram: Gram, rows: Rows) -> Array:
-    """The anchors' own U-centring, carried over to the other rows. It is exact for a matrix that centring empties."""
-    count, places = min(_ANCHORS, gram.n), jnp.arange(gram.n, dtype=jnp.int32)
-    tile, is_anchor = Tile(slice(count), is_rough=True), gram.unpadded(places < count).astype(gram.scale.dtype)
-    is_left_out = jnp.equal(*tile.ends(places)) | (False if gram.count is None else tile.ends(is_anchor)[0] == 0)
-    sums = rows.within(tile, jnp.where(is_left_out, 0, entries(tile))).sum(axis=0)
-    if gram.count is None and rows.classes is None:
-        k: Any = count
-        total = sums[:count].sum()
+def _offsets(entries: Entries, diagonal: Array, gram: Gram, rows: Rows) -> Array:
+    """Some anchors' own U-centring, carried over to the other rows. It is exact for a matrix that centring empties."""
+    k: Any
+    if rows.classes is not None:  # each class has a level of its own, and so all rows are anchors
+        sums = rows.sweep(
+            lambda own: own.row_sums(own.counted(rows.within(own, entries(replace(own, is_unchecked=True)))))
+        )
+        k = rows.totals(gram.unpadded(jnp.ones_like(sums)))
+        return jnp.where(
+            k > 2, (sums - rows.totals(sums) / jnp.maximum(2 * k - 2, 1)) / jnp.maximum(k - 2, 1), diagonal / 2
+        )
+    most, places = min(_ANCHORS, gram.n), jnp.arange(gram.n, dtype=jnp.int32)
+    # They are spread evenly, since rows may be sorted.
+    if gram.count is None:
+        k = most
+        step: Any = gram.n // most
+        tile = Tile(slice(0, most * step, step), is_unchecked=True)
     else:
-        k, total = rows.totals(is_anchor), rows.totals(is_anchor * sums)
-    return (sums - total / jnp.maximum(2 * k - 2, 1)) / jnp.maximum(k - 2 * is_anchor, 1)
+        k, step = jnp.minimum(gram.count, most), jnp.maximum(gram.count // most, 1)
+        tile = Tile(places[:most] * step, is_unchecked=True)
+    anchors, others = tile.ends(places)
+    sums = jnp.where((anchors != others) & (anchors < k * step), entries(tile), 0).sum(axis=0)
+    of_anchors = jnp.sum(jnp.where(anchors < k * step, tile.ends(sums)[0], 0)) / jnp.maximum(2 * k - 2, 1).astype(
+        sums.dtype
+    )
+    is_anchor = (places % step == 0) & (places < k * step)
+    return (sums - of_anchors) / jnp.maximum(k - 2 * is_anchor, 1).astype(sums.dtype)
 
 
 def _of_features(
-    features: Sequence[Array], like: Gram, rows: Rows, pairs: list[tuple[int, int]]
+    features: Sequence[Array], rows: Rows, pairs: list[tuple[int, int]]
 ) -> tuple[list[_Margins], list[Array]]:
     """For K = FFᵀ and L = GGᵀ, the total of their product is ‖FᵀG‖² less its diagonal."""
-    w = jnp.broadcast_to(jnp.asarray(rows.shares, like.scale.dtype), like.n)
-    centred, margins = zip(*(_centred_features(f, w, rows) for f in features), strict=True)
-    return list(margins), [_product_of(centred[a], centred[b], margins[a], margins[b], w, rows) for a, b in pairs]
+    w, p2 = jnp.broadcast_to(jnp.asarray(rows.shares, features[0].dtype), len(features[0])), rows.squares
+    features = [f - _total(f, w if rows.estimator == "biased" else _without_outliers(f, w)) for f in features]
+    norms = [jnp.sum(f * f, axis=1) for f in features]
+    units = [positive_or_one(jax.lax.stop_gradient(own).max()) for own in norms]
+    diagonals = [own / unit for own, unit in zip(norms, units, strict=True)]
+
+    def cross(a: int, b: int, weights: Array) -> Array:
+        return (
+            einsum("na,nb->ab", features[a], weights[:, None] * features[b]) / jnp.sqrt(units[a]) / jnp.sqrt(units[b])
+        )
+
+    if rows.estimator == "biased":  # each whole row of a centred matrix adds up to 0
+        margins = [_Margins(own, -w * own, own, unit, 0 * unit) for own, unit in zip(diagonals, units, strict=True)]
+        return margins, [jnp.sum(cross(a, b, w) ** 2) - jnp.sum(w * w * diagonals[a] * diagonals[b]) for a, b in pairs]
+
+    # An outlier's product with itself would swamp the others, so the heaviest rows' entries are summed one by one.
+    heavy = _heaviest([w * own for own in diagonals], [f.shape[1] for f in features])
+    is_self = heavy[:, None] == jnp.arange(len(w), dtype=heavy.dtype)
+    is_heavy = jnp.any(is_self, axis=0)
+    light, of_heavy = jnp.where(is_heavy, 0, w), rows_at(w, heavy)[:, None]
+    tiles = [
+        jnp.where(is_self, 0, einsum("hr,nr->hn", rows_at(f, heavy), f) / u)
+        for f, u in zip(features, units, strict=True)
+    ]
+
+    def row_sums(a: int, power: int) -> Array:
+        sums = jnp.sum(features[a] * _total(features[a], w**power), axis=1) / units[a] - w**power * diagonals[a]
+        return sums.at[heavy].set(jnp.sum(tiles[a] * w**power, axis=1))
+
+    def product(a: int, b: int) -> Array:
+        first = cross(a, b, light)
+        second = p2 * first if rows.are_equal else cross(a, b, light**2)
+        of_light = jnp.sum((1 - p2) * first**2 + 2 * second * (second - first))
+        of_light -= jnp.sum(rows.of_pair(light, light, p2) * diagonals[a] * diagonals[b])
+        each = rows.of_pair(of_heavy, w, p2) * jnp.where(is_heavy, 1, 2)
+        return rows.factor * (of_light + jnp.sum(each * tiles[a] * tiles[b]))
+
+    means = [row_sums(a, 1) for a in (0, 1)]
+    by_squares = [w * means[a] if rows.are_equal else row_sums(a, 2) for a in (0, 1)]
+    margins = [_Margins(diagonals[a], means[a], by_squares[a], units[a], 0 * units[a]) for a in (0, 1)]
+    return margins, [product(a, b) for a, b in pairs]
 
 
-def _centred_features(f: Array, w: Array, rows: Rows) -> tuple[Array, _Margins]:
-    def total(weights: Array) -> Array:
-        return jnp.sum(weights[:, None] * f, axis=0)
-
-    if rows.estimator == "biased":
-        f = f - total(w)
-    else:  # an outlier would drag the mean, and what the estimator then takes off again would drown the rest
-        norms = jnp.sum(f * f, axis=1)
-        damped = w * jnp.minimum(1, 4 * positive_or_one(jnp.sum(w * norms)) / positive_or_one(norms))
-        f = f - jax.lax.stop_gradient(total(damped / damped.sum()))
-    norms = jnp.sum(f * f, axis=1)
-    unit = positive_or_one(jax.lax.stop_gradient(norms).max())
-
-    def off_diagonal(weights: Array) -> Array:
-        return ((0 if rows.estimator == "biased" else jnp.sum(f * total(weights), axis=1)) - weights * norms) / unit
-
-    means = off_diagonal(w)
-    return f, _Margins(norms / unit, means, w * means if rows.are_equal else off_diagonal(w**2), unit, 0 * unit)
+def _total(features: Array, weights: Array) -> Array:
+    return jnp.sum(weights[:, None] * features, axis=0)
 
 
-def _product_of(f: Array, g: Array, a: _Margins, b: _Margins, w: Array, rows: Rows) -> Array:
-    diagonal, root = a.diagonal * b.diagonal, jnp.sqrt(a.unit) * jnp.sqrt(b.unit)
+def _without_outliers(features: Array, shares: Array) -> Array:
+    """Shares for a centre that no outlier drags away. The unbiased estimator is the same about any centre."""
+    norms = jnp.sum(features * features, axis=1)
+    kept = jnp.where(norms <= _OUTLYING * typical(norms), shares, 0)
+    return jax.lax.stop_gradient(kept / positive_or_one(kept.sum()))
 
-    def cross(weights: Array) -> Array:
-        return einsum("na,nb->ab", f, weights[:, None] * g) / root
 
-    if rows.estimator == "biased":
-        return rows.factor * (jnp.sum(cross(w) ** 2) - jnp.sum(w * w * diagonal))
-    # An outlier's own term would swamp the others, so the pairs of the heaviest rows are summed one by one.
-    heavy = jax.lax.top_k(jax.lax.stop_gradient(w * w * diagonal), min(_HEAVY_ROWS, f.shape[1], g.shape[1], len(f)))[1]
-    is_self = heavy[:, None] == jnp.arange(len(f), dtype=heavy.dtype)
-    is_heavy, p2 = jnp.any(is_self, axis=0), rows.squares
-    k, m = (einsum("hr,nr->hn", rows_at(own, heavy), own) / side.unit for own, side in ((f, a), (g, b)))
-    each = rows.of_pair(rows_at(w, heavy)[:, None], w, p2) * jnp.where(is_heavy, 1, 2)
-    light = jnp.where(is_heavy, 0, w)
-    first = cross(light)
-    second = p2 * first if rows.are_equal else cross(light**2)
-    whole = jnp.sum((1 - p2) * first**2 + 2 * second * (second - first))
-    of_diagonal = jnp.sum(rows.of_pair(light, light, p2) * diagonal)
-    return rows.factor * (whole - of_diagonal + jnp.sum(jnp.where(is_self, 0, each * k * m)))
+def _heaviest(sizes: list[Array], widths: list[int]) -> Array:
+    """Different rows: those that are largest in x, and then those that are largest in y."""
+    of_x, of_y = jax.lax.stop_gradient(sizes)
+    count_x, count_y = (min(_HEAVY_ROWS, width, len(of_x) // 2) for width in widths)
+    first = jax.lax.top_k(of_x, count_x)[1]
+    return jnp.concatenate([first, jax.lax.top_k(of_y.at[first].set(-1), count_y)[1]])

@@ -54,7 +54,8 @@ def hsic(
         mask: booleans of shape (n,), true for the rows to use. It may be traced.
         weights: one for each row, of which only the ratios matter. They weight the means, but not a bandwidth's median.
         strata: a label for each row, which may be traced. Gives Σ (n_c/n)·HSIC_c over the classes c, with one bandwidth
-            for all, in O(n²) time. The unbiased estimator leaves out classes of fewer than 4 rows.
+            for all, in O(n²) time. For small classes take the unbiased estimator, which leaves out those of fewer
+            than 4 rows: the other's bias grows with the number of classes.
         rank, key: use this many Nyström features per variable, in time linear in n.
         mesh: spreads the work over its devices.
         nan_policy: for missing or infinite values: "raise", "omit" their rows, or read them as values, "indicator".
@@ -108,24 +109,28 @@ def measure(
     kernels: list[Kernel], data: Reading, mesh: Mesh | None, estimator: Estimator, normalises: bool, factor: float = 1.0
 ) -> Array:
     """HSIC times a factor, or CKA if it `normalises`."""
-    if strata := data.sampling.strata:
-        _check_strata(data.sampling, data.masks[0], estimator)
-    if strata or not _are_thin(kernels, data.samples):
+    if data.sampling.mark is not None:
+        _check_enough_rows(data.sampling, data.masks[0], len(data.samples[0]), estimator)
+    if (strata := data.sampling.strata) or not _are_thin(kernels, data.samples):
         warn_if_slow([Linear()] * 2 if strata else kernels, data.samples)
     arguments = kernels, data.samples, data.sampling, data.masks[0]
     return spread(compiled_hsic, mesh, *arguments, estimator=estimator, normalises=normalises, factor=factor)
 
 
-def _check_strata(sampling: Sampling, mask: Any, estimator: Estimator) -> None:
-    assert sampling.strata
-    if all(map(is_concrete, (numbers := sampling.strata.numbers, sampling.weights, mask))):
-        is_used = np.ones(len(numbers), bool) if mask is None else np.asarray(mask)
-        is_used = is_used if sampling.weights is None else is_used & (sampling.weights > 0)
-        if (most := np.bincount(numbers[is_used], minlength=1).max()) < FEWEST_ROWS[estimator]:
-            raise ValueError(
-                f"the {estimator} estimator needs a stratum of at least {FEWEST_ROWS[estimator]} rows, but the largest "
-                f"has {most}. strata= takes labels: cut a continuous variable into classes, or use hsconic."
-            )
+def _check_enough_rows(sampling: Sampling, mask: Any, n: int, estimator: Estimator) -> None:
+    classes = sampling.strata.numbers if sampling.strata else np.zeros(n, int)
+    if not all(map(is_concrete, (classes, sampling.weights, mask))):
+        return
+    is_used = np.ones(n, bool) if mask is None else np.asarray(mask)
+    is_used = is_used if sampling.weights is None else is_used & (sampling.weights > 0)
+    if (most := np.bincount(classes[is_used], minlength=1).max()) >= (fewest := FEWEST_ROWS[estimator]):
+        return
+    if not sampling.strata:
+        raise ValueError(f"the {estimator} estimator needs at least {fewest} rows with a positive weight, got {most}")
+    raise ValueError(
+        f"the {estimator} estimator needs a stratum of at least {fewest} rows, but the largest has {most}. "
+        "strata= takes labels: cut a continuous variable into classes, or use hsconic."
+    )
 
 
 def _are_thin(kernels: list[Kernel], samples: list[Sample]) -> bool:

@@ -96,10 +96,10 @@ def pool(samples: list[Sample], masks: list[Any]) -> tuple[Sample, Array, Array 
 
 def membership_gram(from_x: Array, like: Gram, estimator: Estimator) -> Gram:
     """The matrix whose HSIC with the pooled rows' Gram matrix, `like`, is MMD²."""
-    total, m = like.size, jnp.sum(like.unpadded(from_x))
+    total, m = like.size, jnp.sum(from_x)
     n = total - m
     indicator = jnp.where(m <= n, from_x, 1 - from_x)[:, None]  # mostly 0, which is exact
-    gram = type(like).of_factor(indicator, like.count)
+    gram = type(like).of_factor(indicator)
     if estimator == "biased":
         factor = (total / m * total / n) ** 2
     else:
@@ -122,10 +122,10 @@ def compiled_mmd2(
     pooled, _, count = pool(samples, list(to_fit))
     kernel = _with_held_bandwidths(kernel, pooled, count)
     used, shares, are_enough = zip(*map(_shares, samples, to_sum, weights), strict=True)
-    # Terms f(i) + f(j) would change the weighted unbiased estimator, since rows then count unequally as partners.
-    gram = Gram.of(kernel, stack_samples(used), for_centring=each is None or estimator == "biased")
+    contrast = Contrast(shares, estimator, are_equal=each is None)
+    gram = Gram.of(kernel, stack_samples(used), for_centring=contrast.centres)
     of_x, of_y = ((kernel, *own) for own in zip(used, shares, strict=True))
-    value = Contrast(shares, estimator).mmd2(gram, None if runs_users_code(kernel) else (of_x, of_y))
+    value = contrast.mmd2(gram, None if runs_users_code(kernel) else (of_x, of_y))
     return sampling.marked(unless_constant(nan_unless(are_enough[0] & are_enough[1], gram.scale), factor * value))
 
 

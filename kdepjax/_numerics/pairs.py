@@ -124,14 +124,14 @@ def _through(pairs: Pairs, entries: Entries, order: Array) -> Array:
 class Tile(Pairs):
     """Every row in `left` with every row in `right`: shape (len(left), len(right)). Both are slices or indices.
 
-    If it `is_one_sided`, the next derivative in the rows goes to the left ends alone, in double. If it `is_rough`,
-    its distances are not checked for lost digits.
+    If it `is_one_sided`, the next derivative in the rows goes to the left ends alone, in double. If it `is_unchecked`,
+    its distances may have lost digits.
     """
 
     left: Any = ...
     right: Any = ...
     is_one_sided: bool = field(default=False, kw_only=True)
-    is_rough: bool = field(default=False, kw_only=True)
+    is_unchecked: bool = field(default=False, kw_only=True)
 
     @property
     def is_contiguous(self) -> bool:
@@ -143,7 +143,7 @@ class Tile(Pairs):
         if left.shape[1] <= (NARROW_WIDTH if points.resolution == math.inf else narrow):
             value = points.by_differences(self._ends_to_read)
         else:
-            points = points._replace(resolution=math.inf) if self.is_rough else points
+            points = points._replace(resolution=math.inf) if self.is_unchecked else points
             value = points.by_products(self._ends_to_read, einsum("id,jd->ij", left, right))
         if left.shape[1] <= 1:  # on a line, some rows lie so close that a product would lose their derivative
             return value

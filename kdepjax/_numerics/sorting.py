@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from kdepjax._numerics.arithmetic import positive_or_one, rows_at, sum_by_layers
+from kdepjax._numerics.orders import scrambled
 
 
 def sort_floats(values: Array) -> Array:
@@ -98,11 +99,11 @@ def _middle_positives_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tupl
 def typical(values: Array) -> Array:
     """A value amid those along the first axis, with no derivative. Outliers would ruin a mean, and a median is slow.
 
-    It is a median of medians of three, from evenly spread places.
+    It is a median of medians of three, from places with no pattern.
     """
     count = next(count for count in (27, 9, 3, 1) if count <= len(values))
-    stride = len(values) // count
-    few = jax.lax.slice_in_dim(jax.lax.stop_gradient(values), 0, count * stride, stride)
+    few = jax.lax.stop_gradient(values)
+    few = few if count == len(values) else rows_at(few, scrambled(len(values))[:count])
     while len(few) > 1:
         # As a reduction, which XLA will not compute again for every value that it is subtracted from.
         threes = few.reshape(3, len(few) // 3, *few.shape[1:])

@@ -143,6 +143,32 @@ def test_strata_go_with_masks_and_weights(n, estimator, rng):
     assert measure(x, y, strata=classes, mask=mask, weights=weights) == near(expected, rel=1e-3)
 
 
+@pytest.mark.parametrize(("count", "apart"), [(4, 100), (50, 3), (180, 1)])
+@pytest.mark.parametrize("estimator", ["biased", "unbiased"])
+def test_strata_far_apart_keep_their_digits(count, apart, estimator, rng):
+    classes, (x, y) = np.sort(rng.integers(count, size=400)), rng.normal(size=(2, 400))
+    x, y = x + apart * classes, x + y + apart * classes
+    options = {"kernel_x": Linear(), "kernel_y": Linear(), "estimator": estimator, "strata": classes}
+    k, m = np.outer(x, x), np.outer(y, y)
+    cross, own_x, own_y = (within(classes, *pair, estimator) for pair in ((k, m), (k, k), (m, m)))
+    assert kd.hsic(x, y, **options) == near(cross, rel=2e-3)
+    assert kd.cka(x, y, **options) == near(cross / np.sqrt(own_x * own_y), rel=2e-3)
+
+
+@pytest.mark.parametrize("rows", [slice(5), slice(400, 405), slice(-5, None), slice(None, None, 222)])
+@pytest.mark.parametrize("estimator", ["biased", "unbiased"])
+def test_energy_distance_bears_sentinels_anywhere(rows, estimator, rng):
+    x, y = rng.normal(size=(2, 1000, 2)).astype(np.float32) + np.float32([0, 0.2])[:, None, None]
+    x[rows] = y[::-1][rows] = 999_999
+    expected = dense.mmd2(-dense.distances(np.vstack([x, y])), 1000, estimator)
+    assert kd.energy_distance(x, y, estimator=estimator) == near(expected, rel=2e-3)
+
+
+def test_too_few_positive_weights_are_refused():
+    with pytest.raises(ValueError, match="4 rows with a positive weight, got 3"):
+        kd.cka([1, 2, 3, 5], [2, 1, 5, 3], weights=[1, 1, 1, 0])
+
+
 def test_strata_may_be_traced_and_must_hold_enough_rows(rng):
     (x, y), classes = rng.normal(size=(2, 30)), np.stack([np.arange(30) % 2, np.arange(30) // 3])
     values = jax.jit(jax.vmap(lambda labels: kd.cka(x, y, strata=labels)))(classes)
@@ -191,11 +217,12 @@ def test_hsconic_within_classes_is_the_dense_formula(epsilon, count, rng):
 
 
 @pytest.mark.parametrize("estimator", ["biased", "unbiased"])
-@pytest.mark.parametrize("size", [1, 1e5])
+@pytest.mark.parametrize("size", [1, 1e5, 1e9])
 def test_linear_cka_bears_outliers(estimator, size, rng):
     x = rng.normal(size=(300, 12))
     y = x[:, :7] + rng.normal(size=(300, 7))
     x[[3, 50, 99], [0, 1, 2]], y[3, 0] = size, size
+    x, y = x.astype(np.float32).astype(float), y.astype(np.float32).astype(float)
     expected = dense.cka(x @ x.T, y @ y.T, estimator)
     assert kd.cka(x, y, kernel_x=Linear(), kernel_y=Linear(), estimator=estimator) == near(expected, rel=2e-3)
 
