@@ -7,20 +7,21 @@ first cleared of most of those, since in float32 they would drown the rest.
 
 import operator
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kdepjax._gram.centred import FEWEST_ROWS, Estimator, alignment, as_squared_norm
 from kdepjax._gram.matrix import Gram
 from kdepjax._numerics.arithmetic import cell_totals, einsum, epsilon_of, nan_unless, positive_or_one, rows_at
+from kdepjax._numerics.batching import sum_over
 from kdepjax._numerics.derivatives import differentiated_as
 from kdepjax._numerics.pairs import Entries, Matched, Pairs, Tile
-from kdepjax._numerics.sorting import typical
+from kdepjax._numerics.sorting import cell_sizes, typical
 from kdepjax._numerics.strips import Strip, sweep
 
 # Offsets from k rows leave rounding errors of about 1/k of an entry's. Beyond 32, XLA compiles each sum in two parts.
@@ -194,32 +195,40 @@ class _RoughlyCentred(NamedTuple):
 
 
 def _offsets(entries: Entries, diagonal: Array, gram: Gram, rows: Rows) -> Array:
-    """Some anchors' own U-centring, carried over to the other rows. It is exact for a matrix that centring empties."""
+    """Some anchors' own U-centring, carried over to the other rows. It is exact for a matrix that centring empties.
+
+    The anchors are spread evenly, since rows may be sorted. Each class has its own, since it has its own level.
+    """
     k: Any
-    if rows.classes is not None:  # each class has a level of its own, and so all rows are anchors
-        sums = rows.sweep(
-            lambda own: own.row_sums(own.counted(rows.within(own, entries(replace(own, is_unchecked=True)))))
-        )
-        k = rows.totals(gram.unpadded(jnp.ones_like(sums)))
-        return jnp.where(
-            k > 2, (sums - rows.totals(sums) / jnp.maximum(2 * k - 2, 1)) / jnp.maximum(k - 2, 1), diagonal / 2
-        )
-    most, places = min(_ANCHORS, gram.n), jnp.arange(gram.n, dtype=jnp.int32)
-    # They are spread evenly, since rows may be sorted.
-    if gram.count is None:
-        k = most
-        step: Any = gram.n // most
-        tile = Tile(slice(0, most * step, step), is_unchecked=True)
+    places = jnp.arange(gram.n, dtype=jnp.int32)
+    if rows.classes is None and gram.count is None:
+        k = min(_ANCHORS, gram.n)
+        anchors = slice(0, gram.n // k * k, gram.n // k)
+        tile, is_anchor = Tile(anchors, is_unchecked=True), np.zeros(gram.n, diagonal.dtype)
+        sums, is_anchor[anchors] = jnp.where(jnp.equal(*tile.ends(places)), 0, entries(tile)).sum(axis=0), 1
+        total = sums[anchors].sum()
     else:
-        k, step = jnp.minimum(gram.count, most), jnp.maximum(gram.count // most, 1)
-        tile = Tile(places[:most] * step, is_unchecked=True)
-    anchors, others = tile.ends(places)
-    sums = jnp.where((anchors != others) & (anchors < k * step), entries(tile), 0).sum(axis=0)
-    of_anchors = jnp.sum(jnp.where(anchors < k * step, tile.ends(sums)[0], 0)) / jnp.maximum(2 * k - 2, 1).astype(
-        sums.dtype
-    )
-    is_anchor = (places % step == 0) & (places < k * step)
-    return (sums - of_anchors) / jnp.maximum(k - 2 * is_anchor, 1).astype(sums.dtype)
+        sums, is_anchor, k = _to_own_class(entries, places * 0 if rows.classes is None else rows.classes, gram)
+        total = rows.totals(is_anchor * sums)
+    offsets = (sums - total / jnp.maximum(2 * k - 2, 1)) / jnp.maximum(k - 2 * is_anchor, 1)
+    return jnp.where(k > 2, offsets, diagonal / 2)
+
+
+def _to_own_class(entries: Entries, classes: Array, gram: Gram) -> tuple[Any, Any, Array]:
+    """For each row: the sum of its entries with its class's other anchors, whether it is one, and their number."""
+    places, dtype = jnp.arange(gram.n, dtype=jnp.int32), gram.scale.dtype
+    labels = classes if gram.count is None else jnp.where(places < gram.count, classes, gram.n)
+    order, sizes = jax.lax.sort([labels, places], num_keys=1)[1], cell_sizes(labels)
+    start, size = rows_at(jnp.cumsum(sizes, dtype=jnp.int32) - sizes, classes), rows_at(sizes, classes)
+    count = jnp.minimum(size, _ANCHORS // 2)  # they are visited one at a time, which costs more
+
+    def of_anchor(index: Array) -> tuple[Array, Array]:
+        anchors = order[start + jnp.minimum(index, count - 1) * (size // jnp.maximum(count, 1))]
+        values = jnp.where((index < count) & (anchors != places), entries(Matched(places, anchors)), 0)
+        return values, ((index < count) & (anchors == places)).astype(dtype)
+
+    sums, is_anchor = sum_over(of_anchor, _ANCHORS // 2)
+    return sums, is_anchor, count.astype(dtype)
 
 
 def _of_features(

@@ -65,7 +65,7 @@ class Points(Pytree):
 
         def on_any_pair() -> Array:
             excess = products - (jnp.add(*of_ends) * share + self.resolution / 2)
-            return jnp.sum(jnp.where((excess > 0) & jnp.not_equal(*ends(self._marks)), excess, 0)) > 0
+            return jnp.any(jnp.where((excess > 0) & jnp.not_equal(*ends(self._marks)), excess, 0).sum(axis=-2) > 0)
 
         return jax.lax.cond(self._is_far, on_any_pair, lambda: np.False_) if self.resolution else on_any_pair()
 

@@ -12,7 +12,7 @@ from jax import Array
 from kdepjax._numerics.batching import sum_over
 from kdepjax._numerics.pairs import Tile
 
-# These three gave the best times in `python -m bench losses`. Halving or doubling one costs up to a third.
+# These three were chosen on the sweep of `python -m bench losses`.
 WHOLE_ROWS = 600  # up to here one tile beats a loop
 _STRIP_ELEMENTS = 2**18  # enough for XLA to use its threads, and still within the cache
 _FEWEST_ROWS = 128  # on fewer, matrix products wait for memory
@@ -39,20 +39,19 @@ class Strip(Tile):
 
     def total(self, block: Array, weights: Any = 1.0) -> Array:
         """This strip's part of Σ M_ij·weights_j, for each matrix of a stack. One weight may stand for all."""
-        if np.ndim(weights):
-            block, weights = block * self.ends(weights)[1], 1.0
-        if not self.is_folded:
-            return weights * block.sum(axis=(-2, -1))
         height, width = block.shape[-2:]
-        return weights * jnp.sum(block.sum(axis=-2) * np.where(np.arange(width) < height, 1, 2).astype(block.dtype), -1)
+        weights = self.ends(weights)[1][0] if np.ndim(weights) else weights
+        if self.is_folded:
+            weights = weights * np.where(np.arange(width) < height, 1, 2).astype(block.dtype)
+        return jnp.sum(block.sum(axis=-2) * weights, axis=-1)  # XLA adds down the columns several times faster
 
     def row_sums(self, block: Array, weights: Array | None = None) -> Array:
-        """This strip's part of Σ_j M_ij·weights_j: shape (n,), or (n, matrices) for a stack."""
+        """This strip's part of Σ_j M_ij·weights_j in a `sweep`: shape (n,), or (n, matrices) for a stack."""
         by_row, by_column = (block, block) if weights is None else (block * end for end in self.ends(weights))
-        sums = by_column.sum(axis=-1).T
+        mirrored = by_row.sum(axis=-2).T
         if not self.is_folded:
-            return sums
-        sums = jnp.concatenate([sums, by_row.sum(axis=-2).T[len(sums) :]])
+            return mirrored
+        sums = jnp.concatenate([by_column.sum(axis=-1).T, mirrored[block.shape[-2] :]])
         return jnp.zeros((self.n, *sums.shape[1:]), sums.dtype).at[self.places[1][0]].add(sums, mode="drop")
 
     def _rows(self, rows: Array) -> tuple[Array, Array]:

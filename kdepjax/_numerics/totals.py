@@ -74,6 +74,6 @@ def _among(entries: Entries, rows: range, n: int) -> Array:
 
 def _with_mirror(strip: Strip, block: Array, rows: range) -> Array:
     """The strip's total, where an entry outside the columns of these rows counts for its mirror image too."""
-    columns = strip.places[1]
-    is_own = (columns >= np.int32(rows.start)) & (columns < np.int32(rows.stop))
-    return strip.total(strip.counted(jnp.where(is_own, block, 2 * block)))
+    times = np.full(strip.n, 2, block.dtype)
+    times[rows.start : rows.stop] = 1
+    return strip.total(strip.counted(block), jnp.asarray(times))
