@@ -63,11 +63,16 @@ class Points(Pytree):
     def _loses_digits(self, ends: Ends, of_ends: tuple[Array, Array], products: Array) -> Array:
         share = (1 - 1 / (_MOST_IF_SMOOTH if self.resolution else _MOST_CANCELLATION)) / 2
 
-        def on_any_pair() -> Array:
-            excess = products - (jnp.add(*of_ends) * share + self.resolution / 2)
+        def on_any_pair(resolution: Array | float) -> Array:
+            excess = products - (jnp.add(*of_ends) * share + resolution / 2)
             return jnp.any(jnp.where((excess > 0) & jnp.not_equal(*ends(self._marks)), excess, 0).sum(axis=-2) > 0)
 
-        return jax.lax.cond(self._is_far, on_any_pair, lambda: np.False_) if self.resolution else on_any_pair()
+        if not self.resolution:
+            return on_any_pair(0.0)
+        # One step if any row is far, and else none. It reads the loop's state, or XLA would move it out of the loop.
+        start = (self._is_far * self.resolution).astype(products.dtype), jnp.zeros((), bool)
+        with rarely():
+            return jax.lax.while_loop(lambda at: at[0] > 0, lambda at: (0 * at[0], on_any_pair(at[0])), start)[1]
 
     def _again_if(self, condition: Array, ends: Ends, block: Array) -> Array:
         """In a loop, since one of no steps costs nothing under vmap either, where `cond` would run both branches."""
