@@ -59,7 +59,7 @@ def hsconic(
     data = {"x": (x, kernel_x), "y": (y, kernel_y), "z": (z, kernel_z)}
     variables, reading = read_unranked(data, nan_policy, mask=mask)
     epsilon, mask = checked_epsilon(epsilon, variables.dtype), reading.masks[0]
-    if (z is None or type(variables.kernels[2]) is Delta) and rank is None and not normalize:
+    if type(variables.kernels[2]) is Delta and rank is None and not normalize:
         as_key(key)
         warn_if_slow(variables.kernels[:2], variables.samples[:2])
         return _within_classes(variables, Partition.of(variables.samples[2]).numbers, mask, epsilon)

@@ -33,16 +33,22 @@ class Points(Pytree):
     """
 
     _static = ("resolution",)
+    _norms: Array | None = None
 
     def __init__(self, rows: Array, resolution: float = 0.0) -> None:
         self.rows, self.resolution = rows, resolution
-        fixed, width = jax.lax.stop_gradient(rows), rows.shape[1]
-        self.norms = jnp.sum(rows * rows, axis=1)
+        if resolution == math.inf:
+            return
+        fixed, self._norms = jax.lax.stop_gradient(rows), jnp.sum(rows * rows, axis=1)
         if resolution == 0:  # equal rows are as close as can be, and yet lose nothing. This tells them from the others
-            self._marks = jnp.sum(fixed * np.cos(1.0 + scrambled(width)).astype(rows.dtype), axis=1)
-        elif resolution < math.inf:
+            self._marks = jnp.sum(fixed * np.cos(1.0 + scrambled(rows.shape[1])).astype(rows.dtype), axis=1)
+        else:
             self._marks = jnp.arange(len(rows), dtype=jnp.int32)
-            self._is_far = jnp.max(jax.lax.stop_gradient(self.norms)) > _MOST_IF_SMOOTH / 4 * resolution
+            self._is_far = jnp.max(jax.lax.stop_gradient(self._norms)) > _MOST_IF_SMOOTH / 4 * resolution
+
+    @property
+    def norms(self) -> Array:
+        return jnp.sum(self.rows * self.rows, axis=1) if self._norms is None else self._norms
 
     def by_differences(self, ends: Ends) -> Array:
         return _squared_differences(*ends(self.rows))

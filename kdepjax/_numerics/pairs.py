@@ -140,7 +140,9 @@ class Tile(Pairs):
     def squared_distances(self, points: Points) -> Array:
         left, right = self._rows(self._ordered(points.rows))
         narrow = _NARROW_IF_ROUGH if points.resolution == 0 else _NARROW_IF_SMOOTH
-        if left.shape[1] <= (NARROW_WIDTH if points.resolution == math.inf else narrow):
+        if points.resolution == math.inf and left.shape[1] <= NARROW_WIDTH:
+            value = points.by_differences(self.ends)
+        elif left.shape[1] <= narrow:
             value = points.by_differences(self._ends_to_read)
         else:
             points = points._replace(resolution=math.inf) if self.is_unchecked else points
@@ -156,9 +158,12 @@ class Tile(Pairs):
         left, right = self.ends(rows)
         return left, computed_once(right) if rows.ndim > 1 else right
 
-    def _ends(self, columns: Array) -> tuple[Array, Array]:
-        left, right = (jnp.moveaxis(end, 0, -1) for end in self._rows(jnp.moveaxis(columns, -1, 0)))
+    def ends(self, rows: Array) -> tuple[Array, Array]:
+        left, right = (jnp.moveaxis(end, 0, -1) for end in self._rows(self._ordered(rows)))
         return left[..., :, None], right[..., None, :]
+
+    def _ends(self, columns: Array) -> tuple[Array, Array]:
+        return replace(self, order=None).ends(jnp.moveaxis(columns, -1, 0))
 
     def _inner_products(self, rows: Array) -> Array:
         return einsum("id,jd->ij", *self._rows(rows))

@@ -101,14 +101,12 @@ def typical(values: Array) -> Array:
 
     It is a median of medians of three, from places with no pattern.
     """
-    count = next(count for count in (27, 9, 3, 1) if count <= len(values))
-    few = jax.lax.stop_gradient(values)
-    few = few if count == len(values) else rows_at(few, scrambled(len(values))[:count])
-    while len(few) > 1:
+    rounds = next(rounds for rounds in (3, 2, 1, 0) if 3**rounds <= len(values))
+    few = rows_at(jax.lax.stop_gradient(values), scrambled(len(values))[: 3**rounds].reshape((3,) * rounds))
+    for _ in range(rounds):
         # As a reduction, which XLA will not compute again for every value that it is subtracted from.
-        threes = few.reshape(3, len(few) // 3, *few.shape[1:])
-        few = jnp.min(jax.lax.max(threes, jnp.concatenate([threes[1:], threes[:1]])), axis=0)
-    return few[0]
+        few = jnp.min(jax.lax.max(few, jax.lax.concatenate(jax.lax.split(few, (1, 2))[::-1], 0)), axis=0)
+    return few
 
 
 def median_and_spread(column: Array, used: Array) -> tuple[Array, Array]:

@@ -52,7 +52,11 @@ class Strip(Tile):
         if not self.is_folded:
             return mirrored
         sums = jnp.concatenate([by_column.sum(axis=-1).T, mirrored[block.shape[-2] :]])
-        return jnp.zeros((self.n, *sums.shape[1:]), sums.dtype).at[self.places[1][0]].add(sums, mode="drop")
+        return (
+            jnp.zeros((self.n, *sums.shape[1:]), sums.dtype)
+            .at[self.places[1][0]]
+            .add(sums, mode="drop", wrap_negative_indices=False)
+        )
 
     def _rows(self, rows: Array) -> tuple[Array, Array]:
         left, right = super()._rows(rows)
