@@ -19,6 +19,8 @@ TABLES = {
     "losses": "losses.speed",
     "batched-losses": "losses.batched",
     "large-losses": "losses.large",
+    "accelerator-losses": "accelerator.losses",
+    "accelerator-tests": "accelerator.tests",
     "speed": "core.speed",
     "nulls": "core.nulls",
     "default-speed": "defaults.speed",

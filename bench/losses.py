@@ -23,7 +23,7 @@ def _squared(a: jax.Array, b: jax.Array) -> jax.Array:
     return (a * a).sum(1)[:, None] + (b * b).sum(1) - 2 * a @ b.T
 
 
-def _gaussian(width: float) -> Loss:
+def gaussian(width: float) -> Loss:
     return lambda a, b: jnp.exp(-_squared(a, b) / (2 * width**2))
 
 
@@ -74,10 +74,10 @@ def cases(columns: int) -> dict[str, tuple[Loss, Loss]]:
     one, many = Gaussian(width), Gaussian(width / 2) + Gaussian(width) + Gaussian(2 * width) + Distance()
     biased_cka = partial(kd.cka, estimator="biased")
     return {
-        "`mmd2`": (partial(kd.mmd2, kernel=one), _mmd2(_gaussian(width))),
+        "`mmd2`": (partial(kd.mmd2, kernel=one), _mmd2(gaussian(width))),
         "`energy_distance`": (kd.energy_distance, lambda x, y: 2 * _mmd2(_distance)(x, y)),
-        "`hsic`": (partial(kd.hsic, kernel_x=one, kernel_y=one), _hsic(_gaussian(width))),
-        "`cka`": (partial(biased_cka, kernel_x=one, kernel_y=one), _cka(_gaussian(width))),
+        "`hsic`": (partial(kd.hsic, kernel_x=one, kernel_y=one), _hsic(gaussian(width))),
+        "`cka`": (partial(biased_cka, kernel_x=one, kernel_y=one), _cka(gaussian(width))),
         "`mmd2`, sum of kernels": (partial(kd.mmd2, kernel=many), _mmd2(_sum(width))),
         "`hsic`, sum of kernels": (partial(kd.hsic, kernel_x=many, kernel_y=many), _hsic(_sum(width))),
         "`cka`, sum of kernels": (partial(biased_cka, kernel_x=many, kernel_y=many), _cka(_sum(width))),
