@@ -31,4 +31,7 @@ def pytest_collection_modifyitems(items):
 def _optimise_only_simulations(request):
     """Most tests run each program once, and LLVM's passes would take most of their time. XLA's own passes still run."""
     is_simulation = "level" in request.node.name or request.path.name == "test_large_default_tests.py"
-    jax.config.update("jax_disable_most_optimizations", not (is_simulation and request.node.get_closest_marker("slow")))
+    marks = {mark.name for mark in request.node.iter_markers()}
+    jax.config.update(
+        "jax_disable_most_optimizations", not ("optimised" in marks or (is_simulation and "slow" in marks))
+    )

@@ -1,5 +1,8 @@
 """Textbook formulas in dense float64 NumPy, written apart from the package, for tests to compare with."""
 
+from functools import partial
+
+import jax
 import numpy as np
 import pytest
 from scipy import stats
@@ -68,3 +71,10 @@ def assert_power(pvalues, power, alpha=0.05):
 def near(expected, rel=1e-6, abs=0.0):
     """`pytest.approx` for a JAX scalar too, with no absolute tolerance unless one is asked for."""
     return pytest.approx(float(expected), rel=rel, abs=abs)
+
+
+def pvalues_of(test, *arrays):
+    """Of `test(*run, key=)` for each run along the arrays' first axis, in one compiled loop."""
+    keys = jax.random.split(jax.random.key(0), len(arrays[0]))
+    one = lambda run: test(*run[1:], key=run[0]).pvalue.ravel()[0]  # noqa: E731
+    return jax.jit(partial(jax.lax.map, one))((keys, *arrays))

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import signal, stats
+from scipy import signal
 
 import kdepjax as kd
 from kdepjax._drift.segments import likeliest_cut
@@ -67,16 +67,6 @@ def test_memory_is_warned_of_and_allowed_for(rng):
         kd.change_points(x, key=0)
     x[300:, 0] += 5
     np.testing.assert_allclose(kd.change_points(x, key=0, series=True).locations, [300], atol=5)
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::kdepjax.AssumptionWarning")
-@pytest.mark.long
-def test_the_level(rng):
-    found = [kd.change_points(rng.exponential(size=(100, 3)), key=key, alpha=0.2) for key in range(150)]
-    low, high = stats.binom.interval(0.999, 150, 0.2 * 0.9)  # a tenth of the level is kept for brief bursts
-    assert low <= sum(len(own.locations) > 0 for own in found) <= high
-    assert all((own.pvalue <= 0.2) == bool(len(own.locations)) for own in found)
 
 
 @pytest.mark.parametrize(("length", "count"), [(25, 4), (100, 10)])

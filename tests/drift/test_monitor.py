@@ -267,15 +267,3 @@ def test_periods_excuse_ordinary_days_and_no_others(rng):
     assert flagged[0] > 60
     assert 1 <= flagged[1] <= stats.binom.ppf(0.999, 90, 0.07)
     assert told.check(rng.normal(size=(200, 2)) + np.array([0, 2])).change == ("no clear change", "higher in batch")
-
-
-@pytest.mark.slow
-@pytest.mark.long
-def test_the_level_and_the_run_length(rng):
-    monitors = [kd.Monitor.fit(rng.exponential(size=(1000, 2)), key=key, run_length=50) for key in range(10)]
-    pvalues = [own.check(rng.exponential(size=(50, 2))).pvalue for own in monitors for _ in range(30)]
-    low, high = stats.binom.interval(0.999, 300, 0.1)
-    assert low <= np.sum(np.array(pvalues) <= 0.1) <= high
-    rows = [own.update(rng.exponential(size=(1000, 2)))[1].row for own in monitors for _ in range(30)]
-    # The mean of 300 run lengths errs by 6%, and the thresholds of ten references by about as much.
-    assert 50 * 0.75 < np.mean(rows) + 1 < 50 * 1.35

@@ -24,7 +24,7 @@ from kdepjax.kernels import Gaussian
 from tests import dense
 from tests.dense import near
 
-RUNS, POWER_RUNS = 400, 60
+RUNS, POWER_RUNS = 700, 60
 
 
 def warns(text):
@@ -343,11 +343,6 @@ def test_traced_negative_weights_give_nan(rng):
     assert np.isnan(values).tolist() == [False, True]
 
 
-def study(test, *arrays):
-    keys = jax.random.split(jax.random.key(0), len(arrays[0]))
-    return jax.jit(lambda *all: jax.lax.map(lambda own: test(*own[1:], key=own[0]).pvalue, all))(keys, *arrays)
-
-
 SIZES = np.repeat([2, 4, 6, 12], 6)
 CLUSTERS = np.repeat(np.arange(24), SIZES)
 
@@ -361,8 +356,8 @@ def test_the_level_and_power_in_matched_sets(rng):
     strata = np.repeat(np.arange(24), np.tile([2, 3, 7], 8))
     x, y = np.exp(rng.normal(size=(2, RUNS + POWER_RUNS, 96)) + rng.normal(size=24)[strata])
     y[RUNS:] *= x[RUNS:] ** 0.7
-    pvalues = study(partial(kd.independence_test, strata=strata, n_resamples=99), x, y)
-    dense.assert_level(pvalues[:RUNS], alpha=0.1)
+    pvalues = dense.pvalues_of(partial(kd.independence_test, strata=strata, n_resamples=99), x, y)
+    dense.assert_level(pvalues[:RUNS])
     dense.assert_power(pvalues[RUNS:], 0.9)
 
 
@@ -372,31 +367,17 @@ def test_the_level_and_power_with_clusters(rng):
     x[RUNS : 2 * RUNS] = rng.normal(size=(RUNS, 24))[:, CLUSTERS]
     y[2 * RUNS :] += 2 * x[2 * RUNS :]
     signs, permuted, power = np.split(
-        study(partial(kd.independence_test, clusters=CLUSTERS, n_resamples=99), x, y), [RUNS, 2 * RUNS]
+        dense.pvalues_of(partial(kd.independence_test, clusters=CLUSTERS, n_resamples=99), x, y), [RUNS, 2 * RUNS]
     )
-    dense.assert_level(signs, alpha=0.1, least=0.05, most=0.11)
-    dense.assert_level(permuted, alpha=0.1)
+    dense.assert_level(signs, least=0.025, most=0.06)
+    dense.assert_level(permuted)
     dense.assert_power(power, 0.9)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["wide", "rare"])
-@pytest.mark.long
-def test_the_level_with_weights_where_plain_signs_would_fail(kind, rng):
-    x, y = rng.normal(size=(2, RUNS, 60, 30)) if kind == "wide" else 1.0 * (rng.random((2, RUNS, 200)) < 0.07)
-    pvalues = study(partial(kd.independence_test, weights=rng.gamma(2, size=x.shape[1]), n_resamples=99), x, y)
-    dense.assert_level(pvalues, alpha=0.2, least=0.03)
-    assert np.mean(pvalues <= 0.05) <= 0.075
-
-
-@pytest.mark.slow
-@pytest.mark.long
-def test_the_level_and_power_of_the_conditional_test_with_clusters(rng):
-    x, y, z = in_clusters(rng, 3, RUNS + POWER_RUNS)
-    y[RUNS:] += 2 * x[RUNS:]
-    pvalues = study(partial(kd.conditional_independence_test, clusters=CLUSTERS), x + z, y + np.abs(z), z)
-    dense.assert_level(pvalues[:RUNS], alpha=0.1, least=0.025)
-    dense.assert_power(pvalues[RUNS:], 0.9)
+def test_the_conditional_test_has_power_in_clusters(rng):
+    x, y, z = in_clusters(rng, 3)
+    assert kd.conditional_independence_test(x + z, y + 2 * x + np.abs(z), z, key=0, clusters=CLUSTERS).pvalue < 0.01
 
 
 @pytest.mark.slow

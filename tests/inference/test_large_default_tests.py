@@ -26,8 +26,8 @@ def test_independence_beyond_the_switch(rng):
     ):
         assert pvalue(a, b) == near(0.001)
     assert pvalue(0 * x, e) == 1
-    draws = rng.normal(size=(40, 2, N))
-    dense.assert_level([pvalue(np.sort(a), b > 1.6, key) for key, (a, b) in enumerate(draws)], alpha=0.5)
+    draws = rng.normal(size=(100, 2, N))
+    dense.assert_level([pvalue(np.sort(a), b > 1.6, key) for key, (a, b) in enumerate(draws)], alpha=0.3)
 
 
 @pytest.mark.long
@@ -39,7 +39,7 @@ def test_a_small_sample_of_mixed_rows_is_found(rng):
         return float(kd.two_sample_test(table(N, "ab"), table(500, "ab"), table(40, words), key=key).pvalue)
 
     assert pvalue("a", 0) == near(0.001)
-    dense.assert_level([pvalue("ab", key) for key in range(40)], alpha=0.5)
+    dense.assert_level([pvalue("ab", key) for key in range(100)], alpha=0.3)
 
 
 @pytest.mark.long

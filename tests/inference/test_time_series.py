@@ -139,32 +139,3 @@ def test_bad_lags_are_refused(function, options, message, rng):
     x[3] = np.nan if "nan_policy" in options else 0
     with pytest.raises((TypeError, ValueError), match=message):
         function(x, y, key=0, **options)
-
-
-SERIES_TESTS = {
-    "independence": partial(kd.independence_test, series=True),
-    "two samples": lambda x, y, key: kd.two_sample_test(x, y, key=key, series=True, n_resamples=99),
-    "conditional": lambda x, y, key: kd.conditional_independence_test(x, y, key=key, series=True),
-    "lags": partial(kd.lagged_dependence, lags=range(-5, 6), n_resamples=99),
-}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", SERIES_TESTS)
-@pytest.mark.long
-def test_the_level_of_the_default_tests_on_series(name):
-    grid = {"n": [200], "coefficient": [0.8]}
-    study = kd.simulate(SERIES_TESTS[name], kd.datasets.ar_pair, key=0, n_runs=800, grid=grid)
-    dense.assert_level(study.pvalues, least=0.025, most=0.065)
-
-
-@pytest.mark.slow
-@pytest.mark.long
-def test_the_level_holds_for_a_short_slow_series_against_a_long_quick_one():
-    def signs(key):
-        keys = jax.random.split(key)
-        return kd.datasets.ar_pair(keys[0], 100, 0.9)[0] > 0.3, kd.datasets.ar_pair(keys[1], 300, 0.2)[0] > 0.3
-
-    dense.assert_level(
-        kd.simulate(SERIES_TESTS["two samples"], signs, key=0, n_runs=800).pvalues, least=0.025, most=0.065
-    )

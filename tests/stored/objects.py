@@ -6,6 +6,7 @@ A file is written once, by the release that it stands for, and is never written 
 import operator
 import pickle
 import sys
+from functools import cache
 
 import jax
 import numpy as np
@@ -32,6 +33,11 @@ def of_result(result):
 def of_operator(op):
     function = kd.mean_embedding(X, kernel=op.kernel_x)
     return op(function)(Y[:3]), (op.T @ op).hs_norm()
+
+
+@cache
+def monitor():
+    return kd.Monitor.fit(np.random.default_rng(1).normal(size=(60, 2)), key=0, run_length=10)
 
 
 OBJECTS = {
@@ -85,6 +91,31 @@ OBJECTS = {
     "graph": (
         lambda: kd.pc(np.c_[X, X.sum(axis=1) + Z[:, 0] / 9], test=kd.fisher_z_test, forbidden=[(0, 2), (2, 0)]),
         lambda graph: (graph.edges, graph.pvalues, graph.conflicts[0].edge, graph.to_networkx().size()),
+    ),
+    "comparison": (
+        lambda: kd.compare(TABLE.assign(y=Y[:, 0]), X[:, 1] > 0, key=0, n_resamples=15),
+        lambda found: (found.pvalue, found.to_frame().select_dtypes("number").to_numpy(), found.is_label),
+    ),
+    "lags": (
+        lambda: kd.lagged_dependence(X, Y, key=0, lags=[-1, 0, 2], n_resamples=15),
+        lambda profile: (profile.pvalue, profile.threshold, profile.to_frame().to_numpy()),
+    ),
+    "features": (
+        lambda: kd.select_features(np.c_[X, Z], X[:, 1] + Y[:, 0] / 50, key=0, alpha=0.5),
+        lambda found: (found.selected, found.to_frame().to_numpy(), found.n_columns),
+    ),
+    "changes": (
+        lambda: kd.change_points(np.r_[X, Z + np.array([0, 9])], key=0),
+        lambda found: (found.to_frame().location.to_numpy(), found.pvalue, found.columns, found.n_rows),
+    ),
+    "alarm": (
+        lambda: monitor().update(Y + np.array([0, 9]))[1],
+        lambda alarm: (alarm.raised, alarm.row, alarm.columns, alarm.start, alarm.statistics, alarm.threshold),
+    ),
+    "monitor": (monitor, lambda watching: (watching.update(Y)[1].statistics, watching.check(Y).effect)),
+    "test in clusters": (
+        lambda: kd.independence_test(X, Y, key=0, clusters=np.arange(16) % 12, n_resamples=15),
+        of_result,
     ),
 }
 

@@ -38,5 +38,5 @@ def test_a_new_pickle_names_only_lasting_modules(name):
     assert_works_as_before(name, pickle.loads(pickled), values_of(name, made))
 
 
-def test_the_file_of_version_1_is_there():
-    assert len(FILES["version_1"]) == 33
+def test_the_files_of_version_1_are_there():
+    assert (len(FILES["version_1"]), len(FILES["version_1_later_classes"])) == (33, 40)
