@@ -10,7 +10,8 @@ from scipy.signal import lfilter
 
 import kdepjax as kd
 from bench.measure import Table, against, normal_pair, side_by_side, warm
-from kdepjax._inputs.reading import read_paired, read_unpaired
+from kdepjax._diagnostics.rows import check_rows
+from kdepjax._inputs.reading import read_paired, read_samples
 
 Draw = Callable[[np.random.Generator, int], tuple]
 SIZES, RUNS = (30, 100, 1000), 300
@@ -100,7 +101,7 @@ def warns(x: object, y: object, paired: bool) -> bool:
     """By the checks that a default test makes, without running the test."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        (read_paired if paired else read_unpaired)({"x": x, "y": y}, minimum=2).check_rows()
+        check_rows(read_samples({"x": x, "y": y}, is_pooled=not paired, minimum=2))
     return any(own.category is kd.AssumptionWarning for own in caught)
 
 
@@ -132,6 +133,6 @@ def cost() -> Table:
     yield ["`independence_test`, d = 5", "share of its time in the checks"]
     for n in (300, 2000):
         x, y = normal_pair(n)
-        checks = read_paired({"x": x, "y": y}, minimum=2).check_rows
+        checks = partial(check_rows, read_paired({"x": x, "y": y}, minimum=2))
         part, whole = side_by_side(warm(checks), warm(partial(kd.independence_test, x, y, key=0)))
         yield [f"n = {n:,}", f"{part / whole:.1%}"]

@@ -1,21 +1,12 @@
 """Kernel measures and tests of dependence, on JAX."""
 
 from kdepjax import _stored, datasets, interop, kernels, operators, plot, selection
+from kdepjax._causal.graph import CausalGraph
+from kdepjax._causal.pc import pc
 from kdepjax._drift.change_points import ChangePoints, change_points
 from kdepjax._drift.monitor import Alarm, Monitor
-from kdepjax._inference.any_statistic import bootstrap, permutation_test
-from kdepjax._inference.classifier import classifier_test
-from kdepjax._inference.conditional.granger import granger_test
-from kdepjax._inference.conditional.test import conditional_independence_test
-from kdepjax._inference.dhsic import dhsic_test
-from kdepjax._inference.fisher_z import fisher_z_test
-from kdepjax._inference.hsconic import hsconic_test
-from kdepjax._inference.independence import dcov_test, hsic_test, independence_test
-from kdepjax._inference.kci import kci_test
-from kdepjax._inference.power_divergence import power_divergence_test
-from kdepjax._inference.two_sample import energy_test, mmd_test, two_sample_test
+from kdepjax._inputs.cautions import AssumptionWarning
 from kdepjax._inputs.labels import labels
-from kdepjax._inputs.options import AssumptionWarning
 from kdepjax._measures.distance import dcor2, dcov2, energy_distance, partial_dcor
 from kdepjax._measures.embeddings import hsic_witness, mean_embedding, mmd_witness
 from kdepjax._measures.hsconic import hsconic
@@ -25,13 +16,23 @@ from kdepjax._measures.intervals import Interval, hsic_interval, mmd2_interval
 from kdepjax._measures.joint import dhsic, joint_mmd2
 from kdepjax._measures.mmd import mmd2
 from kdepjax._nulls.result import TestResult
-from kdepjax._workflows.comparison import Comparison, compare
-from kdepjax._workflows.feature_selection import FeatureSelection, select_features
-from kdepjax._workflows.graph import CausalGraph
-from kdepjax._workflows.lags import LagProfile, lagged_dependence
-from kdepjax._workflows.pairwise import DependenceTable, pairwise_dependence
-from kdepjax._workflows.pc import pc
-from kdepjax._workflows.simulation import Study, simulate
+from kdepjax._series.granger import granger_test
+from kdepjax._series.lags import LagProfile, lagged_dependence
+from kdepjax._simulation import Study, simulate
+from kdepjax._tables.comparison import Comparison, compare
+from kdepjax._tables.feature_selection import FeatureSelection, select_features
+from kdepjax._tables.pairwise import DependenceTable, pairwise_dependence
+from kdepjax._tests.any_statistic import bootstrap, permutation_test
+from kdepjax._tests.conditional.test import conditional_independence_test
+from kdepjax._tests.multiscale.tests import independence_test, two_sample_test
+from kdepjax._tests.named.classifier import classifier_test
+from kdepjax._tests.named.dhsic import dhsic_test
+from kdepjax._tests.named.fisher_z import fisher_z_test
+from kdepjax._tests.named.hsconic import hsconic_test
+from kdepjax._tests.named.independence import dcov_test, hsic_test
+from kdepjax._tests.named.kci import kci_test
+from kdepjax._tests.named.power_divergence import power_divergence_test
+from kdepjax._tests.named.two_sample import energy_test, mmd_test
 from kdepjax.operators import RKHSFunction
 
 __version__ = "0.1.0"
@@ -101,4 +102,4 @@ __all__ = [
 ]
 
 
-_stored.name_classes(kernels.__name__, operators.__name__, selection.__name__, __name__)
+_stored.register()

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from html import escape
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import narwhals as nw
@@ -63,6 +63,16 @@ class Displayed:
         return self._display().html()
 
 
+class Result(Displayed):
+    """`_plain` names the attributes that `to_dict` gives, with spaces between them."""
+
+    _plain: ClassVar[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result as plain Python values, fit for JSON. Resamples are left out."""
+        return fields_of(self, self._plain)
+
+
 def format_pvalue(pvalue: Any, digits: int = 4) -> str:
     """A closed form stops at the smallest positive float, which is a bound and not a value."""
     for smallest in (float(np.finfo(dtype).tiny) for dtype in (np.float32, np.float64)):
@@ -87,7 +97,7 @@ def plain_values(value: Any) -> Any:
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         return plain_values(np.asarray(value).tolist())
     if isinstance(value, dict):
-        return {str(name): plain_values(own) for name, own in value.items()}
+        return {str(name): plain_values(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(plain_values, value))
     if isinstance(value, float):

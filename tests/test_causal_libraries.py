@@ -11,8 +11,9 @@ import pandas as pd
 import pytest
 
 import kdepjax as kd
-from kdepjax._inputs.table import read_table
-from kdepjax._workflows.column_tests import ColumnTests, Query
+from kdepjax._causal.users_test import column_tests_for
+from kdepjax._tables.column_tests import Query
+from kdepjax._tables.table import read_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:(pgmpy|dowhy|tigramite)")
 N = 300
@@ -54,7 +55,7 @@ def test_shared_regressions_never_serve_other_values_or_keys(chain):
         test("a", "c", ["b"])
         assert (
             test.p_value_
-            == next(ColumnTests(read_table(data, None, "raise", 2), key, None).pvalues([Query(0, 3, (1,))]))[1]
+            == next(column_tests_for(read_table(data, None, "raise", 2), key, None).pvalues([Query(0, 3, (1,))]))[1]
         )
 
 

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import kdepjax as kd
-from kdepjax._workflows.graph import Conflict
+from kdepjax._causal.graph import Conflict
 from tests.dense import near
 
 

@@ -30,7 +30,9 @@ class Baseline(Pytree):
 
     def __init__(self, features: RowFeatures, rows: np.ndarray) -> None:
         stretches = features_in_stretches(features, rows)
-        sums: Any = sum(np.array([own.sum(axis=0, dtype=float), np.vecdot(own.T, own.T)]) for own in stretches)
+        sums: Any = sum(
+            np.array([stretch.sum(axis=0, dtype=float), np.vecdot(stretch.T, stretch.T)]) for stretch in stretches
+        )
         means, squares = sums / len(rows)
         self.features, self.count = features, np.array(len(rows), np.float32)
         self.means, self.between = means.astype(np.float32), np.zeros(len(means), np.float32)
@@ -47,8 +49,8 @@ class Baseline(Pytree):
         is_real = (jnp.arange(POOL) < self.n_pooled)[:, None]
         values = self.features(self.pool)
         centred = jnp.where(is_real, values - values.mean(axis=0, where=is_real), 0)
-        own = jnp.mean(centred**2, axis=0, where=is_real)
-        return centred * jnp.sqrt(safe_divide(self.variances, jnp.where(own > 1e-8, own, 0)))
+        of_pool = jnp.mean(centred**2, axis=0, where=is_real)
+        return centred * jnp.sqrt(safe_divide(self.variances, jnp.where(of_pool > 1e-8, of_pool, 0)))
 
     def draw(self, key: Array, stream: int, shape: tuple[int, ...]) -> Array:
         """Rows of the pool, with replacement."""
@@ -79,7 +81,7 @@ class Periods(Pytree):
 def with_periods(baseline: Baseline, rows: np.ndarray, labels: np.ndarray) -> tuple[Baseline, Periods, np.ndarray]:
     """And each period's deviation from the others, enlarged as far as leaving it out lowers `between`."""
     _, first, labels, sizes = np.unique(labels, return_index=True, return_inverse=True, return_counts=True)
-    chosen = [own for own in np.argsort(first) if sizes[own] >= _FEWEST_IN_PERIOD][:_MOST_PERIODS]
+    chosen = [period for period in np.argsort(first) if sizes[period] >= _FEWEST_IN_PERIOD][:_MOST_PERIODS]
     if (k := len(chosen)) < _FEWEST_PERIODS:
         raise ValueError(
             f"periods must mark at least {_FEWEST_PERIODS} periods of {2 * _FEWEST_IN_PERIOD} rows or more, to show "

@@ -8,23 +8,24 @@ import numpy as np
 import scipy
 from jax import Array
 
-from kdepjax._drift.baseline import Baseline, Periods, all_scores
-from kdepjax._drift.features import COMPONENT_WEIGHTS, LEVEL, SPREAD, features_in_stretches
-from kdepjax._drift.schema import Schema
+from kdepjax._display import USUAL_LEVEL
+from kdepjax._drift.baseline import POOL, Baseline, Periods, all_scores
+from kdepjax._drift.features import features_in_stretches
+from kdepjax._drift.schema import UNSEEN, Schema
+from kdepjax._drift.tuning import TUNED
 from kdepjax._inputs.options import as_key
 from kdepjax._nulls.pvalues import SCORE_NOISE, Draws, join_by_harmonic_mean, stepped_down
 from kdepjax._numerics.arithmetic import einsum
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
-from kdepjax._workflows.comparison import Comparison, words_if_clear
-from kdepjax._workflows.effects import CONFIDENCE, chance_interval
+from kdepjax._tables.comparison import Comparison
+from kdepjax._tables.effects import CONFIDENCE, Effect, Effects, chance_interval
 
 _N_RESAMPLES = 999
 _N_QUANTILES = 512
 _GROUPS = "reference", "batch"
 _UNSEEN_NAME = "(rare or new)"
-_SPREAD_OVER_LEVEL = 4  # in z². A shift also moves the spread about the reference's middle
-_N_COMPONENTS = len(COMPONENT_WEIGHTS)
+_N_COMPONENTS = len(TUNED.component_weights)
 
 
 class Margins(Pytree):
@@ -35,86 +36,73 @@ class Margins(Pytree):
         places = (np.arange(_N_QUANTILES) + 0.5) / _N_QUANTILES * self.counts[: schema.n_numbers, None]
         ordered = np.sort(np.ascontiguousarray(rows[:, : schema.n_numbers].T))
         self.quantiles = np.nan_to_num(np.take_along_axis(ordered, places.astype(int), axis=1))
-        self.class_sizes = _class_sizes(rows, schema)
+        width, labels = 1 + max(schema.class_counts, default=0), rows[:, schema.n_numbers :].T
+        sizes = [np.bincount(codes[~np.isnan(codes)].astype(int) - UNSEEN, minlength=width) for codes in labels]
+        self.class_sizes = np.array(sizes, np.int32).reshape(-1, width)
 
 
 def compared(
     schema: Schema, baseline: Baseline, margins: Margins, periods: Periods | None, key: Any, rows: np.ndarray
 ) -> Comparison:
     """For encoded rows."""
-    sums: Any = sum(own.sum(axis=0, dtype=float) for own in features_in_stretches(baseline.features, rows))
+    sums: Any = sum(values.sum(axis=0, dtype=float) for values in features_in_stretches(baseline.features, rows))
     deviations, size = (sums / len(rows) - np.asarray(baseline.means)).astype(np.float32), np.float32(len(rows))
     plain = baseline._replace(between=np.zeros_like(deviations))
-    pvalue, pvalues, signed = map(np.asarray, _resampled(plain, deviations, size, as_key(key)))
+    pvalue, pvalues = map(np.asarray, _resampled(plain, deviations, size, as_key(key)))
     method = "Frozen features, bootstrap of the reference"
     if periods is not None:
         among = periods.pvalues(np.asarray(all_scores(baseline, deviations, size)))
-        joined = np.min(among[:_N_COMPONENTS] * COMPONENT_WEIGHTS.sum() / COMPONENT_WEIGHTS)
+        joined = np.min(among[:_N_COMPONENTS] * TUNED.component_weights.sum() / TUNED.component_weights)
         pvalue = np.clip(joined, pvalue, 1)
         pvalues = np.clip(among[_N_COMPONENTS:] * len(pvalues), pvalues, 1)
         method += f", and its {periods.count} periods"
 
-    of_numbers, of_labels = baseline.features.split(signed)[:2]
-    ends, words = _superiority(margins, rows[:, : schema.n_numbers]), list(map(_number_words, of_numbers.T))
-    classes: list[Any] = [None] * schema.n_numbers
-    for at, sizes, before, own in zip(
-        schema.order[schema.n_numbers :],
-        _class_sizes(rows, schema),
-        np.asarray(margins.class_sizes),
-        of_labels.T,
-        strict=True,
-    ):
-        chosen, shift = _class_that_moved(before, sizes)
-        classes.append([_UNSEEN_NAME, *(schema.columns[at].classes or ())][chosen])
-        is_of_gaps = abs(own[-1]) >= np.abs(own).max() or np.isnan(shift[0])
-        words.append(_in("more gaps", own[-1]) if is_of_gaps else _in(f"more {classes[-1]!r}", shift[0]))
-        ends = np.column_stack([ends, shift])
+    n_now, n_numbers, back = _counts(rows), schema.n_numbers, np.argsort(schema.order)
+    effects = [
+        Effect("", 0, 1, 1, 0, effect, low, high, 0)
+        for effect, low, high in _superiority(margins, rows[:, :n_numbers]).T
+    ]
+    gap_shares = np.hstack([part[-1] for part in baseline.features.split(np.asarray(baseline.means))[:2]])
+    # A number that has not clearly moved needs no words, and those would take most of the time.
+    for at in np.flatnonzero(pvalues[:n_numbers].astype(np.float32) <= np.float32(USUAL_LEVEL)).tolist():
+        quantiles, count = np.asarray(margins.quantiles)[at], np.asarray(margins.counts)[at]
+        moved = _effect(quantiles, np.full(_N_QUANTILES, count / _N_QUANTILES), gap_shares[at], rows[:, at], False)
+        effects[at] = effects[at]._replace(words=moved.words, more_in=moved.more_in)
+    classes = {}
+    for at, sizes in enumerate(np.asarray(margins.class_sizes), n_numbers):
+        effects.append(_effect(np.arange(len(sizes)) + UNSEEN, sizes, gap_shares[at], rows[:, at], True))
+        code = np.nan_to_num(
+            np.r_[np.arange(len(sizes)) + UNSEEN, np.nan, rows[:, at]][effects[-1].row_of_class], nan=UNSEEN
+        )
+        classes[schema.order[at]] = [_UNSEEN_NAME, *(schema.columns[schema.order[at]].classes or ())][
+            int(code) - UNSEEN
+        ]
+    pvalue, pvalues = jax.device_put([np.float32(pvalue), pvalues[back].astype(np.float32)])
+    in_order = [effects[at]._replace(n_used=n_now[at]) for at in back]
+    return Comparison(schema.names, _GROUPS, method, pvalue, pvalues, in_order, classes)
 
-    back, pvalues = np.argsort(schema.order), pvalues.astype(np.float32)
-    effect, low, high = map(jax.device_put, ends[:, back].astype(np.float32))
-    return Comparison(
-        schema.names,
-        _GROUPS,
-        method,
-        pvalue=jax.device_put(np.float32(pvalue)),
-        adjusted_pvalue=jax.device_put(pvalues[back]),
-        change=tuple(words_if_clear(words[at], pvalues[at]) for at in back),
-        effect=effect,
-        low=low,
-        high=high,
-        n_used=jax.device_put(_counts(rows)[back]),
-        between=(_GROUPS,) * len(back),
-        is_label=tuple(column.classes is not None for column in schema.columns),
-        classes=tuple(classes[at] for at in back),
+
+def _effect(known: np.ndarray, copies: np.ndarray, gap_share: float, batch: np.ndarray, is_label: bool) -> Effect:
+    """As `compare` finds it. The reference's rows are so many `copies` of the `known` values, and then its gaps."""
+    n_gaps = max(copies.sum(), 1) * gap_share / max(1 - gap_share, 1 / POOL)
+    values, groups = np.r_[known, np.nan, batch], np.repeat([0, 1], [len(known) + 1, len(batch)])
+    return Effects(groups, copies=np.r_[copies, n_gaps, np.ones(len(batch))]).of(
+        values, ~np.isnan(values), is_label, True
     )
 
 
 @core
-def _resampled(baseline: Baseline, deviations: Any, size: Any, key: Array) -> tuple[Array, Array, Array]:
-    """The p-value, those of the columns, and each feature's z² with its sign. Both means are drawn anew each time."""
+def _resampled(baseline: Baseline, deviations: Any, size: Any, key: Array) -> tuple[Array, Array]:
+    """The p-value, and those of the columns. Both means are drawn anew each time."""
     batch, reference = (
         baseline.mean_weights(key, 3 + at, _N_RESAMPLES, n) for at, n in enumerate([size, baseline.count])
     )
     drawn = einsum("bp,pf->bf", batch - reference, baseline.noise())
     components, columns = jnp.split(all_scores(baseline, jnp.vstack([deviations, drawn]), size), [_N_COMPONENTS], 1)
-    verdict = join_by_harmonic_mean(COMPONENT_WEIGHTS, Draws(components, jnp.full(_N_COMPONENTS, SCORE_NOISE, "f4")))
-    return verdict.pvalue, stepped_down(columns, None), jnp.sign(deviations) * baseline.squares(deviations, size)
-
-
-def _in(words: str, sign: float) -> str:
-    return f"{words} in {_GROUPS[int(sign > 0)]}"
-
-
-def _number_words(signed: np.ndarray) -> str:
-    level, spread, *shapes, wild, gaps = np.abs(signed).tolist()
-    shape = sum(shapes)
-    if gaps >= max(level, spread, shape, wild):
-        return _in("more gaps", signed[-1])
-    if _SPREAD_OVER_LEVEL * level >= max(spread, shape, wild):
-        return _in("higher", signed[LEVEL])
-    if wild > max(spread, shape):
-        return _in("more outliers", signed[-2])
-    return _in("wider", signed[SPREAD]) if 2 * spread >= shape else "another shape"
+    verdict = join_by_harmonic_mean(
+        TUNED.component_weights, Draws(components, jnp.full(_N_COMPONENTS, SCORE_NOISE, "f4"))
+    )
+    return verdict.pvalue, stepped_down(columns, None)
 
 
 def _superiority(margins: Margins, numbers: np.ndarray) -> np.ndarray:
@@ -123,12 +111,14 @@ def _superiority(margins: Margins, numbers: np.ndarray) -> np.ndarray:
     n_before, n_now = np.asarray(margins.counts)[: len(ordered)], np.sum(~np.isnan(ordered), axis=1)
     moments = np.full((len(ordered), 3), np.nan)
     for at in np.flatnonzero((n_before > 1) & (n_now > 1)):
-        own, (below, up_to) = (
+        column, (below, up_to) = (
             ordered[at],
             (np.searchsorted(ordered[at], quantiles[at], side) for side in ("left", "right")),
         )
         theirs = (below + up_to) / (2 * n_now[at])
-        places = np.bincount(np.append(below, up_to), minlength=len(own) + 1)[: n_now[at]].cumsum() / (2 * _N_QUANTILES)
+        places = np.bincount(np.append(below, up_to), minlength=len(column) + 1)[: n_now[at]].cumsum() / (
+            2 * _N_QUANTILES
+        )
         moments[at] = 1 - theirs.mean(), theirs.var() / (n_before[at] - 1), places.var() / (n_now[at] - 1)
     n_fewer = np.minimum(n_before, n_now)
     quantile = scipy.special.stdtrit(np.maximum(n_fewer - 1, 1), (1 + CONFIDENCE) / 2)
@@ -137,24 +127,3 @@ def _superiority(margins: Margins, numbers: np.ndarray) -> np.ndarray:
 
 def _counts(rows: np.ndarray) -> np.ndarray:
     return np.sum(~np.isnan(rows), axis=0).astype(np.int32)
-
-
-def _class_sizes(rows: np.ndarray, schema: Schema) -> np.ndarray:
-    """Shape (labels, 1 + classes), with the unseen ones first."""
-    width = 1 + max(schema.class_counts, default=0)
-    sizes = [np.bincount(own[~np.isnan(own)].astype(int) + 1, minlength=width) for own in rows[:, schema.n_numbers :].T]
-    return np.array(sizes, np.int32).reshape(-1, width)
-
-
-def _class_that_moved(before: np.ndarray, now: np.ndarray) -> tuple[int, np.ndarray]:
-    """The class whose share moved by the most standard errors, and that change with Agresti and Caffo's interval."""
-    if not (before.any() and now.any()):
-        return 0, np.full(3, np.nan)
-    shifts, (a, b) = now / now.sum() - before / before.sum(), ((own + 1) / (own.sum() + 2) for own in (before, now))
-    errors = np.sqrt(a * (1 - a) / (before.sum() + 2) + b * (1 - b) / (now.sum() + 2))
-    chosen = int(np.lexsort([shifts, np.round(np.abs(shifts) / errors, 6), before + now > 0])[-1])
-    n_rivals = np.sum((np.abs(shifts) / errors >= abs(shifts[chosen]) / errors[chosen] - 2) & (before + now > 0))
-    margin = errors[chosen] * scipy.special.ndtri(
-        1 - (1 - CONFIDENCE) / 2 / (n_rivals if np.sum(before + now > 0) > 2 else 1)
-    )
-    return chosen, np.clip([shifts[chosen], (b - a)[chosen] - margin, (b - a)[chosen] + margin], -1, 1)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from kdepjax._display import Display, Displayed, fields_of, listed, stated_pvalue, to_frame
+from kdepjax._display import Display, Result, listed, stated_pvalue, to_frame
 from kdepjax._drift.features import (
     LEVEL,
     MOST_FITTED,
@@ -20,29 +20,21 @@ from kdepjax._drift.features import (
 )
 from kdepjax._drift.reference import read_reference
 from kdepjax._drift.segments import Blocks, Evidence, likeliest_cut
-from kdepjax._inputs.gaps import NanPolicy
-from kdepjax._inputs.options import (
-    Key,
-    as_count,
-    as_key,
-    as_static_probability,
-    caution,
-    generator_of,
-)
-from kdepjax._inputs.variable import Data
+from kdepjax._drift.tuning import TUNED
+from kdepjax._inputs.cautions import caution
+from kdepjax._inputs.options import as_count, as_key, as_static_probability, generator_of
+from kdepjax._inputs.types import Data, Key, NanPolicy
+from kdepjax._memory.estimators import long_run_factors, neighbour_correlations, slowest_column
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
 
 _MIN_SIZE = 5
 _MOST_CELLS, _MOST_VALUES = 2**16, 2**24  # beyond either, neighbouring rows are summed into cells
 _FEWEST_RESAMPLES, _MOST_RESAMPLES = 199, 9999
-_ROWS_PER_TRIAL_CUT, _MOST_TRIAL_CUTS = 150, 8
-_ROWS_PER_STEP, _MOST_STEPS, _COST_OF_CUT = 25, 48, 3  # for further trial cuts. The cost is in units of log n
-_FEWEST_MEANS = 50  # an autocorrelation is estimated from at least so many
-_HARMFUL_CORRELATION, _STANDARD_ERRORS = 0.15, 3.0
+_ROWS_PER_STEP, _MOST_STEPS = 25, 48  # bounds on the trial cuts
 
 
-class ChangePoints(Displayed, Pytree):
+class ChangePoints(Result, Pytree):
     """What `change_points` returns.
 
     Attributes:
@@ -57,23 +49,22 @@ class ChangePoints(Displayed, Pytree):
         [40]
     """
 
+    _plain = "locations pvalue columns n_rows"
     _static = ("columns",)
 
     def __init__(self, locations: Array, pvalue: Array, columns: tuple[tuple[Any, ...], ...], n_rows: int) -> None:
         self.locations, self.pvalue, self.columns, self.n_rows = locations, pvalue, columns, n_rows
 
-    def to_dict(self) -> dict[str, Any]:
-        """The result as plain Python values, fit for JSON."""
-        return fields_of(self, "locations pvalue columns n_rows")
-
     def to_frame(self) -> Any:
         """One row per change, as a pandas table, or a polars one if only that is there."""
-        return to_frame({"location": np.asarray(self.locations), "columns": [listed(own) for own in self.columns]})
+        return to_frame(
+            {"location": np.asarray(self.locations), "columns": [listed(column) for column in self.columns]}
+        )
 
     def _display(self) -> Display:
         count = len(self.columns)
         title = f"{count or 'No'} change{'s' * (count > 1)} in {self.n_rows:,} rows: {stated_pvalue(self.pvalue)}"
-        rows = [[f"{at:,}", listed(own, 10)] for at, own in zip(self.locations.tolist(), self.columns, strict=True)]
+        rows = [[f"{at:,}", listed(names, 10)] for at, names in zip(self.locations.tolist(), self.columns, strict=True)]
         return Display(title, rows, ["location", "columns"])
 
 
@@ -116,7 +107,7 @@ def change_points(
         raise TypeError(f"series must be True or False, got {series!r}")
     schema, rows, kept, _, n_rows = read_reference("x", x, categorical, nan_policy, max(2 * min_size, 4), as_ranks=True)
     features = fit_features(rows[generator.choice(len(rows), min(len(rows), MOST_FITTED), replace=False)], schema)
-    search = _Search(features, rows, generator, alpha, min_size)
+    search = _Segmentation(features, rows, generator, alpha, min_size)
     pvalue, cuts = search.with_memory() if series else search.run()
     if cuts and not series and (column := search.autocorrelated_column(cuts)) is not None:
         caution(
@@ -129,7 +120,7 @@ def change_points(
     return ChangePoints(jax.device_put(locations), jax.device_put(np.float32(pvalue)), columns, n_rows)
 
 
-class _Search:
+class _Segmentation:
     """Binary segmentation. Its cuts count cells, which are the sums of `cell_size` rows, scaled to a row's variance."""
 
     def __init__(
@@ -140,7 +131,7 @@ class _Search:
         self.cell_size = size = -(-len(rows) // min(_MOST_CELLS, _MOST_VALUES // width))
         n, stretch = len(rows) // size * size, 4096 * size
         stretches = (self._features_of(start, min(start + stretch, n)) for start in range(0, n, stretch))
-        self.cells = np.vstack([own.reshape(-1, size, width).sum(axis=1) / size**0.5 for own in stretches])
+        self.cells = np.vstack([stretch.reshape(-1, size, width).sum(axis=1) / size**0.5 for stretch in stretches])
         self.min_size, self.inflation = min(-(-min_size // size), len(self.cells) // 2), np.ones(width, np.float32)
         self.n_resamples = int(np.clip(4 / alpha, _FEWEST_RESAMPLES, _MOST_RESAMPLES))
 
@@ -182,7 +173,7 @@ class _Search:
         """Changes would pass for memory, so that is measured within segments: trial ones, and then those found."""
         known = self._trial_cuts()
         while True:
-            self.inflation = _inflation(_less_means(self.cells, known), len(known))
+            self.inflation = long_run_factors(_less_means(self.cells, known).T, 1 + len(known))
             pvalue, cuts = self.run()
             if len(cuts) <= len(known):
                 return pvalue, cuts
@@ -190,9 +181,9 @@ class _Search:
 
     def autocorrelated_column(self, cuts: list[int]) -> int | None:
         numbers, labels = self.features.split(_less_means(self.cells, cuts))[:2]
-        correlations = np.append(_correlations(numbers[:, LEVEL]), _correlations(labels).max(axis=0))
-        chance = np.sqrt((_STANDARD_ERRORS**2 + 2 * np.log(numbers.shape[2] + labels[0].size)) / len(self.cells))
-        return int(correlations.argmax()) if correlations.max() > max(_HARMFUL_CORRELATION, chance) else None
+        found = slowest_column(np.hstack([numbers[:, LEVEL], labels.reshape(len(labels), -1)]).T)
+        n_numbers, n_labels = numbers.shape[2], labels.shape[2]
+        return found if found is None or found < n_numbers else n_numbers + (found - n_numbers) % n_labels
 
     def moved(self, before: np.ndarray, after: np.ndarray) -> Array:
         shift, variances = after.mean(axis=0) - before.mean(axis=0), np.vstack([before, after]).var(axis=0)
@@ -219,13 +210,15 @@ class _Search:
         clearest = cache(lambda start, end: (*self._blocks(start, end).clearest(), start, end))
         while True:
             left = _less_means(plain, sorted(cuts))
-            innovations = left.var(axis=0) * (1 - _correlations(left).clip(0) ** 2)
-            costs.append(n * np.log(innovations + 0.01) + _COST_OF_CUT * len(cuts) * np.log(n))
+            innovations = left.var(axis=0) * (1 - neighbour_correlations(left.T).clip(0) ** 2)
+            costs.append(n * np.log(innovations + 0.01) + TUNED.cost_of_cut * len(cuts) * np.log(n))
             score, window, start, end = max(itertools.starmap(clearest, itertools.pairwise([0, *sorted(cuts), n])))
             if score <= 0 or len(cuts) >= min(n // _ROWS_PER_STEP + 1, _MOST_STEPS):
                 break
             cuts.append(self._placed([start + edge for edge in window], start, end))
-        return sorted(cuts[: max(min(1 + n // _ROWS_PER_TRIAL_CUT, _MOST_TRIAL_CUTS), np.argmin(costs, axis=0).max())])
+        return sorted(
+            cuts[: max(min(1 + n // TUNED.rows_per_trial_cut, TUNED.most_trial_cuts), np.argmin(costs, axis=0).max())]
+        )
 
     def _placed(self, window: list[int], start: int, end: int) -> int:
         """The cut near a guess, judged by a window of cells around it, in the segment from `start` to `end`."""
@@ -248,24 +241,4 @@ def _moved(features: RowFeatures, shift: Any, variances: Any, share: Any) -> Arr
 
 
 def _less_means(values: np.ndarray, cuts: list[int]) -> np.ndarray:
-    return np.vstack([own - own.mean(axis=0) for own in np.split(values, cuts)])
-
-
-def _correlations(centred: np.ndarray) -> np.ndarray:
-    """From one row to the next."""
-    return np.sum(centred[1:] * centred[:-1], axis=0) / (np.sum(centred**2, axis=0) + 1e-6 * len(centred))
-
-
-def _inflation(residuals: np.ndarray, n_cuts: int) -> np.ndarray:
-    """Each feature's long-run variance over its variance: the largest that AR(1) fits to means of 1, 2, 4, … rows give.
-
-    The mean of each segment hides some memory, which is added back.
-    """
-    n, variances = len(residuals), residuals.var(axis=0) + 1e-6
-    means, size, largest = residuals, 1, np.ones_like(variances)
-    while size == 1 or (len(means) >= _FEWEST_MEANS and size**3 <= 4 * n):
-        correlations = _correlations(means)
-        correlations = np.minimum(correlations + (1 + 3 * correlations) * (1 + n_cuts) / len(means), 1 - 1 / n)
-        largest = np.maximum(largest, size * means.var(axis=0) / variances * (1 + correlations) / (1 - correlations))
-        means, size = (means[: len(means) - 1 : 2] + means[1::2]) / 2, 2 * size
-    return largest
+    return np.vstack([segment - segment.mean(axis=0) for segment in np.split(values, cuts)])

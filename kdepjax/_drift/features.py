@@ -5,6 +5,7 @@ bounded, so that one wild row cannot pass for a change.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,9 +15,13 @@ import scipy
 from jax import Array
 
 from kdepjax._drift.schema import UNSEEN, Schema
+from kdepjax._drift.tuning import TUNED
+from kdepjax._inputs.columns import Columns
+from kdepjax._inputs.gaps import copies_of, filled
 from kdepjax._inputs.sample import Sample
 from kdepjax._numerics.arithmetic import einsum
-from kdepjax._numerics.linalg import eigh
+from kdepjax._numerics.host import library_of
+from kdepjax._numerics.linalg import principal_whitener
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
 from kdepjax._scores.features import ColumnFeatures
@@ -25,35 +30,27 @@ from kdepjax.kernels._band_pass import band_passes
 
 MOST_FITTED = 4096  # rows
 LEVEL, SPREAD, N_SMOOTH = 0, 1, 4  # a number's smooth features. After them come its flags for wild values and for gaps
-# What a feature's z² must exceed before it counts towards its column's score. The rarer kinds of change cost more.
-_NUMBER_COSTS, _FLAG_COST = (0, 1, 4, 4), 3
-# The best column, all levels, all spreads, all pairs, a wide kernel, a narrow one, and the best pair.
-COMPONENT_WEIGHTS = np.array([4.0, 2, 1, 1, 1, 1, 1])
-_BOUND = 3.5  # standard deviations
 _OWN_SLOTS, _SHARED_SLOTS = 56, 8  # the commonest classes have an indicator each, and the others a pattern over a few
 _MOST_PAIRS = 64
 _LANDMARKS, _REACHES = 32, np.array([0.8, 0.3])
-_KERNEL_RIDGE = 0.03  # of the largest variance. Directions that vary less count for less
-_UNSEEN_EVENTS = 0.5  # so many are added to those of a feature that has hardly varied
-_RIVAL_SHARE = 0.25  # a column with so much of the best one's score is named beside it
 _ROWS_AT_ONCE = 256
 
 
 class RowFeatures(Pytree):
     """Features come last on every axis: those of the numbers, the labels, the pairs and the kernels, in turn."""
 
-    def __init__(self, rows: Array, filled: Array, class_counts: tuple[int, ...]) -> None:
-        """`rows` are encoded and in random order. `filled` has their numbers, with typical values in the gaps."""
-        self.n_numbers, self.class_counts = filled.shape[1], class_counts
+    def __init__(self, rows: Array, numbers: Array, class_counts: tuple[int, ...]) -> None:
+        """`rows` are encoded and in random order. `numbers` are their number columns, with the gaps filled."""
+        self.n_numbers, self.class_counts = numbers.shape[1], class_counts
         self.slots = jnp.asarray(_slots_of_classes(max(class_counts, default=0)), rows.dtype)
         self.n_pairs = min(self.n_numbers * (self.n_numbers - 1) // 2, _MOST_PAIRS)
         self.scores = self.smooth = self.bounds = None
         if self.n_numbers:
-            scores = number_scores(Sample.of(filled), ["normal"])
-            self.scores = InterpolatedScores(Sample.of(filled), scores)
-            own = self.scores(Sample.of(filled))[0]
-            self.smooth = ColumnFeatures(own, _no_labels(own), N_SMOOTH, self.n_pairs, is_all=True)
-            low, high = filled.min(axis=0), filled.max(axis=0)
+            scores = number_scores(Sample.of(numbers), ["normal"])
+            self.scores = InterpolatedScores(Sample.of(numbers), scores)
+            interpolated = self.scores(Sample.of(numbers))[0]
+            self.smooth = ColumnFeatures(interpolated, _no_labels(interpolated), N_SMOOTH, self.n_pairs, is_all=True)
+            low, high = numbers.min(axis=0), numbers.max(axis=0)
             self.bounds = jnp.stack([low - (high - low), high + (high - low)])
 
         points = self._parts(rows)[1]
@@ -63,9 +60,9 @@ class RowFeatures(Pytree):
         values = self.kernels.of_squared(squared[None])
         self.kernel_means = values.mean(axis=1, keepdims=True)
         centred = values - self.kernel_means
-        variances, directions = jax.vmap(eigh)(einsum("kna,knb->kab", centred, centred) / len(squared))
-        ridged = jnp.maximum(variances, 0) + _KERNEL_RIDGE * variances[:, -1:] + 1e-8
-        self.whiteners, self.kernel_weights = directions / jnp.sqrt(ridged)[:, None], jnp.maximum(variances, 0) / ridged
+        covariances = einsum("kna,knb->kab", centred, centred) / len(squared)
+        whiteners, self.kernel_weights = jax.vmap(partial(principal_whitener, floor=TUNED.kernel_ridge))(covariances)
+        self.whiteners = whiteners.mT
 
     @property
     def n_slots(self) -> int:
@@ -76,7 +73,7 @@ class RowFeatures(Pytree):
         parts, points = self._parts(rows)
         values = self.kernels.of_squared(self._squared_distances(points)[None]) - self.kernel_means
         parts.append(einsum("kna,kab->nkb", values, self.whiteners))
-        return jnp.clip(jnp.hstack([part.reshape(len(rows), -1) for part in parts]), -_BOUND, _BOUND)
+        return jnp.clip(jnp.hstack([part.reshape(len(rows), -1) for part in parts]), -TUNED.bound, TUNED.bound)
 
     def split(self, values: Any) -> list[Any]:
         """Of shapes (..., kinds, numbers), (..., slots + 2, labels), (..., 1, pairs) and (..., kernels, landmarks)."""
@@ -89,14 +86,14 @@ class RowFeatures(Pytree):
     def column_scores(self, squares: Array) -> Array:
         """From each feature's z², of shape (..., features), to shape (..., columns)."""
         numbers, labels = self.split(squares)[:2]
-        number_costs = np.array([*_NUMBER_COSTS, _FLAG_COST, _FLAG_COST], np.float32)[:, None]
-        label_costs = np.full(labels.shape[-2:], _FLAG_COST, np.float32)
+        number_costs = np.array([*TUNED.number_costs, TUNED.flag_cost, TUNED.flag_cost], np.float32)[:, None]
+        label_costs = np.full(labels.shape[-2:], TUNED.flag_cost, np.float32)
         label_costs[:-2] = 2 * np.log(np.clip(np.array(self.class_counts) - 1, 1, max(self.n_slots, 1)))
         each = (numbers, number_costs), (labels, label_costs)
-        return jnp.concatenate([jnp.maximum(own - costs, 0).sum(axis=-2) for own, costs in each], axis=-1)
+        return jnp.concatenate([jnp.maximum(values - costs, 0).sum(axis=-2) for values, costs in each], axis=-1)
 
     def components(self, squares: Array) -> Array:
-        """From z² to the scores that `COMPONENT_WEIGHTS` lists: shape (..., components)."""
+        """From z² to the scores that `Tuning.component_weights` lists: shape (..., components)."""
         numbers, labels, pairs, kernels = self.split(squares)
         levels = numbers[..., LEVEL, :].sum(axis=-1) + labels.sum(axis=(-2, -1)) + numbers[..., -1, :].sum(axis=-1)
         sums = [levels, numbers[..., SPREAD, :].sum(axis=-1), pairs.sum(axis=(-2, -1))]
@@ -107,7 +104,7 @@ class RowFeatures(Pytree):
         """For a change that was found, which columns to name: those that stand out, or else the best pair or column."""
         scores, pairs = self.column_scores(squares), self.split(squares)[2][0]
         best, chance = scores.max(), float(2 * np.log(20 * len(scores)) + 2)
-        alone = scores >= jnp.minimum(jnp.maximum(_RIVAL_SHARE * best, chance), best)
+        alone = scores >= jnp.minimum(jnp.maximum(TUNED.rival_share * best, chance), best)
         if self.smooth is None or not self.n_pairs:
             return alone
         in_clear_pair = pairs >= jnp.maximum(pairs.max() / 2, jnp.minimum(chance, pairs.max()))
@@ -156,34 +153,29 @@ def floored(variances: Any, share: Any, surplus: Any = 0) -> Array:
 
     A flag that was never raised has no variance to go by. It gets that of a few events, and of those in `surplus`.
     """
-    return share * jnp.maximum(variances, surplus + _UNSEEN_EVENTS * share)
+    return share * jnp.maximum(variances, surplus + TUNED.unseen_events * share)
 
 
 def fit_features(rows: np.ndarray, schema: Schema) -> RowFeatures:
     """For encoded rows in random order."""
-    filled = rows[:, : schema.n_numbers].copy()
-    for column in filled.T:
-        gaps = np.isnan(column)
-        column[gaps] = np.resize(column[~gaps], gaps.sum())
-    return _fit(rows, filled, schema.class_counts)
+    return _fit(rows, filled(Columns(rows[:, : schema.n_numbers]), copies_of).values, schema.class_counts)
 
 
 @core(static="class_counts")
-def _fit(rows: Any, filled: Any, class_counts: tuple[int, ...]) -> RowFeatures:
-    return RowFeatures(rows, filled, class_counts)
+def _fit(rows: Any, numbers: Any, class_counts: tuple[int, ...]) -> RowFeatures:
+    return RowFeatures(rows, numbers, class_counts)
 
 
 def features_in_stretches(features: RowFeatures, rows: np.ndarray) -> Iterator[np.ndarray]:
     """On the host. Every stretch is padded to one shape, so that no number of rows is new."""
     size = _ROWS_AT_ONCE * (4 if rows.shape[1] < _MOST_PAIRS else 1)
     for start in range(0, len(rows), size):
-        own = rows[start : start + size]
-        yield np.asarray(_features_of(features, padded(own, size)))[: len(own)]
+        stretch = rows[start : start + size]
+        yield np.asarray(_features_of(features, padded(stretch, size)))[: len(stretch)]
 
 
 def padded(rows: Any, size: int) -> Any:
-    library: Any = np if isinstance(rows, np.ndarray) else jnp
-    return rows if len(rows) == size else library.pad(rows, ((0, size - len(rows)), (0, 0)))
+    return rows if len(rows) == size else library_of(rows).pad(rows, ((0, size - len(rows)), (0, 0)))
 
 
 @core

@@ -7,26 +7,29 @@ import jax
 import numpy as np
 from jax import Array
 
-from kdepjax._display import Display, Displayed, fields_of, listed
-from kdepjax._drift import storage
+from kdepjax._diagnostics.autocorrelation import bounded_scores
+from kdepjax._display import Display, Displayed, Result, listed
 from kdepjax._drift.baseline import Baseline, Periods, with_periods
 from kdepjax._drift.batch import Margins, compared
 from kdepjax._drift.features import MOST_FITTED, fit_features
 from kdepjax._drift.reference import read_reference
 from kdepjax._drift.schema import Schema
 from kdepjax._drift.stream import Detector, State, advanced, fresh_state
-from kdepjax._inputs.autocorrelation import slowest_column
-from kdepjax._inputs.gaps import NanPolicy
-from kdepjax._inputs.options import Key, as_key, as_static_number, caution, generator_of, is_concrete
-from kdepjax._inputs.variable import Data
+from kdepjax._inputs.cautions import caution
+from kdepjax._inputs.options import as_key, as_static_number, generator_of
+from kdepjax._inputs.types import Data, Key, NanPolicy
+from kdepjax._memory.estimators import slowest_column
+from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.pytree import Pytree
-from kdepjax._workflows.comparison import Comparison
+from kdepjax._stored import monitor_file
+from kdepjax._tables.comparison import Comparison
 
 _FEWEST_ROWS, _MOST_ROWS = 50, 2**16 + MOST_FITTED  # of a reference. More would hardly sharpen its means
 _SHORTEST_RUN = 10
+_CHECKED_COLUMNS = 128
 
 
-class Alarm(Displayed, Pytree):
+class Alarm(Result, Pytree):
     """What `Monitor.update` returns. Once it is raised, it stays as it is until the monitor is reset.
 
     Attributes:
@@ -44,6 +47,7 @@ class Alarm(Displayed, Pytree):
         (True, (1,))
     """
 
+    _plain = "raised row columns start statistics threshold"
     _static = ("names",)
     names: tuple[Any, ...]
     raised: Array
@@ -61,10 +65,6 @@ class Alarm(Displayed, Pytree):
 
     def __bool__(self) -> bool:
         return bool(self.raised)
-
-    def to_dict(self) -> dict[str, Any]:
-        """The alarm as plain Python values, fit for JSON."""
-        return fields_of(self, "raised row columns start statistics threshold")
 
     def _display(self) -> Display:
         if not is_concrete(self.raised) or np.ndim(self.raised):
@@ -138,9 +138,11 @@ class Monitor(Displayed, Pytree):
         schema, rows, kept, labels, _ = read_reference(
             "reference", reference, categorical, nan_policy, _FEWEST_ROWS, periods, (generator, _MOST_ROWS)
         )
-        if periods is None and (slowest := slowest_column(rows.T)) is not None:
+        step = -(-rows.shape[1] // _CHECKED_COLUMNS)
+        if periods is None and (slowest := slowest_column(bounded_scores(np.nan_to_num(rows.T[::step])))) is not None:
+            name = schema.names[schema.order[step * slowest]]
             caution(
-                f"the rows of the reference are autocorrelated: column {schema.names[schema.order[slowest]]!r} differs "
+                f"the rows of the reference are autocorrelated: column {name!r} differs "
                 "between stretches of rows by more than chance, so ordinary days will raise alarms. Pass each row's "
                 "day or batch as periods=. If the rows are merely sorted, shuffle them."
             )
@@ -176,7 +178,7 @@ class Monitor(Displayed, Pytree):
             raise OverflowError("a monitor counts up to 2**31 rows: reset it")
         skips_gaps = self._schema.nan_policy != "indicator"
         state, statistics = advanced(self._baseline, self._detector, self._state, encoded, skips_gaps)
-        row, moved = (np.asarray(own) if is_concrete(own) else own for own in state[2:])
+        row, moved = (np.asarray(part) if is_concrete(part) else part for part in state[2:])
         raised, moved = jax.device_put([row >= 0, moved[np.argsort(self._schema.order)]])
         fields = {"raised": raised, "row": state.row, "moved": moved, "start": start, "statistics": statistics}
         return self._replace(_state=state), Alarm._holding(
@@ -189,12 +191,12 @@ class Monitor(Displayed, Pytree):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one .npz file, state included, at once or not at all. It holds up to 1,024 of the reference's rows."""
-        storage.save(self._attributes(), path)
+        monitor_file.save(self._attributes(), path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Monitor":
         """Reads what `save` wrote, in this release or an earlier one. It runs no code from the file."""
-        return cls._holding(**storage.load(path))
+        return cls._holding(**monitor_file.load(path))
 
     def _display(self) -> Display:
         rows = [["run_length", f"{self.run_length:,.0f}"]]

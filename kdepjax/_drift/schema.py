@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from kdepjax._inputs.cautions import unchecked
 from kdepjax._inputs.columns import label_code
-from kdepjax._inputs.gaps import NanPolicy, refuse_gaps
+from kdepjax._inputs.gaps import refuse_gaps
 from kdepjax._inputs.labels import Labels
-from kdepjax._inputs.options import is_concrete, unchecked
-from kdepjax._inputs.table import categorical_positions, columns_by_name, read_columns, value_at
-from kdepjax._inputs.variable import Data, Variable, as_array
+from kdepjax._inputs.names import categorical_positions, columns_by_name, read_columns, value_at
+from kdepjax._inputs.types import Data, NanPolicy
+from kdepjax._inputs.variable import Variable, as_array
+from kdepjax._numerics.host import is_concrete, library_of
 
 UNSEEN = -1  # the number of every class that the reference had at most once
 _MOST_CLASSES = 256  # the rarer ones count as unseen
@@ -53,13 +55,16 @@ class Schema:
         cls, data: Data, table: Variable, rows: np.ndarray, values: np.ndarray, categorical: Any, **settings: Any
     ) -> "Schema":
         """Fitted on the `values` of some `rows` of the table that was read from the user's `data`."""
-        names = table.column_names or tuple(range(table.width))
         labels = set(table.label_columns) | categorical_positions(table, categorical)
         written = _as_written(data, table) if labels else {}
         columns = []
-        for at, (name, kind) in enumerate(zip(names, _kinds(table), strict=True)):
-            column, own = Column(plain_name(name), kind), values[:, at]
-            columns.append(_with_classes(column, own, written[name], rows) if at in labels else _scaled(column, own))
+        for at, (name, kind) in enumerate(zip(table.names, _kinds(table), strict=True)):
+            column, column_values = Column(plain_name(name), kind), values[:, at]
+            columns.append(
+                _with_classes(column, column_values, written[name], rows)
+                if at in labels
+                else _scaled(column, column_values)
+            )
         return cls(tuple(columns), table.shape[1:], table.column_names is not None, **settings)
 
     @cached_property
@@ -99,15 +104,19 @@ class Schema:
 
     def encoded(self, values: Any, are_codes: list[bool]) -> Any:
         """From floats in the reference's order of columns. `are_codes` says which were read as labels."""
-        library: Any = np if isinstance(values, np.ndarray) else jnp
-        own = self.order[: self.n_numbers]
+        library = library_of(values)
+        numbers = self.order[: self.n_numbers]
         origins, scales = (
-            np.array([(self.columns[at].origin, self.columns[at].scale) for at in own], values.dtype).reshape(-1, 2).T
+            np.array([(self.columns[at].origin, self.columns[at].scale) for at in numbers], values.dtype)
+            .reshape(-1, 2)
+            .T
         )
-        shifted = (values[:, own] if self.class_counts else values) - origins[None]
+        shifted = (values[:, numbers] if self.class_counts else values) - origins[None]
         shifted /= scales[None]
         parts = [library.clip(shifted, -_LARGEST, _LARGEST)]
-        parts += [_class_numbers(self.columns[at], values[:, at, None], are_codes[at]) for at in self.order[len(own) :]]
+        parts += [
+            _class_numbers(self.columns[at], values[:, at, None], are_codes[at]) for at in self.order[len(numbers) :]
+        ]
         return library.concatenate(parts, axis=1, dtype=np.float32)
 
     def _as_rows(self, name: str, data: Data) -> Data:
@@ -121,7 +130,8 @@ class Schema:
             data = data.to_dict()
         if isinstance(data, Mapping):
             return {
-                key: [own] if not isinstance(own, Labels) and not np.ndim(own) else own for key, own in data.items()
+                key: [value] if not isinstance(value, Labels) and not np.ndim(value) else value
+                for key, value in data.items()
             }
         if hasattr(data, "columns") or (hasattr(data, "name") and len(self.columns) == 1):
             return data
@@ -188,7 +198,7 @@ def _as_written(data: Data, table: Variable) -> dict[Any, Any]:
     if len(table.shape) == 2:
         return columns_by_name(data)
     flat = as_array(table.name, data).reshape(len(table), -1)
-    return dict(zip(table.column_names or range(table.width), flat.T, strict=True))
+    return dict(zip(table.names, flat.T, strict=True))
 
 
 def _scaled(column: Column, values: np.ndarray) -> Column:
@@ -209,13 +219,13 @@ def _with_classes(column: Column, values: np.ndarray, written: Data, rows: np.nd
     common = [at for at in np.argsort(-counts, kind="stable") if counts[at] > 1 and not np.isnan(codes[at])]
     written, common = np.asarray(written.codes if isinstance(written, Labels) else written), common[:_MOST_CLASSES]
     classes = tuple(plain_name(value_at(written, rows[first[at]])) for at in common)
-    own = tuple(codes[common].tolist())
+    known = tuple(codes[common].tolist())
     if column.kind != "codes":
-        column = column._replace(classes=classes, codes=tuple(float(label_code(code)) for code in own), numbers=own)
+        column = column._replace(classes=classes, codes=tuple(float(label_code(code)) for code in known), numbers=known)
     elif any(isinstance(name, str) for name in classes):
-        column = column._replace(kind="text", classes=classes, codes=own)
+        column = column._replace(kind="text", classes=classes, codes=known)
     else:
-        column = column._replace(classes=classes, codes=own, numbers=tuple(map(float, classes)))
+        column = column._replace(classes=classes, codes=known, numbers=tuple(map(float, classes)))
     _refuse_long_codes(column, np.float64)
     return column
 
@@ -229,12 +239,14 @@ def _refuse_long_codes(column: Column, dtype: Any) -> None:
 
 
 def _kinds(table: Variable) -> list[str]:
-    kinds = [["codes" if own.are_labels else own.times or "numbers"] * own.values.shape[1] for own in table.blocks]
+    kinds = [
+        ["codes" if block.are_labels else block.times or "numbers"] * block.values.shape[1] for block in table.blocks
+    ]
     return list(itertools.chain(*kinds))
 
 
 def _class_numbers(column: Column, values: Any, are_codes: bool) -> Any:
-    library: Any = np if isinstance(values, np.ndarray) else jnp
+    library = library_of(values)
     _refuse_long_codes(column, values.dtype)
     known = np.array([*(column.codes if are_codes else column.numbers or column.codes), np.inf], values.dtype)
     if np.any(known[:-1] % 1) and column.kind not in _TIMES:  # 0.1 is one class in either precision

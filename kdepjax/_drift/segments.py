@@ -7,19 +7,19 @@ import numpy as np
 import scipy
 from jax import Array
 
-from kdepjax._drift.features import COMPONENT_WEIGHTS, RowFeatures, floored
+from kdepjax._drift.features import RowFeatures, floored
+from kdepjax._drift.tuning import TUNED
 from kdepjax._nulls.pvalues import SCORE_NOISE, Draws, join_by_harmonic_mean
 from kdepjax._numerics.arithmetic import einsum
 from kdepjax._runtime import core
 
 _BLOCKS = 64
 _HALF_WIDTHS = 21, 11, 5, 2  # in blocks: of the windows that are split in the middle, beside the splits of the whole
-_SCALES, _SCALE_WEIGHTS = (6, 2), np.array([0.6, 0.25, 0.15])  # contrasts that count as so many blocks are ranked apart
+_SCALES = 6, 2  # contrasts that count as so many blocks are ranked apart
 _MOST_PERMUTED = 1024  # rows. The null of a longer segment is that of so many of its rows
 _DRAWS_AT_ONCE = 200
-_BURST_SHARE, _OVERWHELMING = 0.1, 1e-7  # of the level, for changes too brief for the blocks; and a p-value
-_MOST_REGRESSORS, _RIDGE = 256, 1.0
-_JOINING_COST = 3  # about how far a harmonic mean of p-values lies below the p-value that it stands for
+_OVERWHELMING = 1e-7  # a p-value that needs no resamples
+_MOST_REGRESSORS = 256
 
 
 def _contrasts() -> np.ndarray:
@@ -28,7 +28,7 @@ def _contrasts() -> np.ndarray:
     for half in _HALF_WIDTHS:
         cuts = range(1, _BLOCKS, max(half // 4, 1))
         edges += [(max(cut - half, 0), cut, min(cut + half, _BLOCKS)) for cut in cuts]
-    return np.array(sorted(set(edges), key=lambda own: (1 / (own[1] - own[0]) + 1 / (own[2] - own[1]), own))).T
+    return np.array(sorted(set(edges), key=lambda edge: (1 / (edge[1] - edge[0]) + 1 / (edge[2] - edge[1]), edge))).T
 
 
 _EDGES = _contrasts()
@@ -71,17 +71,20 @@ class Blocks:
         few, variances = self.centred, self.variances
         if len(few) > _MOST_PERMUTED:
             few = few[generator.choice(len(few), _MOST_PERMUTED, replace=False)]
-            few, own = few - few.mean(axis=0), few.var(axis=0, ddof=1)
-            few *= np.sqrt(len(self.centred) / len(few) * variances / np.maximum(own, 1e-8))
+            few, of_few = few - few.mean(axis=0), few.var(axis=0, ddof=1)
+            few *= np.sqrt(len(self.centred) / len(few) * variances / np.maximum(of_few, 1e-8))
         found = []
         for start in range(0, 1 + n_resamples, _DRAWS_AT_ONCE):
             sums = _block_sums(few, generator.permuted(np.tile(np.arange(len(few)), (_DRAWS_AT_ONCE, 1)), axis=1))
             sums[0] = sums[0] if start else self.sums
             found.append(_best_by_scale(self.features, sums, self.weights, self.shares, variances))
-        ranked, surprise, strongest = map(np.asarray, _joined(np.vstack([own[0] for own in found])))
-        pvalue, edges = round(float(ranked) / (1 - _BURST_SHARE), 6), self._rows_of(np.asarray(found[0][1])[strongest])
+        ranked, surprise, strongest = map(np.asarray, _joined(np.vstack([best[0] for best in found])))
+        pvalue, edges = (
+            round(float(ranked) / (1 - TUNED.burst_share), 6),
+            self._rows_of(np.asarray(found[0][1])[strongest]),
+        )
         is_top = pvalue * len(found) * _DRAWS_AT_ONCE < 1.5
-        extrapolated = min(pvalue, _JOINING_COST * np.exp(-float(surprise))) if is_top else pvalue
+        extrapolated = min(pvalue, TUNED.joining_cost * np.exp(-float(surprise))) if is_top else pvalue
         edges = burst.edges if burst.pvalue < extrapolated else edges
         return Evidence(min(pvalue, burst.pvalue, 1), min(extrapolated, burst.pvalue), edges)
 
@@ -108,14 +111,14 @@ def _scores(features: RowFeatures, sums: Any, weights: Any, shares: Any, varianc
 def _best_by_scale(features: RowFeatures, sums: Any, weights: Any, shares: Any, variances: Any) -> tuple[Array, Array]:
     """Shape (orders, scales · components), and the contrasts at which the first order has those scores."""
     scales = jnp.split(_scores(features, sums, weights, shares, variances), _SCALE_STARTS, axis=1)
-    places = [start + own[0].argmax(axis=0) for start, own in zip([0, *_SCALE_STARTS], scales, strict=True)]
-    return jnp.hstack([own.max(axis=1) for own in scales]), jnp.hstack(places)
+    places = [start + scale[0].argmax(axis=0) for start, scale in zip([0, *_SCALE_STARTS], scales, strict=True)]
+    return jnp.hstack([scale.max(axis=1) for scale in scales]), jnp.hstack(places)
 
 
 @core
 def _joined(scores: Any) -> tuple[Array, Array, Any]:
     draws = Draws(scores, jnp.full(scores.shape[1], SCORE_NOISE, scores.dtype))
-    verdict = join_by_harmonic_mean(np.outer(_SCALE_WEIGHTS, COMPONENT_WEIGHTS).ravel(), draws)
+    verdict = join_by_harmonic_mean(np.outer(TUNED.scale_weights, TUNED.component_weights).ravel(), draws)
     return verdict.pvalue, verdict.statistic, verdict.strongest
 
 
@@ -128,7 +131,7 @@ def _burst(centred: np.ndarray, variances: np.ndarray, inflation: np.ndarray, mi
             gaps = np.abs(np.diff(sums, axis=0))
             largest = gaps.max(axis=0)
             exponents = largest**2 / (inflation * (4 * width * variances + 2 / 3 * reach * largest) + 1e-6)
-            surprise = exponents.max() - np.log(2 * gaps.size * n.bit_length() / _BURST_SHARE)
+            surprise = exponents.max() - np.log(2 * gaps.size * n.bit_length() / TUNED.burst_share)
             cut = width * (1 + int(gaps[:, exponents.argmax()].argmax()))
             best = max(best, (float(surprise), (cut - width, cut, cut + width)))
         sums, width = sums[: len(sums) - 1 : 2] + sums[1::2], 2 * width
@@ -148,7 +151,7 @@ def likeliest_cut(values: np.ndarray, guess: int, low: int, high: int) -> int:
     if len(sizes) > _MOST_REGRESSORS:
         chosen = np.argsort(-np.abs(side @ centred) / sizes)[:_MOST_REGRESSORS]
         centred, sizes = centred.take(chosen, axis=1), sizes[chosen]
-    inverse = np.linalg.inv(centred.T @ centred + np.diag(_RIDGE * len(sizes) * sizes**2))
+    inverse = np.linalg.inv(centred.T @ centred + np.diag(TUNED.placing_ridge * len(sizes) * sizes**2))
     leverages = np.vecdot(centred @ inverse, centred)
     scores = (centred @ (inverse @ (side @ centred)) - leverages * side).astype(float) / (1 - leverages)
 

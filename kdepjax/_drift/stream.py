@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 
 from kdepjax._drift.baseline import Baseline
-from kdepjax._drift.features import COMPONENT_WEIGHTS, padded
+from kdepjax._drift.features import padded
+from kdepjax._drift.tuning import TUNED
 from kdepjax._numerics.arithmetic import einsum, rows_at
 from kdepjax._numerics.orders import hashed_rows
 from kdepjax._numerics.pytree import Pytree
@@ -16,13 +17,9 @@ from kdepjax._runtime import core
 
 _BUFFER = 2**17  # the values that a plain call hands over at once
 _STEP = 64  # the rows whose averages are held at once
-_N_SPEEDS, _SHORTEST, _LONGEST = 4, 2, 500  # the averages have the variance of means of about so many rows
+_N_SPEEDS = 4  # of the averages
 _MOST_STEPS, _SIMULATED_VALUES = 2048, 2**27  # of one simulated stream, and of the features of all of them
 _N_OFFSETS = 1024
-_TAILS = 0.97, 0.997  # the scores of every component and speed are scaled to agree at these quantiles
-_FEWEST_ALARMS = 16  # a threshold that fewer simulated streams would pass is extrapolated
-# New rows have longer tails than the pool's, which matters more the rarer an alarm is. The threshold aims further off.
-_MARGINS = {50: 1.15, 1000: 1.35}
 
 
 class State(NamedTuple):
@@ -40,20 +37,21 @@ class Detector(Pytree):
     ) -> None:
         """The threshold is found on streams that are resampled from the reference, each with an error of its own."""
         # The rarer a false alarm must be, the less one odd row may count.
-        shortest = max(2 * np.log10(run_length / 10), _SHORTEST)
+        shortest = max(2 * np.log10(run_length / 10), TUNED.shortest_average)
         # A longer average would mostly see the reference's own error.
-        longest = np.clip(min(float(baseline.count) / 3, run_length / 2), 2 * shortest, _LONGEST)
+        longest = np.clip(min(float(baseline.count) / 3, run_length / 2), 2 * shortest, TUNED.longest_average)
         self.sizes = np.geomspace(shortest, longest, _N_SPEEDS, dtype=np.float32)[:, None]
         n_steps = int(min(2 ** np.ceil(np.log2(4 * run_length)), _MOST_STEPS))
         n_streams = int(np.clip(_SIMULATED_VALUES // (n_steps * max(len(baseline.means), 256)), 64, 1024))
         epochs = (np.arange(n_steps) // period_length).astype(np.int32)
         scores = np.asarray(_simulated(baseline, self.sizes, key, periods, epochs, n_streams))
-        low, high = np.quantile(scores[:: n_steps // 256 + 1], _TAILS, axis=(0, 1)).astype(np.float32)
+        low, high = np.quantile(scores[:: n_steps // 256 + 1], TUNED.tails, axis=(0, 1)).astype(np.float32)
         self.spreads = np.maximum(high - low, 1)
         # One spread makes a score ten times rarer, so this shares the false alarms out by the components' weights.
-        self.centres = low - self.spreads * np.log10(COMPONENT_WEIGHTS, dtype=np.float32)
-        largest = np.array([np.max((own - self.centres) / self.spreads, axis=(1, 2)) for own in scores])
-        margin = np.interp(np.log(run_length), np.log(list(_MARGINS)), list(_MARGINS.values()))
+        self.centres = low - self.spreads * np.log10(TUNED.component_weights, dtype=np.float32)
+        largest = np.array([np.max((score - self.centres) / self.spreads, axis=(1, 2)) for score in scores])
+        lengths, margins = np.transpose(TUNED.margins)
+        margin = np.interp(np.log(run_length), np.log(lengths), margins)
         self.threshold = np.array(_threshold(largest, margin * run_length), np.float32)
 
 
@@ -88,7 +86,7 @@ def _threshold(statistics: np.ndarray, run_length: float) -> float:
     """For shape (steps, streams). A run length is the rows that came before any alarm, over the number of alarms."""
     records = np.maximum.accumulate(statistics, axis=0)
     ordered, ends = np.sort(records, axis=None), np.sort(records[-1])
-    tried = np.linspace(ordered[0], ends[-_FEWEST_ALARMS - 1], 512)
+    tried = np.linspace(ordered[0], ends[-TUNED.fewest_alarms - 1], 512)
     n_alarms = np.maximum(len(ends) - np.searchsorted(ends, tried, "right"), 1)
     lengths = np.log(np.searchsorted(ordered, tried, "right") / n_alarms + 1)
     wanted = np.log(run_length)
@@ -108,9 +106,9 @@ def advanced(baseline: Baseline, detector: Detector, state: State, rows: Any, sk
         size = -(-len(rows) // step) * step or 1
     parts = []
     for start in range(0, len(rows) or 1, size):
-        own = rows[start : start + size]
+        buffered = rows[start : start + size]
         state, statistics = _advanced(
-            baseline, detector, state, padded(own, size), np.int32(len(own)), step, skips_gaps
+            baseline, detector, state, padded(buffered, size), np.int32(len(buffered)), step, skips_gaps
         )
         parts.append(statistics)
     if isinstance(parts[0], jax.core.Tracer):
@@ -131,12 +129,12 @@ def _advanced(
 
     def take_step(index: Array, carried: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         averages, alarm_row, at_alarm, statistics = carried
-        own, places = (
+        chunk, places = (
             jax.lax.dynamic_slice_in_dim(rows, index * step, step),
             index * step + jnp.arange(step, dtype="i4"),
         )
-        is_used = (places < count) & ~(skips_gaps & jnp.isnan(own).any(axis=1))
-        averages, history = jax.lax.scan(take_row, averages, (features(own) - baseline.means, is_used))
+        is_used = (places < count) & ~(skips_gaps & jnp.isnan(chunk).any(axis=1))
+        averages, history = jax.lax.scan(take_row, averages, (features(chunk) - baseline.means, is_used))
         squares = jax.lax.optimization_barrier(baseline.squares(history, sizes))
         scores = ((features.components(squares) - detector.centres) / detector.spreads).max(axis=(1, 2))
         largest = jnp.where(is_used, scores, jnp.nan)

@@ -19,14 +19,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kdepjax._gram.matrix import Gram, LowRank, pick
-from kdepjax._numerics.arithmetic import (
-    epsilon_of,
-    nan_unless,
-    positive_or_one,
-    rows_at,
-    safe_divide,
-    safe_sqrt,
-)
+from kdepjax._numerics.arithmetic import epsilon_of, nan_unless, positive_or_one, rows_at, safe_divide, safe_sqrt
 from kdepjax._numerics.derivatives import differentiated_as
 from kdepjax._numerics.pairs import Entries
 from kdepjax._numerics.pytree import Pytree
@@ -69,10 +62,10 @@ class Centred(Pytree):
     def both(cls, x: Gram, y: Gram, estimator: Estimator) -> tuple["Centred", "Centred"]:
         """Two stacks on the same rows, centred as one: that halves what XLA has to compile."""
         x, y, cut = x.shifted(), y.shifted(), len(x.scale)
-        margins = jax.tree.map(lambda *own: jnp.hstack(own), x.margins(), y.margins())
+        margins = jax.tree.map(lambda *both: jnp.hstack(both), x.margins(), y.margins())
         # Given its margins, the constructor reads only the scales and the number of rows from the matrix.
         joint = cls(x._replace(scale=jnp.hstack([x.scale, y.scale])), estimator, margins)._replace(gram=None)
-        a, b = (jax.tree.map(lambda values, own=own: values[..., own], joint) for own in (slice(cut), slice(cut, None)))
+        a, b = (jax.tree.map(operator.itemgetter((..., side)), joint) for side in (slice(cut), slice(cut, None)))
         return a._replace(gram=x), b._replace(gram=y)
 
     @property
@@ -136,17 +129,21 @@ def varying_part_of_whole(a: Centred, b: Centred, whole: Array, of_excess: Array
     return varying if a.estimator == "biased" else varying - (1 - 2 / a.n) * of_excess
 
 
-def to_statistic(a: Centred, b: Centred, varying: Array) -> Array:
-    """HSIC, from `varying_part` or from many of its values along a first axis."""
+def slope_and_constant(a: Centred, b: Centred) -> tuple[Array, Array]:
+    """HSIC is slope·varying_part + constant."""
     n = a.n
     if a.estimator == "unbiased":
-        return varying / (n * (n - 3)) * a.unit * b.unit
-    constant = (n - 1) / n**2 * a.mean_excess * b.mean_excess
-    value = varying / n**2 * a.unit * b.unit + constant
-    return as_squared_norm(value, constant)
+        return a.unit / n * (b.unit / (n - 3)), jnp.zeros_like(a.unit)
+    return a.unit / n * (b.unit / n), (n - 1) / n**2 * a.mean_excess * b.mean_excess
 
 
-def as_squared_norm(value: Array, of_diagonal: Array) -> Array:
+def to_statistic(a: Centred, b: Centred, varying: Array) -> Array:
+    """HSIC, from `varying_part` or from many of its values along a first axis."""
+    slope, constant = slope_and_constant(a, b)
+    return as_squared_norm(varying * slope + constant, constant)
+
+
+def as_squared_norm(value: Array, of_diagonal: Array | float) -> Array:
     """Rounding must not make it negative. An indefinite kernel may, and keeps its sign."""
     return differentiated_as(jnp.where((value < 0) & (value > -1e-3 * of_diagonal), 0, value), value)
 

@@ -71,7 +71,7 @@ def of_present_rows(gram: Gram, is_present: Array) -> Gram:
 def sums_within(gram: Gram, classes: Array, most: int, weights: Array) -> Array:
     """Σ wᵢwⱼKᵢⱼ over the pairs of rows in each class, with i = j: shape (classes, matrices)."""
     if isinstance(gram, LowRank):
-        return jnp.stack([jnp.sum(own**2, axis=1) for own in _feature_sums(gram, classes, most, weights)], axis=1)
+        return jnp.stack([jnp.sum(sums**2, axis=1) for sums in _feature_sums(gram, classes, most, weights)], axis=1)
     sums = gram.off_diagonal_row_sums(Entries(_weighted_within, gram.entries(), classes, weights))
     return class_sums(sums + weights[:, None] ** 2 * diagonal(gram), classes, most)
 

@@ -29,7 +29,7 @@ class Contrast:
         self.shares, self.is_biased = shares, estimator == "biased"
         self.signed = jnp.concatenate([shares[0], -shares[1]])
         # The unbiased estimator pairs only different rows of a sample, and they make up for the others.
-        self.gains = [1 / (1 - jnp.sum(own**2)) for own in shares]
+        self.gains = [1 / (1 - jnp.sum(share**2)) for share in shares]
 
     def mmd2(self, gram: Gram, sources: tuple[Any, Any] | None) -> Array:
         """With `sources`, as `two_sample_total` takes them, a gradient needs no second pass."""
@@ -68,7 +68,9 @@ class Contrast:
     def _terms(self, entries: Entries | float) -> Entries:
         coefficients = Entries(_products, self.signed)
         if not self.is_biased:
-            within = jnp.concatenate([own * jnp.sqrt(gain) for own, gain in zip(self.shares, self.gains, strict=True)])
+            within = jnp.concatenate(
+                [of_sample * jnp.sqrt(gain) for of_sample, gain in zip(self.shares, self.gains, strict=True)]
+            )
             coefficients = Entries(
                 _by_sample, Entries(_products, within), coefficients, m=len(self.shares[0]), n=len(within)
             )

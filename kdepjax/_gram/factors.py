@@ -9,10 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kdepjax._inputs.options import as_count, as_key, is_concrete, log_of_positive
 from kdepjax._numerics.arithmetic import einsum, epsilon_of, nan_unless
 from kdepjax._numerics.linalg import cholesky, cholesky_solve, eigh, solve_lower
-from kdepjax.kernels._nystrom import DENSE_ROWS
 
 _TOLERATED_ERROR = 5e-3  # relative, in the result of a solve
 
@@ -162,32 +160,3 @@ def leave_one_out(gram: Factored, targets: Array, *, intercept: bool) -> tuple[A
 
     errors = jax.lax.map(error, epsilons)
     return epsilons[jnp.argmin(errors)], errors.min()
-
-
-def checked_rank(rank: Any, key: Any, n: int) -> tuple[int | None, Any]:
-    """The rank and its key. Without a rank, refuses an n whose matrices would be too large."""
-    if rank is not None:
-        return min(as_count("rank", rank), n), as_key(key, "rank=")
-    if n > DENSE_ROWS:
-        raise ValueError(
-            f"this call factorises n × n matrices, up to a limit of {DENSE_ROWS} rows; got {n}. "
-            "Pass rank= and a key to use that many features instead."
-        )
-    return None, as_key(key)
-
-
-def checked_epsilon(epsilon: Any, dtype: Any) -> Any:
-    """One type for every concrete value, so that none recompiles. A traced one that is not positive becomes NaN."""
-    logarithm = log_of_positive("epsilon", epsilon)
-    if is_concrete(epsilon):
-        return dtype.type(epsilon)
-    return nan_unless(~jnp.isnan(logarithm), jnp.asarray(epsilon, dtype))
-
-
-def refuse_unresolved(epsilon: Any, least: Array) -> None:
-    """Says why a plain call would give NaN."""
-    if is_concrete(epsilon) and is_concrete(least) and float(epsilon) < float(least):
-        raise ValueError(
-            f"epsilon={float(epsilon):.3g} is too small for {least.dtype} on this data, where it must be at least "
-            f"{float(least):.2g}. Raise it" + (", or enable jax_enable_x64." if least.dtype == jnp.float32 else ".")
-        )

@@ -72,7 +72,7 @@ def have_low_rank(*grams: Gram) -> bool:
 def lane_products(x: Any, y: Any, pairs: KernelPairs, layout: Layout, n_lanes: int) -> Array:
     """M for each pair of kernels: shape (pairs, lanes, lanes). The matrices' `scale` is left out."""
     if have_low_rank(x, y):
-        return jnp.stack([einsum("aij,bij->ab", own, own) for own in lane_crosses(x, y, pairs, layout, n_lanes)])
+        return products_of(lane_crosses(x, y, pairs, layout, n_lanes))
     sides = x.entries(), y.entries()
 
     def products(left: Layout, right: Layout) -> Array:
@@ -83,6 +83,11 @@ def lane_products(x: Any, y: Any, pairs: KernelPairs, layout: Layout, n_lanes: i
         return pick(of_x, pairs[0]) * pick(of_y, pairs[1])
 
     return sums_between_lanes(products, layout, n_lanes)
+
+
+def products_of(crosses: list[Array]) -> Array:
+    """M, from each lane's part of each cross-product."""
+    return jnp.stack([einsum("aij,bij->ab", cross, cross) for cross in crosses])
 
 
 def _mixed(tiles: Array, left: Array, right: Array) -> Array:
@@ -131,13 +136,13 @@ def lane_crosses(x: LowRank, y: LowRank, pairs: KernelPairs, layout: Layout, n_l
         def features(gram: LowRank, side: int) -> list[Array]:
             blocks = [block.reshape(-1, *part.rows.shape) for block in gram.values(part.rows.ravel())]
             blocks = [block * part.weights for block in blocks] if side else blocks
-            return [einsum("cwv,rcdv->rcdw", part.mixes[side], own) for own in blocks] if part.mixes else blocks
+            return [einsum("cwv,rcdv->rcdw", part.mixes[side], block) for block in blocks] if part.mixes else blocks
 
         of_x, of_y = features(x, 0), features(y, 1)
         crosses = (einsum("acdw,bcdw->cwab", of_x[p], of_y[q]) for p, q in zip(*pairs, strict=True))
         return [total.at[part.lanes].add(cross) for total, cross in zip(totals, crosses, strict=True)], None
 
-    empty = [jnp.zeros((n_lanes, *own), layout.weights.dtype) for own in ranks]
+    empty = [jnp.zeros((n_lanes, *shape), layout.weights.dtype) for shape in ranks]
     return jax.lax.scan(add, empty, layout.in_steps(BLOCK_ELEMENTS // chunk_size))[0]
 
 
@@ -149,3 +154,9 @@ def quadratic_forms(matrices: Array, multipliers: Callable[[Array], Array], coun
         return jnp.sum(einsum("a,pab->pb", z, matrices) * z, axis=1)
 
     return batched_map(form, jnp.arange(count, dtype=jnp.int32), item_size=matrices[:, 0].size)
+
+
+def linear_forms(vectors: Array, multipliers: Callable[[Array], Array], count: int) -> Array:
+    """zᵀv, likewise."""
+    indexes = jnp.arange(count, dtype=jnp.int32)
+    return batched_map(lambda index: einsum("pa,a->p", vectors, multipliers(index)), indexes, item_size=vectors.size)

@@ -193,7 +193,7 @@ class LowRank(Gram):
         """Shape (rank, 1) for each matrix. They are taken about one row, which is exact for constant features."""
         firsts = self.values(jnp.zeros(1, jnp.int32))
         about = self._combined(jnp.subtract, firsts).values
-        sums = self.sum(lambda rows, used: [jnp.sum(used * own, axis=1, keepdims=True) for own in about(rows)])
+        sums = self.sum(lambda rows, used: [jnp.sum(used * block, axis=1, keepdims=True) for block in about(rows)])
         return [first + total / self.size for first, total in zip(firsts, sums, strict=True)]
 
     def cross(self, other: "LowRank") -> list[Array]:
@@ -277,7 +277,10 @@ def scale_for(samples: Sequence[Sample]) -> Array:
     firsts = [stack_samples([sample[:1] for sample in samples])] if len(samples) > 1 else []
     rows = [sample.identities() for sample in (*samples, *firsts)]
     return jnp.sign(
-        reduce(jnp.add, [nan_unless(jnp.isfinite(own), (own != own[0]).astype(own.dtype)).sum() for own in rows])
+        reduce(
+            jnp.add,
+            [nan_unless(jnp.isfinite(values), (values != values[0]).astype(values.dtype)).sum() for values in rows],
+        )
     )
 
 
@@ -292,7 +295,9 @@ def _stacked(pairs: Pairs, each: list[Entries]) -> Array:
     """In a loop, since XLA would fuse a plain stack of formulas into code that it cannot vectorise."""
     if len(each) == 1:
         return each[0](pairs)[None]
-    return jax.lax.map(lambda at: jax.lax.switch(at, [partial(own, pairs) for own in each]), np.arange(len(each)))
+    return jax.lax.map(
+        lambda at: jax.lax.switch(at, [partial(entries, pairs) for entries in each]), np.arange(len(each))
+    )
 
 
 def _on_rows(feature_map: Partial, sample: Sample | Array, rows: Array) -> list[Array]:

@@ -97,8 +97,8 @@ def hsic_or_cka(grams: Sequence[Gram], features: Sequence[Array] | None, rows: R
     scale = nan_unless(rows.is_enough, grams[0].scale * grams[1].scale)
     if normalises:
         noises = [16 * epsilon_of(scale) * product for product in products[1:]]
-        squares = [jnp.where(own <= noise, 0, own) for own, noise in zip(values[1:], noises, strict=True)]
-        return scale * alignment(values[0], squares, [own.rounding for own in margins])
+        squares = [jnp.where(value <= noise, 0, value) for value, noise in zip(values[1:], noises, strict=True)]
+        return scale * alignment(values[0], squares, [margin.rounding for margin in margins])
     return unless_constant(scale, values[0] * margins[0].unit * margins[1].unit)
 
 
@@ -107,14 +107,14 @@ def hsic_and_row_means(grams: Sequence[Gram], estimator: Estimator) -> tuple[Arr
     rows = Rows(grams[0], estimator, None, None)
     sides, w = [_RoughlyCentred.of(gram, rows, in_units=False) for gram in grams], rows.shares
     margins, (product,) = _of_entries(sides, rows, [(0, 1)])
-    k, m = (own.means + w * own.diagonal for own in margins)
+    k, m = (margin.means + w * margin.diagonal for margin in margins)
     a, b = k - k.mean() / 2, m - m.mean() / 2
 
     def of_strip(strip: Strip) -> Array:
         x, y = (strip.counted(side.entries(strip)) for side in sides)
         return strip.row_sums(x * y) - strip.row_sums(x, b) - strip.row_sums(y, a)
 
-    x, y = (own.diagonal for own in margins)
+    x, y = (margin.diagonal for margin in margins)
     means = w * (rows.sweep(of_strip) + x * y - x * b - y * a) - (k - a.mean()) * (m - b.mean())
     scale = grams[0].scale * grams[1].scale
     return unless_constant(scale, _hsic(rows, margins[0], margins[1], product)), scale * means
@@ -125,8 +125,8 @@ def hsic_and_embeddings(grams: Sequence[Gram], rows: Rows) -> tuple[Array, list[
     sides, w = [_RoughlyCentred.of(gram, rows, in_units=False) for gram in grams], rows.shares
     margins, (product,) = _of_entries(sides, rows, [(0, 1)])
     means = [
-        own.means + w * own.diagonal + side.offsets + rows.totals(w * side.offsets)
-        for own, side in zip(margins, sides, strict=True)
+        margin.means + w * margin.diagonal + side.offsets + rows.totals(w * side.offsets)
+        for margin, side in zip(margins, sides, strict=True)
     ]
     return _hsic(rows, margins[0], margins[1], product), means
 
@@ -137,13 +137,13 @@ def unless_constant(scale: Array, value: Array) -> Array:
 
 
 def _hsic(rows: Rows, a: _Margins, b: _Margins, product: Array) -> Array:
-    w, k, m, own = rows.shares, a.means, b.means, rows.shares * a.diagonal * b.diagonal
+    w, k, m, diagonal = rows.shares, a.means, b.means, rows.shares * a.diagonal * b.diagonal
     if rows.estimator == "biased":
         k, m = k + w * a.diagonal, m + w * b.diagonal
-        terms = own - 2 * k * m
+        terms = diagonal - 2 * k * m
     else:
         terms = 2 * (a.by_squares * m + k * b.by_squares - (1 + w) * k * m)
-    totals = rows.totals(jnp.stack([w * k, w * m, w * terms, w * own], axis=1))
+    totals = rows.totals(jnp.stack([w * k, w * m, w * terms, w * diagonal], axis=1))
     of_k, of_m, of_terms, of_diagonal = jnp.unstack(totals, axis=-1)
     value = product + rows.over_classes(of_k * of_m + of_terms)
     return as_squared_norm(value, rows.over_classes(of_diagonal)) if rows.estimator == "biased" else value
@@ -166,7 +166,7 @@ def _of_entries(
         return [[strip.row_sums(block, vector) for vector in vectors] for block in blocks], totals
 
     sums, products = rows.sweep(of_strip)
-    sums = [[w * own[0], w * w * own[0]] if rows.are_equal else own for own in sums]
+    sums = [[w * of_side[0], w * w * of_side[0]] if rows.are_equal else of_side for of_side in sums]
     each = zip(sides, sums, strict=True)
     return [_Margins(side.diagonal, k, k2, side.unit, side.rounding) for side, (k, k2) in each], products
 
@@ -238,8 +238,8 @@ def _of_features(
     w, p2 = jnp.broadcast_to(jnp.asarray(rows.shares, features[0].dtype), len(features[0])), rows.squares
     features = [f - _total(f, w if rows.estimator == "biased" else _without_outliers(f, w)) for f in features]
     norms = [jnp.sum(f * f, axis=1) for f in features]
-    units = [positive_or_one(jax.lax.stop_gradient(own).max()) for own in norms]
-    diagonals = [own / unit for own, unit in zip(norms, units, strict=True)]
+    units = [positive_or_one(jax.lax.stop_gradient(norm).max()) for norm in norms]
+    diagonals = [norm / unit for norm, unit in zip(norms, units, strict=True)]
 
     def cross(a: int, b: int, weights: Array) -> Array:
         return (
@@ -247,11 +247,14 @@ def _of_features(
         )
 
     if rows.estimator == "biased":  # each whole row of a centred matrix adds up to 0
-        margins = [_Margins(own, -w * own, own, unit, 0 * unit) for own, unit in zip(diagonals, units, strict=True)]
+        margins = [
+            _Margins(diagonal, -w * diagonal, diagonal, unit, 0 * unit)
+            for diagonal, unit in zip(diagonals, units, strict=True)
+        ]
         return margins, [jnp.sum(cross(a, b, w) ** 2) - jnp.sum(w * w * diagonals[a] * diagonals[b]) for a, b in pairs]
 
     # An outlier's product with itself would swamp the others, so the heaviest rows' entries are summed one by one.
-    heavy = _heaviest([w * own for own in diagonals], [f.shape[1] for f in features])
+    heavy = _heaviest([w * diagonal for diagonal in diagonals], [f.shape[1] for f in features])
     is_self = heavy[:, None] == jnp.arange(len(w), dtype=heavy.dtype)
     is_heavy = jnp.any(is_self, axis=0)
     light, of_heavy = jnp.where(is_heavy, 0, w), rows_at(w, heavy)[:, None]

@@ -104,7 +104,7 @@ def varying_parts(factors: Sequence[Factor], shifts: Array | None = None) -> Arr
 def _of_features(features: list[LowRank], shifts: Array | None) -> Array:
     """‖mean ⊗φ − ⊗mean φ‖², which has rank^d terms."""
     (first, *rest), n = features, features[0].n
-    if (size := math.prod(own.ranks[0] for own in features)) > _MOST_TERMS:
+    if (size := math.prod(feature.ranks[0] for feature in features)) > _MOST_TERMS:
         raise ValueError(
             f"dHSIC holds the product of the ranks, up to a limit of {_MOST_TERMS:,}; got {size:,}: lower rank="
         )
@@ -112,11 +112,11 @@ def _of_features(features: list[LowRank], shifts: Array | None) -> Array:
     def outer(blocks: list[Array]) -> Array:
         return reduce(lambda a, b: (a[:, None] * b).reshape(-1, b.shape[1]), blocks)
 
-    means = [own.means()[0] for own in features]
+    means = [feature.means()[0] for feature in features]
 
     def distance(by: Array) -> Array:
         def of_block(rows: Array, used: Array) -> Array:
-            others = outer([own.at((rows + by[at]) % n) for at, own in enumerate(rest)])
+            others = outer([other.at((rows + by[at]) % n) for at, other in enumerate(rest)])
             return einsum("an,bn->ab", used * first.at(rows), others)
 
         return jnp.sum((first.sum(of_block, size // first.ranks[0]).ravel() / n - outer(means)[:, 0]) ** 2)

@@ -47,10 +47,9 @@ def varying_parts_of_rotations(a: Centred, b: Centred, pairs: KernelPairs) -> Ar
     return _correlations(spectra, n).T
 
 
-def cross_correlations(f: Array, g: Array, first_moves: bool = False) -> Array:
-    """Σᵢ f[a, i]·g[b, i + s] at [a, b, s], or with f's rows rotated instead."""
-    of_f, of_g = _spectra(f)[:, None], _spectra(g)
-    return _correlations(of_f * jnp.conj(of_g) if first_moves else jnp.conj(of_f) * of_g, f.shape[1])
+def cross_correlations(f: Array, g: Array) -> Array:
+    """Σᵢ f[a, i]·g[b, i + s] at [a, b, s]."""
+    return _correlations(jnp.conj(_spectra(f))[:, None] * _spectra(g), f.shape[1])
 
 
 def _of_features(f: Array, g: Array) -> Array:

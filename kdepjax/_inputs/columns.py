@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import narwhals as nw
 import numpy as np
 
-from kdepjax._inputs.options import caution
+from kdepjax._inputs.cautions import caution
+from kdepjax._numerics.host import library_of
 
 _NUMBER_AS_TEXT = re.compile(r"\s*[-+−]?[$€£]?\s*[.,]?\d[\d.,' \xa0]*([eE][-+]?\d+)?\s*[%$€£]?\s*")
 _WITH_UNIT_OR_DATE = re.compile(r"\s*([-+−]?[\d.,]+\s?[^\d\s]{1,5}|\d{1,4}[-/.]\w{1,3}[-/.]\d{1,4}([ T].*)?)\s*")
@@ -136,7 +137,7 @@ def _warn_of_unlikely_labels(items: list[Any], place: str) -> None:
             f"{place} holds dates or measurements as text, such as {measured[0]!r}, and is read as labels. "
             "Convert it to dates or numbers, or to a categorical if labels are meant."
         )
-    elif alike := next((own for own in spellings.values() if len(own) > 1), None):
+    elif alike := next((texts for texts in spellings.values() if len(texts) > 1), None):
         caution(f"{place} holds {alike[0]!r} and {alike[1]!r}, which are read as two classes. Spell them alike.")
 
 
@@ -152,7 +153,7 @@ def as_labels(columns: Columns) -> Columns:
     values = columns.values
     if columns.are_labels or not jnp.issubdtype(values.dtype, jnp.floating):
         return columns._replace(are_labels=True)
-    library: Any = np if isinstance(values, np.ndarray) else jnp
+    library = library_of(values)
     ranks = library.stack([library.searchsorted(library.sort(column), column) for column in values.T], axis=1)
     return Columns(library.where(library.isfinite(values), ranks.astype(values.dtype), np.nan), True, columns.missing)
 

@@ -1,16 +1,17 @@
 """Missing values: refused, left out, or read as values of their own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
+from kdepjax._inputs.cautions import caution
 from kdepjax._inputs.columns import Columns, label_code
-from kdepjax._inputs.options import caution, check_choice
-from kdepjax._inputs.variable import Variable
-
-NanPolicy = Literal["raise", "omit", "indicator"]
+from kdepjax._inputs.options import check_choice
+from kdepjax._inputs.types import NanPolicy
+from kdepjax._inputs.variable import Role, Variable
+from kdepjax._numerics.orders import scrambled
 
 GAP_CODE = label_code("\0 a gap")
 _UNEQUAL_LOSS = 0.1  # a smaller difference between the shares that two samples lose hardly biases a comparison
@@ -43,47 +44,63 @@ def refuse_gaps(variable: Variable, gaps: np.ndarray) -> None:
         raise ValueError(
             f"{variable.name} has a missing, NaN or infinite value at row {row}, {variable.describe_column(column)} "
             f"({gaps.sum()} in all). Measures and tests leave such rows out with nan_policy='omit'"
-            + ("." if variable.name == "weights" else ", and read a gap as a value with 'indicator'.")
+            + ("." if variable.role is Role.WEIGHTS else ", and read a gap as a value with 'indicator'.")
         )
 
 
 def with_indicators(samples: Sequence[Variable]) -> list[Variable]:
     """Samples of one variable, where a gap is a class of its own, or a filler and a mark in a further column.
 
-    The filler is the median of the pooled rows. One for each sample would tell the samples apart.
+    The filler is the median of the pooled rows. One for each sample would tell the samples apart. A weight that is
+    missing has no meaning, so it stays a gap.
     """
     first = samples[0]
-    if not first.width or not (has_gaps := np.any([own.gaps().any(axis=0) for own in samples], axis=0)).any():
+    if not first.width or first.role is Role.WEIGHTS:
         return list(samples)
-    columns, names, marks = [own.single_columns() for own in samples], first.column_names or range(first.width), []
+    has_gaps = np.any([sample.gaps().any(axis=0) for sample in samples], axis=0)
+    if not has_gaps.any():
+        return list(samples)
+    columns, marks = [sample.single_columns() for sample in samples], []
     for at in sorted(set(np.flatnonzero(has_gaps).tolist()) - set(first.label_columns)):
-        present = np.sort(np.concatenate([own[at].values[~own[at].gaps()] for own in columns]))
-        marks.append(GapsOf(at, names[at], present[(len(present) - 1) // 2].item() if len(present) else 0))
-    return [filled(own, marks) for own in samples]
+        present = np.concatenate([each[at].values[~each[at].gaps()] for each in columns])
+        marks.append(GapsOf(at, first.names[at], median_of(present, 1).item()))
+    return [marked(sample, marks) for sample in samples]
 
 
-def gaps_as_values(samples: Sequence[Variable]) -> list[Variable]:
-    """A weight that is missing has no meaning, so it stays a gap."""
-    return list(samples) if samples[0].name == "weights" else with_indicators(samples)
-
-
-def filled(variable: Variable, marks: Sequence[GapsOf]) -> Variable:
+def marked(variable: Variable, marks: Sequence[GapsOf]) -> Variable:
     """With the gaps of its labels as a class, and those of some number columns filled and marked."""
-    columns, added = [gaps_as_class(own) if own.are_labels else own for own in variable.single_columns()], []
+    columns, added = variable.single_columns(), []
+    for at in (at for at in variable.label_columns if columns[at].gaps().any()):
+        gaps, codes = columns[at].gaps(), columns[at].values
+        columns[at] = Columns(np.where(gaps, GAP_CODE, np.where(gaps, 0, codes).astype(np.int64)), are_labels=True)
     for mark in marks:
         values, gaps = columns[mark.column].values, columns[mark.column].gaps()
         columns[mark.column] = Columns(np.where(gaps, np.array(mark.filler).astype(values.dtype), values))
         added.append(Columns(gaps.astype(np.int8), are_labels=True))
     if not added:
         return replace(variable, blocks=columns)
-    names = (*(variable.column_names or range(variable.width)), *marks)
+    names = (*variable.names, *marks)
     return replace(variable, shape=(len(variable), len(names)), blocks=columns + added, column_names=names)
 
 
-def gaps_as_class(labels: Columns) -> Columns:
-    if not (gaps := labels.gaps()).any():
-        return labels
-    return Columns(np.where(gaps, GAP_CODE, np.where(gaps, 0, labels.values).astype(np.int64)), are_labels=True)
+def filled(columns: Columns, fillers: Callable[[np.ndarray, int], np.ndarray]) -> Columns:
+    """With `fillers(the present values, the number of gaps)` in the gaps of each column."""
+    if not (gaps := columns.gaps()).any():
+        return columns
+    values = columns.values.copy()
+    for column, is_gap in zip(values.T, gaps.T, strict=True):
+        column[is_gap] = fillers(column[~is_gap], int(is_gap.sum()))
+    return columns._replace(values=values, missing=None)
+
+
+def median_of(present: np.ndarray, count: int) -> np.ndarray:
+    """The lower one, which the dtype can hold."""
+    return np.resize(np.sort(present)[(len(present) - 1) // 2 :][:1], count)
+
+
+def copies_of(present: np.ndarray, count: int) -> np.ndarray:
+    """Fillers that leave a column's ranks and scores as they are."""
+    return np.resize(present[scrambled(len(present))], count)
 
 
 def warn_of_losses(names: Sequence[str], kept: Sequence[int], dropped: Sequence[int]) -> None:

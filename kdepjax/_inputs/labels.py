@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kdepjax._inputs.options import as_count, is_concrete
+from kdepjax._inputs.options import as_count
+from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.pytree import Pytree
 
 

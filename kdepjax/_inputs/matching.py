@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import jax.numpy as jnp
 import numpy as np
 
-from kdepjax._inputs.options import caution
+from kdepjax._inputs.cautions import caution
 from kdepjax._inputs.variable import Variable, describe_shapes
+from kdepjax._numerics.host import library_of
 
 
 def comparable(samples: Sequence[Variable]) -> list[Variable]:
@@ -29,8 +29,7 @@ def _rounded(variable: Variable, coarse: np.ndarray) -> Variable:
     for block in variable.blocks:
         values, chosen = block.values, coarse[start : start + block.values.shape[1]]
         if values.dtype == np.float64 and chosen.any():
-            library = np if isinstance(values, np.ndarray) else jnp
-            values = library.where(chosen, values.astype(np.float32).astype(np.float64), values)
+            values = library_of(values).where(chosen, values.astype(np.float32).astype(np.float64), values)
         blocks.append(block._replace(values=values))
         start += len(chosen)
     return replace(variable, blocks=blocks)

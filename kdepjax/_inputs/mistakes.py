@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kdepjax._inputs.options import caution
+from kdepjax._inputs.cautions import caution
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Variable
 
@@ -17,7 +17,13 @@ _ROWS_FOR_SPREAD = 128
 _DOMINANT_SHARE = 0.98  # of the squared distance. Of two columns, one then has seven times the other's spread
 
 
-def warn_if_transposed(variable: Variable) -> None:
+def warn_of_mistakes(samples: Sequence[Variable]) -> None:
+    """In the samples of one variable."""
+    _warn_if_transposed(max(samples, key=len))
+    _warn_of_lone_classes(samples)
+
+
+def _warn_if_transposed(variable: Variable) -> None:
     n, width = len(variable), variable.width
     if len(variable.shape) == 2 and variable.checked is None and n <= _FEW_ROWS and width >= _COLUMNS_PER_ROW * n:
         caution(
@@ -26,14 +32,14 @@ def warn_if_transposed(variable: Variable) -> None:
         )
 
 
-def warn_of_lone_classes(samples: Sequence[Variable]) -> None:
+def _warn_of_lone_classes(samples: Sequence[Variable]) -> None:
     """Of label columns in which few rows share a class, and of those in which the samples share none."""
     first = samples[0]
     if not first.label_columns or not all(sample.is_concrete for sample in samples):
         return
     columns = [sample.single_columns() for sample in samples]
     for at in first.label_columns:
-        each = [own[at].values[~own[at].gaps()] for own in columns]
+        each = [column[at].values[~column[at].gaps()] for column in columns]
         sizes = np.unique(np.concatenate(each), return_counts=True)[1]
         n, n_lone = sizes.sum(), np.sum(sizes == 1)
         if n_lone == n > 2 or (n >= _FEWEST_ROWS and 2 * n_lone > n):
@@ -63,7 +69,7 @@ def warn_of_unequal_rounding(samples: Sequence[Variable]) -> None:
 def _is_held_by(dtype: str, variable: Variable) -> bool:
     numbers = (np.asarray(block.values, float) for block in variable.blocks if not block.are_labels)
     with np.errstate(over="ignore"):
-        return all(np.array_equal(own.astype(dtype).astype(float), own, equal_nan=True) for own in numbers)
+        return all(np.array_equal(values.astype(dtype).astype(float), values, equal_nan=True) for values in numbers)
 
 
 def warn_of_row_numbers(variable: Variable) -> None:
@@ -106,22 +112,6 @@ def check_same_row_order(variables: Sequence[Variable]) -> None:
             )
 
 
-def warn_if_nothing_moves(strata: Any, sides: dict[str, Sample]) -> None:
-    """Of strata, numbered from 0, within which a side never varies. Every permutation then gives the same statistic."""
-    if not all(isinstance(values, np.ndarray) for values in (strata, *(side.parts[0] for side in sides.values()))):
-        return
-    first = np.unique(strata, return_index=True)[1]
-    rows = {name: np.hstack(side.parts) for name, side in sides.items()}
-    fixed = [name for name, own in rows.items() if np.all(own == own[first[strata]]) and np.any(own != own[0])]
-    if len(first) == len(strata):
-        caution("every row is a group of its own, so strata= permutes nothing and p = 1. Are its values continuous?")
-    elif fixed:
-        caution(
-            f"{fixed[0]} never varies within a group, and strata= compares only within them, so p = 1. Such groups "
-            "are clusters: pass their labels as clusters= instead."
-        )
-
-
 def warn_if_one_column_dominates(samples: Sequence[Sample], column_names: tuple[Any, ...] | None) -> None:
     """For a kernel on the plain distance between rows."""
     numbers = samples[0].number_columns
@@ -130,7 +120,7 @@ def warn_if_one_column_dominates(samples: Sequence[Sample], column_names: tuple[
     if not all(isinstance(sample.parts[0], np.ndarray) for sample in samples):
         return
     few = [sample[:: max(len(sample) // _ROWS_FOR_SPREAD, 1)] for sample in samples]
-    rows = np.sort(np.vstack([np.sum(own.parts, axis=0, dtype=float) for own in few])[:, numbers], axis=0)
+    rows = np.sort(np.vstack([np.sum(part.parts, axis=0, dtype=float) for part in few])[:, numbers], axis=0)
     # The median of the positive distances from the median, which outliers and ties leave alone.
     distances = np.sort(np.abs(rows - rows[len(rows) // 2]), axis=0)
     counts = np.sum(distances > 0, axis=0)

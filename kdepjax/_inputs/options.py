@@ -1,13 +1,8 @@
 """Checks of keyword arguments. They use NumPy, because `jnp` would trace even constants under `jit`."""
 
 import importlib
-import inspect
 import numbers
-import os
-import warnings
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Collection
 from functools import cache, reduce
 from typing import Any
 
@@ -16,53 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kdepjax._numerics.host import is_concrete
 from kdepjax._runtime import core
 
-_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
-_IS_CHECKING = ContextVar("is_checking", default=True)
 _THREEFRY = "threefry2x32"
-
-Key = Array | np.ndarray | int
-"""A JAX key, old or new style, or a seed."""
-
-
-def is_concrete(value: Any) -> bool:
-    """Whether the host can read the value, as it cannot a tracer or an array spread over other hosts."""
-    if isinstance(value, jax.Array):
-        return not isinstance(value, jax.core.Tracer) and (value.is_fully_addressable or value.is_fully_replicated)
-    return True
-
-
-def to_host(tree: Any) -> Any:
-    """With NumPy arrays in place of concrete JAX ones. Outside a core, each operation on those compiles a program."""
-    return jax.tree.map(lambda leaf: np.asarray(leaf) if is_concrete(leaf) else leaf, tree)
-
-
-class AssumptionWarning(UserWarning):
-    """The data breaks what the method assumes, so its answer may mislead. The text says what to pass instead."""
-
-
-def caution(message: str) -> None:
-    if _IS_CHECKING.get():
-        warn(message, AssumptionWarning)
-
-
-@contextmanager
-def unchecked() -> Iterator[None]:
-    """For the many tests on one table. That was checked once, and their warnings would speak of x and y."""
-    token = _IS_CHECKING.set(False)
-    try:
-        yield
-    finally:
-        _IS_CHECKING.reset(token)
-
-
-def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    """Warns at the user's line, however deep in the package the cause is found."""
-    frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER + os.sep):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
 
 
 def require(module: str, library: str = "") -> Any:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kdepjax._inputs.options import warn
+from kdepjax._inputs.cautions import warn
+from kdepjax._numerics.host import library_of
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._numerics.sorting import typical
 from kdepjax._runtime import core
@@ -122,7 +123,9 @@ def pooled_rows(samples: Sequence[Sample], rows: Array) -> Sample:
     if len(samples) == 1:
         return samples[0][rows]
     starts = np.cumsum([0, *map(len, samples)], dtype=np.int32)
-    from_each = stack_samples([own[(rows - starts[at]).clip(0, len(own) - 1)] for at, own in enumerate(samples)])
+    from_each = stack_samples(
+        [sample[(rows - starts[at]).clip(0, len(sample) - 1)] for at, sample in enumerate(samples)]
+    )
     return from_each[jnp.sum(rows >= starts[1:, None], axis=0) * len(rows) + jnp.arange(len(rows))]
 
 
@@ -134,10 +137,10 @@ def join_columns(first: Sample, second: Sample) -> Sample:
 def _concatenated(samples: Sequence[Sample], axis: int) -> tuple[Array, ...]:
     dtype = np.result_type(*(sample.dtype for sample in samples))
     depth = max(len(sample.parts) for sample in samples)
-    on_host = all(isinstance(part, np.ndarray) for sample in samples for part in sample.parts)
-    library: Any = np if on_host else jnp
+    library = library_of(*(part for sample in samples for part in sample.parts))
     padded = [
-        own.parts + tuple(library.zeros_like(own.parts[0]) for _ in range(len(own.parts), depth)) for own in samples
+        sample.parts + tuple(library.zeros_like(sample.parts[0]) for _ in range(len(sample.parts), depth))
+        for sample in samples
     ]
     return tuple(
         library.concatenate([part.astype(dtype) for part in level], axis) for level in zip(*padded, strict=True)

@@ -13,9 +13,10 @@ import numpy as np
 from jax import Array
 
 from kdepjax._inputs.labels import Labels
-from kdepjax._inputs.options import is_concrete
 from kdepjax._inputs.sample import Sample
-from kdepjax._inputs.variable import Data, as_array, native
+from kdepjax._inputs.types import Data
+from kdepjax._inputs.variable import as_array, native
+from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.orders import take
 from kdepjax._numerics.pytree import Pytree
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from itertools import zip_longest
 from typing import Any
 
@@ -11,15 +12,24 @@ import jax.numpy as jnp
 import narwhals as nw
 import numpy as np
 
+from kdepjax._inputs.cautions import warn
 from kdepjax._inputs.columns import Columns, read_column, read_series
 from kdepjax._inputs.labels import IndexedCodes, Labels
-from kdepjax._inputs.options import is_concrete, to_host, warn
 from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.types import Data
 from kdepjax._numerics.devices import replicated
+from kdepjax._numerics.host import is_concrete, library_of, to_host
 
-Data = Any
-"""An array, a list, a table or a column of any library that narwhals knows, or `labels(...)`."""
 _LOW_BITS = 4096  # any integer splits at this into two floats of its own width, exactly
+
+
+class Role(Enum):
+    """What an argument is for. Its name is only for messages."""
+
+    DATA = auto()
+    GIVEN = auto()  # what is adjusted for, which may have no column
+    LABELS = auto()  # where each row belongs: its stratum, cluster, period or group
+    WEIGHTS = auto()
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,7 @@ class Variable:
     blocks: list[Columns]
     column_names: tuple[Any, ...] | None = None
     index: Any = None  # pandas' row labels
+    role: Role = Role.DATA
     device: Any = None  # the one device that the user committed the data to, unless that is the default
     widened_from: str = ""  # the half precision in which an array came
     checked: Sample | None = None  # stands in for the blocks when a sample comes back through a user's statistic
@@ -55,6 +66,18 @@ class Variable:
     def half_precision(self) -> str:
         """The name of the 16-bit or smaller float that it, or one of its columns, came in; or else nothing."""
         return max([self.widened_from, *map(_half_precision, self.float_dtypes())])
+
+    @property
+    def names(self) -> tuple[Any, ...]:
+        """Of the columns. Those of an array are their places."""
+        return self.column_names or tuple(range(self.width))
+
+    def acting_as(self, role: Role) -> "Variable":
+        return replace(self, role=role)
+
+    def columns(self, chosen: Sequence[int]) -> "Variable":
+        blocks, names = self.single_columns(), tuple(map(self.names.__getitem__, chosen))
+        return replace(self, shape=(len(self), len(chosen)), blocks=[blocks[at] for at in chosen], column_names=names)
 
     def float_dtypes(self) -> list[Any]:
         if self.checked is not None:
@@ -205,8 +228,7 @@ def to_sample(variable: Variable, dtype: Any) -> Sample:
     parts = split[0]
     if len(split) > 1:
         zeros = np.zeros((len(variable), 1), dtype)
-        library: Any = np if variable.is_concrete else jnp
-        parts = [library.hstack(level) for level in zip_longest(*split, fillvalue=zeros)]
+        parts = [library_of(*parts).hstack(level) for level in zip_longest(*split, fillvalue=zeros)]
     return Sample(parts, variable.shape[1:] or (1,), variable.label_columns)
 
 

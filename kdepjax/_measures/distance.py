@@ -6,13 +6,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from kdepjax._gram.arguments import fitted_grams, is_list, read_two_samples, read_with_kernels, warn_if_slow
+from kdepjax._arguments.kernels import is_list, read_two_samples, read_with_kernels, warn_if_slow
 from kdepjax._gram.centred import FEWEST_ROWS, Centred, Estimator, correlation
-from kdepjax._gram.matrix import STORED_ROWS
-from kdepjax._inputs.gaps import NanPolicy
+from kdepjax._gram.matrix import STORED_ROWS, Gram
 from kdepjax._inputs.options import check_choice
 from kdepjax._inputs.sample import Sample
-from kdepjax._inputs.variable import Data
+from kdepjax._inputs.types import Data, NanPolicy
+from kdepjax._inputs.variable import Role, read_variable
 from kdepjax._measures.hsic import measure
 from kdepjax._measures.mmd import compiled_mmd2
 from kdepjax._measures.scalar_distance import DCOV_PER_HSIC, scalar_dcov2
@@ -20,6 +20,7 @@ from kdepjax._numerics.arithmetic import epsilon_of, safe_divide, safe_sqrt
 from kdepjax._numerics.devices import check_mesh, spread
 from kdepjax._runtime import core
 from kdepjax.kernels import Distance, Kernel
+from kdepjax.kernels._base import fit_kernel
 from kdepjax.kernels._distance import Metric
 
 ENERGY_PER_MMD = 2.0
@@ -94,7 +95,9 @@ def partial_dcor(x: Data, y: Data, z: Data, *, nan_policy: NanPolicy = "raise") 
         >>> print(kd.partial_dcor(x, x**2, x))
         0.0
     """
-    kernels, data = read_with_kernels({"x": x, "y": y, "z": z}, [Distance()] * 3, "unbiased", nan_policy)
+    kernels, data = read_with_kernels(
+        {"x": x, "y": y, "z": read_variable("z", z).acting_as(Role.GIVEN)}, [Distance()] * 3, "unbiased", nan_policy
+    )
     warn_if_slow(kernels, data.samples, sweeps=4)
     return _partial_dcor(kernels, data.samples)
 
@@ -160,7 +163,10 @@ def distance_kernels(exponent: Any, metric: Metric | None) -> Any:
 
 @core
 def _partial_dcor(kernels: list[Kernel], samples: list[Sample]) -> Array:
-    x, y, z = (Centred(gram, "unbiased") for gram in fitted_grams(kernels, samples))
+    x, y, z = (
+        Centred(Gram.of(*pair).stored(), "unbiased")
+        for pair in zip(map(fit_kernel, kernels, samples), samples, strict=True)
+    )
     xy, xz, yz = correlation(x, y), correlation(x, z), correlation(y, z)
     unexplained = 1 - jnp.stack([xz, yz]) ** 2
     unexplained = jnp.where(unexplained <= 64 * epsilon_of(xy), 0, unexplained)  # z determines x or y

@@ -3,13 +3,12 @@
 import jax.numpy as jnp
 from jax import Array
 
-from kdepjax._gram.arguments import read_two_samples, read_with_kernels, with_rank
+from kdepjax._arguments.kernels import read_two_samples, read_with_kernels, with_rank
 from kdepjax._gram.matrix import LowRank
-from kdepjax._inputs.gaps import NanPolicy
-from kdepjax._inputs.options import Key
 from kdepjax._inputs.reading import read_paired
 from kdepjax._inputs.sample import Sample, stack_samples
-from kdepjax._inputs.variable import Data
+from kdepjax._inputs.types import Data, Key, NanPolicy
+from kdepjax._inputs.variable import Role, read_variable
 from kdepjax._numerics.arithmetic import einsum, nan_unless
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.pytree import Pytree
@@ -45,8 +44,10 @@ def mean_embedding(
         >>> print(share(["a", "b", "c", "a"]))
         [0.75 0.25 0.   0.75]
     """
-    arguments = {"x": x} if weights is None else {"x": x, "weights": weights}
-    (sample, *given), names, _ = read_paired(arguments, minimum=1, nan_policy=nan_policy)
+    arguments = (
+        {"x": x} if weights is None else {"x": x, "weights": read_variable("weights", weights).acting_as(Role.WEIGHTS)}
+    )
+    (sample, *given), names = read_paired(arguments, minimum=1, nan_policy=nan_policy)
     if given and (given[0].width != 1 or given[0].label_columns):
         raise ValueError(f"weights must be one number per row, of shape {(len(sample),)}")
     (kernel,) = with_rank([resolve_kernel("kernel", kernel, [sample], names[0])], rank, key, centred=False)

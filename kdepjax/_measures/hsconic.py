@@ -7,15 +7,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from kdepjax._gram.arguments import drop_masked, warn_if_slow
-from kdepjax._gram.factors import Factored, Whole, checked_epsilon, refuse_unresolved
+from kdepjax._arguments.kernels import warn_if_slow
+from kdepjax._arguments.regularised import checked_epsilon, ranked, read_unranked, refuse_unresolved
+from kdepjax._gram.factors import Factored, Whole
+from kdepjax._gram.masks import drop_masked
 from kdepjax._gram.matrix import Gram
 from kdepjax._gram.moments import Rows, hsic_and_embeddings
-from kdepjax._gram.variables import Variables, read_unranked
-from kdepjax._inputs.gaps import NanPolicy
-from kdepjax._inputs.options import Key, as_key
-from kdepjax._inputs.sampling import Partition
-from kdepjax._inputs.variable import Data
+from kdepjax._gram.variables import Variables
+from kdepjax._inputs.options import as_key
+from kdepjax._inputs.partition import Partition
+from kdepjax._inputs.types import Data, Key, NanPolicy
 from kdepjax._numerics.arithmetic import nan_unless
 from kdepjax._runtime import core
 from kdepjax.kernels import Delta, Kernel
@@ -65,7 +66,7 @@ def hsconic(
         return _within_classes(variables, Partition.of(variables.samples[2]).numbers, mask, epsilon)
     if rank is not None:
         refuse_distorted(variables.kernels)
-    value, least = _hsconic(variables.with_rank(rank, key), mask, epsilon, bool(normalize))
+    value, least = _hsconic(ranked(variables, rank, key), mask, epsilon, bool(normalize))
     refuse_unresolved(epsilon, least)
     return value
 

@@ -6,24 +6,17 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from kdepjax._gram.arguments import (
-    drop_masked,
-    fitted_to_rows,
-    read_with_kernels,
-    rows_that_count,
-    warn_if_slow,
-    with_rank,
-)
+from kdepjax._arguments.kernels import read_with_kernels, warn_if_slow, with_rank
 from kdepjax._gram.centred import FEWEST_ROWS, Centred, Estimator, correlation, inner
+from kdepjax._gram.masks import drop_masked, fitted_to_rows, rows_that_count
 from kdepjax._gram.matrix import Gram, LowRank
 from kdepjax._gram.moments import Rows, hsic_or_cka
-from kdepjax._inputs.gaps import NanPolicy
-from kdepjax._inputs.options import Key, is_concrete
 from kdepjax._inputs.reading import Reading
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.sampling import Sampling
-from kdepjax._inputs.variable import Data
+from kdepjax._inputs.types import Data, Key, NanPolicy
 from kdepjax._numerics.devices import spread
+from kdepjax._numerics.host import is_concrete
 from kdepjax._runtime import core
 from kdepjax.kernels import Kernel, Linear
 

@@ -9,14 +9,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from kdepjax._inputs.gaps import NanPolicy
-from kdepjax._inputs.options import as_count, caution, check_choice, is_concrete, log_of_positive
-from kdepjax._inputs.reading import read_paired, read_unpaired
+from kdepjax._inputs.cautions import caution
+from kdepjax._inputs.options import as_count, check_choice, log_of_positive
+from kdepjax._inputs.reading import read_paired, read_unpaired, with_given
 from kdepjax._inputs.sample import Sample, all_finite, join_columns, stack_samples
-from kdepjax._inputs.variable import Data
+from kdepjax._inputs.types import Data, NanPolicy
 from kdepjax._measures import knn
 from kdepjax._numerics.arithmetic import exact_ratio, nan_unless
-from kdepjax._numerics.host import on_host
+from kdepjax._numerics.host import is_concrete, on_host
 from kdepjax._numerics.sorting import cell_sizes, first_equal
 from kdepjax._runtime import core
 from kdepjax._scores.bins import LEAST_EXPECTED, Bins, read_bins, to_cells
@@ -51,9 +51,8 @@ def mutual_information(
         >>> print(kd.mutual_information(list("aabb"), list("ccdd"), base=2))
         1.0
     """
-    data = {"x": x, "y": y} | ({} if z is None else {"z": z})
     minimum = _fewest_rows(method, neighbors, bins)
-    samples = read_paired(data, minimum=minimum, nan_policy=nan_policy, may_be_empty={"z"}).samples
+    samples = read_paired(with_given(x, y, z), minimum=minimum, nan_policy=nan_policy).samples
     _warn_of_small_classes(samples, neighbors if method == "knn" and any(s.number_columns for s in samples) else 1)
     return _mutual_information(samples, *_options(samples, method, neighbors, bins, base))
 
@@ -113,7 +112,7 @@ def _warn_of_small_classes(samples: list[Sample], neighbors: int) -> None:
     labels = [sample.columns(sample.label_columns) for sample in samples if sample.label_columns]
     if not labels or not isinstance(labels[0].parts[0], np.ndarray) or len(labels[0]) < _FEWEST_CHECKED_ROWS:
         return
-    sizes = np.unique(np.hstack([part for own in labels for part in own.parts]), axis=0, return_counts=True)[1]
+    sizes = np.unique(np.hstack([part for sample in labels for part in sample.parts]), axis=0, return_counts=True)[1]
     if np.average(sizes <= 2 * neighbors, weights=sizes) > 0.5:
         caution(
             f"the labels split most rows into classes of {2 * neighbors} or fewer, so the estimate may be far off. "

@@ -10,18 +10,18 @@ from jax.scipy.special import ndtri
 from jax.tree_util import GetAttrKey, register_pytree_with_keys
 from jax.typing import ArrayLike
 
-from kdepjax._display import Display, Displayed, fields_of
-from kdepjax._gram.arguments import read_two_samples, read_with_kernels, warn_if_slow, with_rank
+from kdepjax._arguments.kernels import read_two_samples, read_with_kernels, warn_if_slow, with_rank
+from kdepjax._display import Display, Result
 from kdepjax._gram.centred import FEWEST_ROWS, Centred, Estimator, inner
 from kdepjax._gram.contrast import Contrast
 from kdepjax._gram.matrix import Gram, LowRank
 from kdepjax._gram.moments import hsic_and_row_means, unless_constant
-from kdepjax._inputs.gaps import NanPolicy
-from kdepjax._inputs.options import Key, as_probability, check_choice, is_concrete
+from kdepjax._inputs.options import as_probability, check_choice
 from kdepjax._inputs.sample import Sample, stack_samples
-from kdepjax._inputs.variable import Data
+from kdepjax._inputs.types import Data, Key, NanPolicy
 from kdepjax._measures.mmd import equal_shares
 from kdepjax._numerics.arithmetic import einsum, positive_or_one, safe_sqrt
+from kdepjax._numerics.host import is_concrete
 from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
 from kdepjax.kernels._base import describe, fit_kernel
@@ -34,17 +34,14 @@ class _Ends(NamedTuple):
     high: Array
 
 
-class Interval(Displayed, _Ends):
+class Interval(Result, _Ends):
     """A named tuple of an `estimate`, its `standard_error`, and the ends `low` and `high` of a confidence interval.
 
     Its `confidence_level` is no part of the tuple, and is None if it was traced.
     """
 
+    _plain = "estimate standard_error low high confidence_level"
     confidence_level: Any = None
-
-    def to_dict(self) -> dict[str, Any]:
-        """The interval as plain Python values, fit for JSON."""
-        return fields_of(self, "estimate standard_error low high confidence_level")
 
     def _at(self, level: Any) -> "Interval":
         interval = Interval(*self)
@@ -60,7 +57,7 @@ class Interval(Displayed, _Ends):
 
 register_pytree_with_keys(
     Interval,
-    lambda own: (list(zip(map(GetAttrKey, own._fields), own, strict=True)), own.confidence_level),
+    lambda interval: (list(zip(map(GetAttrKey, interval._fields), interval, strict=True)), interval.confidence_level),
     lambda level, values: Interval(*values)._at(level),
 )
 

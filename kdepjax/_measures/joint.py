@@ -8,14 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kdepjax._gram.arguments import is_list, warn_if_slow, with_rank
+from kdepjax._arguments.kernels import is_list, kernels_for, warn_if_slow, with_rank
 from kdepjax._gram.matrix import STORED_ROWS, LowRank
 from kdepjax._gram.products import Factor, constant_part, varying_parts
-from kdepjax._inputs.gaps import NanPolicy
-from kdepjax._inputs.options import Key, as_count, as_key
+from kdepjax._inputs.options import as_count, as_key
 from kdepjax._inputs.reading import Reading, numbered, read_paired
 from kdepjax._inputs.sample import Sample, join_columns, stack_samples
-from kdepjax._inputs.variable import Data
+from kdepjax._inputs.types import Data, Key, NanPolicy
 from kdepjax._numerics.arithmetic import einsum, nan_unless
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.orders import nth_key, random_order
@@ -51,7 +50,7 @@ def dhsic(
         >>> print(f"{kd.dhsic(a, b, [0, 1, 1, 0], kernels=kd.kernels.Delta()):.3f}")
         0.125
     """
-    checked, (samples, _, _) = read_variables_with_kernels(variables, kernels, nan_policy)
+    checked, (samples, _) = read_variables_with_kernels(variables, kernels, nan_policy)
     warn_if_slow(checked := with_rank(checked, rank, key, centred=False), samples)
     return _dhsic(checked, samples)
 
@@ -84,8 +83,8 @@ def joint_mmd2(
         >>> print(f"{value:.2f} {kd.hsic(x, x, kernel_x=k, kernel_y=k):.2f}")
         0.11 0.11
     """
-    samples, names, _ = read_paired({"x": x, "y": y}, minimum=2, nan_policy=nan_policy)
-    joint_names = tuple(name for s, own in zip(samples, names, strict=True) for name in own or [None] * s.width)
+    samples, names = read_paired({"x": x, "y": y}, minimum=2, nan_policy=nan_policy)
+    joint_names = tuple(name for s, columns in zip(samples, names, strict=True) for name in columns or [None] * s.width)
     if kernel is None:
         of_x, of_y = (resolve_kernel("kernel", None, [sample], None) for sample in samples)
         kernel = of_x.on(slice(samples[0].width)) * of_y.on(slice(samples[0].width, None))
@@ -98,11 +97,11 @@ def joint_mmd2(
 def read_variables_with_kernels(
     variables: Sequence[Data], kernels: Any, nan_policy: NanPolicy
 ) -> tuple[list[Kernel], Reading]:
-    samples, names, _ = reading = read_paired(numbered(variables), minimum=2, nan_policy=nan_policy)
-    kernels = kernels if is_list(kernels) else [kernels] * len(samples)
-    if len(kernels) != len(samples):
-        raise ValueError(f"kernels must hold one kernel for each of the {len(samples)} variables, got {len(kernels)}")
-    return [resolve_kernel("kernels", k, [s], own) for k, s, own in zip(kernels, samples, names, strict=True)], reading
+    reading, count = read_paired(numbered(variables), minimum=2, nan_policy=nan_policy), len(variables)
+    kernels = kernels if is_list(kernels) else [kernels] * count
+    if len(kernels) != count:
+        raise ValueError(f"kernels must hold one kernel for each of the {count} variables, got {len(kernels)}")
+    return kernels_for(reading, ["kernels"] * count, kernels), reading
 
 
 def to_dhsic(factors: Sequence[Factor], varying: Array) -> Array:
@@ -126,7 +125,7 @@ def _joint_mmd2(kernel: Kernel, samples: list[Sample], key: Array, n_shuffles: i
         first, second = (join_columns(x, y[random_order(nth_key(key, i % n_shuffles), n)]) for i in (index, index + 1))
         if isinstance(kernel, FeatureKernel) and n > STORED_ROWS:
             (mean,), (of_first,), (of_second,) = (
-                LowRank.of_kernel(kernel, own).means() for own in (pairs, first, second)
+                LowRank.of_kernel(kernel, sample).means() for sample in (pairs, first, second)
             )
             return jnp.sum((mean - of_first) * (mean - of_second))
         entries = kernel._entries(stack_samples([first, pairs, second]), for_centring=True)

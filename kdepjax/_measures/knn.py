@@ -94,7 +94,7 @@ class Space(NamedTuple):
         In units of its spread, a 0/1 column would be too near to keep apart rows that have many other columns.
         """
         points, units, n = self.points.copy(), self.units.copy(), len(self.points)
-        for columns in sorted(variables, key=lambda own: _count_rows(points[:, own])):
+        for columns in sorted(variables, key=lambda chosen: _count_rows(points[:, chosen])):
             codes, n_levels = _row_codes(points[:, columns]), _count_rows(points[:, columns])
             n_classes = _count_rows(np.c_[points[:, units == 0], codes])
             if len(columns) and n_classes * (_LARGE_CLASS if n_levels > _FEW_LEVELS else _LARGE_CLASS / 2) <= n:
@@ -114,7 +114,7 @@ class Space(NamedTuple):
     def tied_columns(self) -> list[int]:
         """The number columns whose typical value is repeated."""
         counts = {at: np.unique(self.points[:, at], return_counts=True)[1] for at in np.flatnonzero(self.units)}
-        return [int(at) for at, own in counts.items() if np.median(own) > 2]
+        return [int(at) for at, sizes in counts.items() if np.median(sizes) > 2]
 
     def balls(self, k: int) -> tuple[Neighbours, np.ndarray, np.ndarray]:
         """For each distinct row, a radius just short of its k-th neighbour, and the rows inside, itself included.
@@ -190,9 +190,9 @@ def entropy(space: Space, k: int) -> float:
     """Kozachenko and Leonenko (1987): the mean of log(volume/mass) over the rows' balls."""
     rows, radii, inside = space.balls(k)
     terms = scipy.special.digamma(rows.copies.sum()) - scipy.special.digamma(inside)
-    levels = [np.unique(own) for own in rows.distinct.T]
+    levels = [np.unique(column) for column in rows.distinct.T]
     is_lattice = math.prod(map(len, levels)) == len(rows.distinct) and np.ptp(rows.copies) == 0
-    if is_lattice and all(len(own) < 3 or _on_grid(np.diff(own)[:, None], 0.9)[0] for own in levels):
+    if is_lattice and all(len(level) < 3 or _on_grid(np.diff(level)[:, None], 0.9)[0] for level in levels):
         terms = np.log(rows.copies.sum() / inside)  # the counts on a full grid are not random, and need no correction
     for column in np.flatnonzero(space.units):
         centres = rows.distinct[:, column]
@@ -227,17 +227,17 @@ def _on_grid(gaps: np.ndarray, share: float) -> np.ndarray:
 
 def kl_divergence(space: Space, k: int, m: int) -> float:
     """The first m rows against the rest, by counts in balls that reach k rows of each (after Wang et al. 2009)."""
-    own, other = Neighbours(space.points[:m]), Neighbours(space.points[m:])
-    is_shared = np.zeros(len(own.distinct), bool)
+    of_x, other = Neighbours(space.points[:m]), Neighbours(space.points[m:])
+    is_shared = np.zeros(len(of_x.distinct), bool)
     if space.are_copies(Neighbours(space.points)):
-        own.drop_copies()
+        of_x.drop_copies()
         other.drop_copies()
         # A row that both samples hold is left out of both, as a row is left out of its own sample.
-        is_shared = other.radius(own.distinct, 1) == 0
-    reaches = np.where(is_shared, other.radius(own.distinct, k + 1), other.radius(own.distinct, k))
-    radii = np.maximum(own.radius(own.distinct, k + 1), reaches)
+        is_shared = other.radius(of_x.distinct, 1) == 0
+    reaches = np.where(is_shared, other.radius(of_x.distinct, k + 1), other.radius(of_x.distinct, k))
+    radii = np.maximum(of_x.radius(of_x.distinct, k + 1), reaches)
     radii = np.minimum(radii * (1 - space.slack), space.horizon)
-    in_own, in_other = own.within(own.distinct, radii), other.within(own.distinct, radii) - is_shared
-    is_unseen_label = (radii == space.horizon) & (other.radius(own.distinct, 1) > space.horizon)
+    in_own, in_other = of_x.within(of_x.distinct, radii), other.within(of_x.distinct, radii) - is_shared
+    is_unseen_label = (radii == space.horizon) & (other.radius(of_x.distinct, 1) > space.horizon)
     terms = np.where(is_unseen_label, np.inf, scipy.special.digamma(in_own) - scipy.special.digamma(in_other + 1))
-    return float(np.average(terms, weights=own.copies) + np.log(other.copies.sum() / max(own.copies.sum() - 1, 1)))
+    return float(np.average(terms, weights=of_x.copies) + np.log(other.copies.sum() / max(of_x.copies.sum() - 1, 1)))

@@ -1,5 +1,6 @@
 """The maximum mean discrepancy."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
@@ -7,23 +8,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from kdepjax._gram.arguments import (
-    drop_masked,
-    pooled_mask,
-    read_two_samples,
-    rows_that_count,
-    warn_if_slow,
-    with_rank,
-)
+from kdepjax._arguments.kernels import read_two_samples, warn_if_slow, with_rank
 from kdepjax._gram.centred import Estimator
 from kdepjax._gram.contrast import Contrast
+from kdepjax._gram.masks import drop_masked, pooled_mask, rows_that_count
 from kdepjax._gram.matrix import Gram
 from kdepjax._gram.moments import unless_constant
-from kdepjax._inputs.gaps import NanPolicy
-from kdepjax._inputs.options import Key, as_key, check_choice
+from kdepjax._inputs.options import as_key, check_choice
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.sampling import Sampling
-from kdepjax._inputs.variable import Data
+from kdepjax._inputs.types import Data, Key, NanPolicy
 from kdepjax._numerics.arithmetic import nan_unless
 from kdepjax._numerics.devices import spread
 from kdepjax._numerics.orders import ROW_STREAMS, nth_key, random_order, unmasked_first
@@ -86,25 +80,10 @@ def refuse_options_of_linear(**options: Any) -> None:
             raise ValueError(f"{name}= needs the 'biased' or 'unbiased' estimator, not 'linear'")
 
 
-def pool(samples: list[Sample], masks: list[Any]) -> tuple[Sample, Array, Array | None]:
-    """The pooled rows, 1 for those from x and 0 for those from y, and their count if any are masked."""
-    pooled = stack_samples(samples)
-    from_x = Sample.of((jnp.arange(len(pooled)) < len(samples[0])).astype(pooled.dtype))
-    (pooled, from_x), count = drop_masked([pooled, from_x], pooled_mask(samples, masks))
-    return pooled, from_x.values[:, 0], count
-
-
-def membership_gram(from_x: Array, like: Gram, estimator: Estimator) -> Gram:
-    """The matrix whose HSIC with the pooled rows' Gram matrix, `like`, is MMD²."""
-    total, m = like.size, jnp.sum(from_x)
-    n = total - m
-    indicator = jnp.where(m <= n, from_x, 1 - from_x)[:, None]  # mostly 0, which is exact
-    gram = type(like).of_factor(indicator)
-    if estimator == "biased":
-        factor = (total / m * total / n) ** 2
-    else:
-        factor = total / m * (total - 1) / (m - 1) * (total - 2) / n * (total - 3) / (n - 1)
-    return gram.times(nan_unless(jnp.minimum(m, n) >= 2, factor))
+def _pool(samples: list[Sample], masks: Sequence[Any]) -> tuple[Sample, Array | None]:
+    """The pooled rows, and their count if any are masked."""
+    (pooled,), count = drop_masked([stack_samples(samples)], pooled_mask(samples, masks))
+    return pooled, count
 
 
 @core(static="estimator factor")
@@ -119,12 +98,12 @@ def compiled_mmd2(
     m, each = len(samples[0]), sampling.weights
     weights = [None, None] if each is None else [each[:m], each[m:]]
     to_fit, to_sum = zip(*map(rows_that_count, ([sample] for sample in samples), masks, weights), strict=True)
-    pooled, _, count = pool(samples, list(to_fit))
+    pooled, count = _pool(samples, to_fit)
     kernel = _with_held_bandwidths(kernel, pooled, count)
     used, shares, are_enough = zip(*map(_shares, samples, to_sum, weights), strict=True)
     contrast = Contrast(shares, estimator, are_equal=each is None)
     gram = Gram.of(kernel, stack_samples(used), for_centring=contrast.centres)
-    of_x, of_y = ((kernel, *own) for own in zip(used, shares, strict=True))
+    of_x, of_y = ((kernel, *rows) for rows in zip(used, shares, strict=True))
     value = contrast.mmd2(gram, None if runs_users_code(kernel) else (of_x, of_y))
     return sampling.marked(unless_constant(nan_unless(are_enough[0] & are_enough[1], gram.scale), factor * value))
 
@@ -170,7 +149,7 @@ def shuffled_rows(samples: list[Sample], key: Array | None) -> list[Array]:
 
 @core
 def _linear_mmd2(kernel: Kernel, samples: list[Sample], masks: list[Any], key: Array | None) -> Array:
-    pooled, _, count = pool(samples, masks)
+    pooled, count = _pool(samples, masks)
     gram = Gram.of(_with_held_bandwidths(kernel, pooled, count), pooled, count)
     x_rows, y_rows = shuffled_rows(samples, key)
     if count is None:

@@ -86,15 +86,15 @@ def _value_and_slopes(
         x[[0, -1]], y[by_y[[0, -1]]] = x[[1, -2]], y[by_y[[1, -2]]]
     row_sums = np.empty_like(y)
     row_sums[by_y] = _distance_row_sums(y[by_y])
-    own = _slopes(2 * _distances_to_earlier(y, by_y) - row_sums, row_sums, estimator)
-    value = x @ own
+    gradient = _slopes(2 * _distances_to_earlier(y, by_y) - row_sums, row_sums, estimator)
+    value = x @ gradient
     if normalised:
         (of_x, slopes_of_x), (of_y, _) = _variance(x, estimator), _variance(y[by_y], estimator)
         if min(of_x, of_y) <= 0:
             return 0.0, slopes
         norm = np.sqrt(of_x) * np.sqrt(of_y)
-        value, own = np.clip(value / norm, -1, 1), (own - value / of_x * slopes_of_x) / norm
-    slopes[rows] = own
+        value, gradient = np.clip(value / norm, -1, 1), (gradient - value / of_x * slopes_of_x) / norm
+    slopes[rows] = gradient
     return max(value, 0) if estimator == "biased" else value, slopes
 
 

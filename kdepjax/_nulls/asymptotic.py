@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from kdepjax._arguments.regularised import refuse_large
 from kdepjax._gram.centred import Centred, hadamard, inner
 from kdepjax._nulls.laws import ChiSquareMixture, Gamma, Verdict
 from kdepjax._nulls.problem import Problem, null
@@ -15,7 +16,6 @@ from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.linalg import eigvalsh
 from kdepjax._numerics.orders import nth_key
 from kdepjax._numerics.pairs import Tile
-from kdepjax.kernels._nystrom import DENSE_ROWS
 
 # Smaller weights hardly shape the tail, and are joined in one term.
 _LEADING_EIGENVALUES = 256
@@ -42,11 +42,8 @@ class _Standardised(NamedTuple):
 
 
 def _check_dense(n: int, n_resamples: int, is_low_rank: bool) -> None:
-    if n > DENSE_ROWS and not is_low_rank:
-        raise ValueError(
-            f"this null factorises n × n matrices, up to a limit of {DENSE_ROWS} rows; got {n}. "
-            "Pass rank= and a key, or take the 'permutation' or 'gamma' null."
-        )
+    if not is_low_rank:
+        refuse_large(n, "Pass rank= and a key, or take the 'permutation' or 'gamma' null.")
 
 
 @null("gamma", fewest_rows=6)

@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import gammaincc, ndtr
 
-from kdepjax._inputs.options import is_concrete
 from kdepjax._numerics.arithmetic import epsilon_of, positive_or_one, safe_sqrt
+from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.pytree import Pytree
 
 _BISECTIONS = 64  # enough for float64
@@ -109,9 +109,13 @@ class Gamma(ClosedForm):
         t, shape = jnp.maximum(t, 0), self.shape
         if t.dtype != jnp.float32:
             return gammaincc(shape, t)
-        wilson_hilferty = ndtr(-3 * jnp.sqrt(shape) * (jnp.expm1(jnp.log(t / shape) / 3) + 1 / (9 * shape)))
         exact = gammaincc(jnp.minimum(shape, _LARGE_GAMMA_SHAPE), t)
-        return jnp.where(shape > _LARGE_GAMMA_SHAPE, wilson_hilferty, exact)
+        return jnp.where(shape > _LARGE_GAMMA_SHAPE, rough_gamma_tail(t, shape), exact)
+
+
+def rough_gamma_tail(t: Array, shape: Array) -> Array:
+    """By Wilson and Hilferty's cube root, which errs on the large side far out."""
+    return ndtr(-3 * jnp.sqrt(shape) * (jnp.expm1(jnp.log(jnp.maximum(t, 0) / shape) / 3) + 1 / (9 * shape)))
 
 
 class ChiSquareMixture(ClosedForm):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kdepjax._gram.centred import as_squared_norm
 from kdepjax._nulls.laws import PartlyResampled, Resampled, Verdict
 from kdepjax._numerics.arithmetic import epsilon_of, exact_ratio, nan_unless, safe_divide
 from kdepjax._numerics.sorting import count_below, sort_floats
@@ -23,9 +24,13 @@ class Draws(NamedTuple):
 
     values: Array
     noise: Array  # for each pair, how far rounding may part equal values; NaN if the data is not finite
-    to_statistics: Callable[[Array], Array] = lambda values: values  # an increasing map to the reported scale
+    slope: Array | float = 1.0  # the reported statistic is slope·value + constant
+    constant: Array | float = 0.0
     is_used: Array | None = None  # for each arrangement, where some are left out, as lags are by the shift null
     scanned: Array | None = None  # the scores of a `Scan`, of shape (1 + B, units)
+
+    def statistics(self, values: Array) -> Array:
+        return as_squared_norm(values * self.slope + self.constant, self.constant)
 
 
 def tie_tolerance(values: Array) -> Array:
@@ -51,12 +56,12 @@ def rank_observed(
 
 def rank_single(draws: Draws) -> Verdict:
     """For one pair of kernels."""
-    return rank_observed(draws.values[:, 0], draws.to_statistics, draws.noise[0], draws.is_used)
+    return rank_observed(draws.values[:, 0], draws.statistics, draws.noise[0], draws.is_used)
 
 
 def join_by_largest(draws: Draws) -> Verdict:
     """The statistics are ranked less their largest constant part, beside which their changes would be rounded away."""
-    constants, slopes = jax.jvp(draws.to_statistics, (jnp.zeros_like(draws.noise),), (jnp.ones_like(draws.noise),))
+    constants, slopes = jnp.asarray(draws.constant), draws.slope
     lowered = draws.values * slopes + (constants - constants.max())
     noise = (draws.noise * slopes)[jnp.argmax(lowered[0])]
     return _join(draws, lambda _: lowered.max(axis=1), report=lambda values: values + constants.max(), noise=noise)

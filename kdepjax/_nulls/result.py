@@ -9,11 +9,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from kdepjax._display import USUAL_LEVEL, Display, Displayed, fields_of, format_pvalue
-from kdepjax._inputs.options import as_probability, caution, is_concrete
+from kdepjax._diagnostics.rows import check_rows
+from kdepjax._display import Display, Result, format_pvalue
+from kdepjax._inputs.cautions import caution
+from kdepjax._inputs.options import as_probability
 from kdepjax._inputs.reading import Reading
-from kdepjax._inputs.sampling import Sampling
 from kdepjax._nulls.laws import Law, Resampled, Verdict
+from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
 from kdepjax.kernels._band_pass import BandPass
@@ -26,7 +28,7 @@ SAME_DISTRIBUTION = "the samples have the same distribution"
 _NOTABLE = 0.1  # up to this p-value, someone may report an effect
 
 
-class TestResult(Displayed, Pytree):
+class TestResult(Result, Pytree):
     """The outcome of a test, which unpacks as `statistic, pvalue`. Under `vmap` its arrays gain a leading axis.
 
     Attributes:
@@ -56,6 +58,7 @@ class TestResult(Displayed, Pytree):
     n_dropped: tuple[int, ...] = ()
     tested: Any = True
     _columns: Any = None  # two places: the strongest column twice, or the strongest pair; −1 if none stands out
+    _column_scores: Any = None  # for `compare`: those of each resample, and which resamples count
     _scanned_names: tuple[str, tuple[str, ...] | None] = "", None  # of their variable, and of its columns
 
     def __init__(
@@ -81,10 +84,6 @@ class TestResult(Displayed, Pytree):
         """The test rejects at level alpha if the statistic exceeds this. Infinite if resamples are too few for that."""
         return _critical_value(self._law, self.pvalue, as_probability("alpha", alpha).astype(self.pvalue.dtype))
 
-    def to_dict(self) -> dict[str, Any]:
-        """The result as plain Python values, fit for JSON. The resamples are left out."""
-        return fields_of(self, self._plain)
-
     def __iter__(self) -> Iterator[Array]:
         """`statistic, pvalue = result`, as in SciPy."""
         return iter((self.statistic, self.pvalue))
@@ -94,27 +93,13 @@ class TestResult(Displayed, Pytree):
 
     def _of(self, reading: Reading, **checks: Any) -> Self:
         """The last step of every test. A compiled test is still running by then, which hides the checks' time."""
-        reading.check_rows(**checks)
-        if reading.z_was_filled and is_concrete(self.pvalue) and float(self.pvalue) <= _NOTABLE:
+        check_rows(reading, **checks)
+        if reading.given_had_gaps and is_concrete(self.pvalue) and float(self.pvalue) <= _NOTABLE:
             caution(
                 "z has gaps, and on those rows nothing adjusts for it, so this dependence may come from z alone. "
                 "Check it with nan_policy='omit'."
             )
         return self._replace(n_dropped=reading.n_dropped) if any(reading.n_dropped) else self
-
-    def _warn_if_out_of_reach(self, sampling: Sampling, n_asked: int) -> None:
-        """Of a design with so few arrangements that even the most extreme one is common."""
-        if not is_concrete(self.pvalue) or self.n_resamples == 0 or np.isnan(self.pvalue):
-            return
-        values = np.append(self.statistic, self.null_distribution)  # type: ignore[arg-type]
-        least = np.mean(values >= values.max() - 1e-4 * np.ptp(values))
-        is_tiny = sampling.clusters and sampling.clusters.most < 4  # otherwise, all tie only on constant data
-        is_listed = not 0 < n_asked < len(values)
-        if least > USUAL_LEVEL and (least < 1 or is_tiny) and (is_listed or least * len(values) > 1.5):
-            caution(
-                f"this design has so few arrangements that no p-value below {least:.2g} can be expected, however large "
-                f"the effect. So it cannot reject at α = {USUAL_LEVEL}: that needs more clusters, pairs or rows."
-            )
 
     def _details(self) -> dict[str, str]:
         details = {"statistic": describe(self.statistic), "pvalue": self._described_pvalue()}

@@ -59,8 +59,8 @@ def map_over(function: Callable[[Array], Any], n_steps: int) -> Any:
     if (mesh := splitting_mesh()) is None:
         return jax.lax.map(jax.checkpoint(function), jnp.arange(n_steps, dtype=jnp.int32))
     step = jax.checkpoint(own_share(lambda index: function(index % n_steps), mesh))
-    own = jax.lax.map(step, jnp.arange(-(-n_steps // mesh.size), dtype=jnp.int32))
-    gathered = jax.lax.all_gather(own, mesh.axis_names, axis=1)
+    share = jax.lax.map(step, jnp.arange(-(-n_steps // mesh.size), dtype=jnp.int32))
+    gathered = jax.lax.all_gather(share, mesh.axis_names, axis=1)
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:n_steps], gathered)
 
 

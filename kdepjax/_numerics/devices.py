@@ -22,7 +22,7 @@ def spread(function: Callable[..., Any], mesh: Mesh | None, *arguments: Any, **s
         jax.sharding.get_abstract_mesh(),
         *(jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(arguments)),
     ]
-    if not any(own.explicit_axes for own in meshes):
+    if not any(used.explicit_axes for used in meshes):
         # Explicit axes would stay in the result's type, which `grad` refuses outside `jax.set_mesh`.
         mesh = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
     arguments = jax.tree.map(lambda leaf: _on_mesh(leaf, mesh), arguments)

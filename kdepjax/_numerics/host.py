@@ -1,6 +1,7 @@
-"""NumPy code inside compiled functions, for work that needs float64 or a tree."""
+"""Between NumPy and JAX: which values the host can read, and NumPy code inside compiled functions."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -36,3 +37,26 @@ def _bits(values: Array) -> Array:
 @_bits.defjvp
 def _refuse_derivative(primals: Any, tangents: Any) -> Any:
     raise TypeError("this value is computed on the host and has no derivative: use jax.lax.stop_gradient on its data")
+
+
+def is_concrete(value: Any) -> bool:
+    """Whether the host can read the value, as it cannot a tracer or an array spread over other hosts."""
+    if isinstance(value, jax.Array):
+        return not isinstance(value, jax.core.Tracer) and (value.is_fully_addressable or value.is_fully_replicated)
+    return True
+
+
+def to_host(tree: Any) -> Any:
+    """With NumPy arrays in place of concrete JAX ones. Outside a core, each operation on those compiles a program."""
+    return jax.tree.map(lambda leaf: np.asarray(leaf) if is_concrete(leaf) else leaf, tree)
+
+
+def ahead_of_trace(function: Callable[..., Any], *arguments: Any) -> Any:
+    """A core's result as NumPy values if its arguments are concrete, even while the user's function is traced."""
+    with jax.core.eval_context() if all(map(is_concrete, jax.tree.leaves(arguments))) else nullcontext():
+        return to_host(function(*arguments))
+
+
+def library_of(*arrays: Any) -> Any:
+    """NumPy if all the arrays are its own, and otherwise `jnp`."""
+    return np if all(isinstance(array, np.ndarray | np.generic) for array in arrays) else jnp

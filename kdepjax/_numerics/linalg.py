@@ -19,7 +19,7 @@ def _unbatched(function: Callable[..., Any], *arrays: Array) -> Any:
     if jax.default_backend() != "cpu":
         return function(*arrays)
     # Through a lambda, or JAX would trace the function's default arguments too.
-    return jax.custom_batching.sequential_vmap(lambda *own: function(*own))(*arrays)
+    return jax.custom_batching.sequential_vmap(lambda *operands: function(*operands))(*arrays)
 
 
 def eigh(matrix: Array) -> tuple[Array, Array]:
@@ -42,7 +42,7 @@ def _eigh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
 
 def svd(matrix: Array) -> tuple[Array, Array, Array]:
     """U, the falling singular values, and Vᵀ. No gradient passes."""
-    return _unbatched(lambda own: tuple(jnp.linalg.svd(own, full_matrices=False)), jax.lax.stop_gradient(matrix))
+    return _unbatched(lambda single: tuple(jnp.linalg.svd(single, full_matrices=False)), jax.lax.stop_gradient(matrix))
 
 
 @jax.custom_jvp
@@ -89,3 +89,19 @@ def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
     whitened = solve_lower(factor, solve_lower(factor, tangents[0]).T)
     halves = jnp.tri(len(factor), dtype=factor.dtype) - jnp.eye(len(factor), dtype=factor.dtype) / 2
     return factor, einsum("ab,bc->ac", factor, halves * whitened)
+
+
+def whitener(matrix: Array, ridge: float) -> Array:
+    """L⁻¹, for LLᵀ = matrix + ridge·I. It makes features with this matrix of products nearly orthonormal."""
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    return solve_lower(cholesky(matrix + ridge * identity), identity)
+
+
+def principal_whitener(matrix: Array, floor: float) -> tuple[Array, Array]:
+    """The same by eigenvalues, for a matrix that may be slightly indefinite; and the variance left in each direction.
+
+    The ridge is `floor` times the largest eigenvalue.
+    """
+    values, vectors = eigh(matrix)
+    ridged = jnp.abs(values) + floor * values[-1] + 1e-8
+    return vectors.T / jnp.sqrt(ridged)[:, None], jnp.abs(values) / ridged

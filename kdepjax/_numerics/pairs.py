@@ -102,7 +102,7 @@ class Entries(Pytree):
 
 
 def _pointwise(pairs: Pairs, *operands: Any, operation: Callable[..., Array], **settings: Any) -> Array:
-    return operation(*(own(pairs) if isinstance(own, Entries) else own for own in operands), **settings)
+    return operation(*(operand(pairs) if isinstance(operand, Entries) else operand for operand in operands), **settings)
 
 
 def _sum_of_ends(pairs: Pairs, values: Array) -> Array:

@@ -41,6 +41,8 @@ class Pytree(metaclass=_FrozenAfterInit):
         return _freeze(node)
 
     def _replace(self, **changes: Any) -> Self:
+        for name in changes:
+            getattr(self, name)  # only what the class declares may be set
         return self._holding(**self._attributes() | changes)
 
 

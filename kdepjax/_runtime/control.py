@@ -107,7 +107,10 @@ def _custom_linear_solve(equation: JaxprEqn, const_lengths: Any, jaxprs: Any) ->
 
 @rule("pure_callback", returns_list=True)
 def _pure_callback(equation: JaxprEqn, callback: Function, result_avals: Any, vmap_method: Any) -> Costed:
-    avals, promised = [own.aval for own in equation.invars], [(aval.shape, aval.dtype) for aval in result_avals]
+    avals, promised = (
+        [variable.aval for variable in equation.invars],
+        [(aval.shape, aval.dtype) for aval in result_avals],
+    )
 
     def run(*operands: np.ndarray) -> list[np.ndarray]:
         results = list(map(np.asarray, callback(*to_jax(list(operands), avals))))

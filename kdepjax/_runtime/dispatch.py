@@ -9,12 +9,12 @@ import inspect
 import os
 import sys
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial, wraps
 from typing import Any, TypeVar, cast, overload
 
+import cachetools
 import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state, jaxprs_in_params
@@ -65,7 +65,7 @@ def core(function: Any = None, *, static: str = "", evaluates: bool = True) -> A
         fixed = {name: arguments.pop(name) for name in static_names if name in arguments}
         leaves, structure = jax.tree.flatten(arguments)
         key = call, structure, *fixed.items(), *map(type, fixed.values()), *map(_type_of, leaves)
-        shape = _KEPT.get(key) or _KEPT.add(key, _Shape(function, fixed, arguments))
+        shape = _shape_of(key, function, fixed, arguments)
         if get_opaque_trace_state() != _NO_TRACE:
             return shape.jitted(arguments)
         return shape.plain_call(arguments, leaves, _mode() if evaluates else "always")
@@ -119,29 +119,14 @@ class _Shape:
         return self._lost_seconds <= _PATIENCE * program.compile_seconds
 
 
-class _RecentShapes:
-    """The most recently used shapes of all cores, up to a total size."""
-
-    def __init__(self) -> None:
-        self._shapes: OrderedDict[Any, _Shape] = OrderedDict()
-        self._lock = threading.RLock()
-
-    def get(self, key: Any) -> _Shape | None:
-        with self._lock:
-            if shape := self._shapes.get(key):
-                self._shapes.move_to_end(key)
-            return shape
-
-    def add(self, key: Any, shape: _Shape) -> _Shape:
-        with self._lock:
-            self._shapes[key] = shape
-            size = sum(own.n_equations + _EQUATIONS_PER_SHAPE for own in self._shapes.values())
-            while size > _MOST_EQUATIONS and len(self._shapes) > 1:
-                size -= self._shapes.popitem(last=False)[1].n_equations + _EQUATIONS_PER_SHAPE
-        return shape
+_KEPT: cachetools.LRUCache[Any, _Shape] = cachetools.LRUCache(
+    _MOST_EQUATIONS, lambda shape: shape.n_equations + _EQUATIONS_PER_SHAPE
+)
 
 
-_KEPT = _RecentShapes()
+@cachetools.cached(_KEPT, key=lambda key, *_: key, lock=threading.RLock())
+def _shape_of(key: Any, function: Callable[..., Any], fixed: dict[str, Any], arguments: dict[str, Any]) -> _Shape:
+    return _Shape(function, fixed, arguments)
 
 
 @contextmanager
@@ -182,7 +167,7 @@ def _nears_underflow(values: np.ndarray) -> bool:
 
 
 def _count_equations(jaxpr: Any) -> int:
-    inner = (own for equation in jaxpr.eqns if equation.params for own in jaxprs_in_params(equation.params))
+    inner = (nested for equation in jaxpr.eqns if equation.params for nested in jaxprs_in_params(equation.params))
     return len(jaxpr.eqns) + sum(map(_count_equations, inner))
 
 

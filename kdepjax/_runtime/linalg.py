@@ -52,7 +52,7 @@ def _each_matrix(function: Function, equation: JaxprEqn, operations: float) -> C
     """
     require(dtype_of(equation.invars[0]).kind == "f" and all(map(size_of, equation.invars)))
     *batch, _, width = shape_of(equation.invars[0])
-    layouts = [(shape_of(own), dtype_of(own)) for own in equation.outvars]
+    layouts = [(shape_of(variable), dtype_of(variable)) for variable in equation.outvars]
 
     def run(*operands: np.ndarray) -> Any:
         results = [np.empty(*layout) for layout in layouts]

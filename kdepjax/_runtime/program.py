@@ -42,7 +42,7 @@ _CALLS = {
     "custom_vjp_call": ("call_jaxpr", "fwd_jaxpr_thunk bwd num_consts out_trees symbolic_zeros"),
     "custom_vmap_call": ("call", "rule in_tree out_tree"),
 }
-_CALL_PARAMETERS = {name: frozenset([own, *others.split()]) for name, (own, others) in _CALLS.items()}
+_CALL_PARAMETERS = {name: frozenset([holder, *others.split()]) for name, (holder, others) in _CALLS.items()}
 _IDENTITIES = {"stop_gradient", "optimization_barrier", "copy"}
 
 
@@ -189,9 +189,9 @@ class _Flattened:
             return [self._broadcast(self._aligned(operands[0], equation), shapes[0])]
         if is_known and RULES[name].is_elementwise:
             operands = [self._compact.get(slot, slot) for slot in operands]
-            own = _common_shape([self.shapes[slot] for slot in operands])
-            result = self._step(partial(_by_rule, equation, math.prod(own)), operands, own)
-            self.layouts[result] = own, dtype_of(equation.outvars[0])
+            common = _common_shape([self.shapes[slot] for slot in operands])
+            result = self._step(partial(_by_rule, equation, math.prod(common)), operands, common)
+            self.layouts[result] = common, dtype_of(equation.outvars[0])
             return [self._broadcast(result, shapes[0])]
         size = max(map(size_of, [*equation.invars, *equation.outvars]), default=0)
         build = partial(_by_rule, equation, size) if is_known else partial(_by_jax, equation)

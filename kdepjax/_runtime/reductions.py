@@ -69,7 +69,7 @@ def _reduce(equation: JaxprEqn, computation: Any, jaxpr: Any, dimensions: tuple[
     """The body is written for scalars. If it is elementwise, it folds whole layers just as well."""
     body = getattr(jaxpr, "jaxpr", jaxpr)
     require(len(equation.invars) == 2 and len(dimensions) == 1 and not isinstance(body.outvars[0], Literal))
-    require(all(getattr(RULES.get(own.primitive.name), "is_elementwise", False) for own in body.eqns))
+    require(all(getattr(RULES.get(step.primitive.name), "is_elementwise", False) for step in body.eqns))
     combine, shape = Program(jaxpr), shape_of(equation.outvars[0])
 
     def fold(values: np.ndarray, total: np.ndarray) -> list[np.ndarray]:

@@ -60,8 +60,8 @@ def rule(
 
     def register(build: Function) -> Function:
         _, *parameters = inspect.signature(build).parameters.values()
-        required = frozenset(own.name for own in parameters if own.default is own.empty)
-        known = frozenset(own.name for own in parameters)
+        required = frozenset(parameter.name for parameter in parameters if parameter.default is parameter.empty)
+        known = frozenset(parameter.name for parameter in parameters)
         RULES[name] = Rule(build, known, required, nanoseconds, calls, is_elementwise, returns_list)
         return build
 

@@ -7,8 +7,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from kdepjax._runtime.elementwise import inverse_erf
-from kdepjax._runtime.rules import KEY_DTYPE, Function, dtype_of, is_key, require, rule, shape_of
+from kdepjax._runtime.rules import KEY_DTYPE, Function, dtype_of, require, rule
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
@@ -47,11 +46,6 @@ def _counted(keys: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, np.n
     """The words of each key for the counters 0, 1, …, laid out in `shape`."""
     counters = np.arange(math.prod(shape), dtype=np.uint64).reshape(shape)
     return _hashed(keys.reshape(keys.shape + (1,) * len(shape)), counters)
-
-
-def _split(keys: np.ndarray, count: int) -> np.ndarray:
-    """Shape (count, *keys.shape)."""
-    return np.moveaxis(_key(*_counted(keys, (count,))), -1, 0)
 
 
 def _bits(keys: np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -97,51 +91,3 @@ def _random_split(equation: JaxprEqn, shape: tuple[int, ...]) -> Function:
 def _random_bits(equation: JaxprEqn, bit_width: int, shape: tuple[int, ...]) -> Function:
     _require_default_layout(equation)
     return lambda keys: _bits(keys, shape, dtype_of(equation.outvars[0]))
-
-
-@rule("random_gamma", nanoseconds=300, calls=30 * _CALLS)
-def _random_gamma(equation: JaxprEqn, log_space: bool) -> Function:
-    _require_default_layout(equation)
-    require(is_key(equation.invars[0].aval))
-    per_key = math.prod(shape_of(equation.invars[1])[len(shape_of(equation.invars[0])) :])
-
-    def gamma(keys: np.ndarray, shapes: np.ndarray) -> np.ndarray:
-        alpha = shapes.ravel()
-        keys, boost_keys = _split(_split(keys.ravel(), per_key).T.ravel(), 2)
-        # A shape below 1 is raised by 1, and a power of a uniform draw makes up for it.
-        draws = _marsaglia_tsang(keys, np.where(alpha < 1, alpha + 1, alpha))
-        log_boost = np.where(alpha < 1, np.log1p(-_uniform(boost_keys, alpha.dtype)) / alpha, 0)
-        return (np.log(draws) + log_boost if log_space else draws * np.exp(log_boost)).reshape(shapes.shape)
-
-    return gamma
-
-
-def _marsaglia_tsang(keys: np.ndarray, alpha: np.ndarray) -> np.ndarray:
-    """Gamma draws for shapes of at least 1, as d·(1 + c·x)³ for the first normal x that is accepted."""
-    if not len(keys):
-        return alpha
-    d = alpha - 1 / 3
-    keys, normal_keys, uniform_keys = _split(keys, 3)
-    c = 1 / (3 * np.sqrt(d))
-    x, u = _normal_above(normal_keys, c), _uniform(uniform_keys, alpha.dtype)
-    cube = (1 + c * x) ** 3
-    refused = (u >= 1 - 0.0331 * x**4) & (np.log(u) >= x**2 / 2 + d * (1 - cube + np.log(cube)))
-    draws = d * cube
-    draws[refused] = _marsaglia_tsang(keys[refused], alpha[refused])
-    return draws
-
-
-def _normal_above(keys: np.ndarray, c: np.ndarray) -> np.ndarray:
-    """For each key, the first normal draw above −1/c."""
-    keys, own = _split(keys, 2)
-    least = np.nextafter(c.dtype.type(-1), c.dtype.type(0))
-    x = math.sqrt(2) * inverse_erf(np.maximum(_uniform(own, c.dtype) * (1 - least) + least, least))
-    if (refused := 1 + c * x <= 0).any():
-        x[refused] = _normal_above(keys[refused], c[refused])
-    return x
-
-
-def _uniform(keys: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """One draw in [0, 1) for each key, from as many leading bits as the dtype has digits."""
-    digits = np.finfo(dtype).nmant
-    return (_bits(keys, (), np.dtype(f"u{dtype.itemsize}")) >> (8 * dtype.itemsize - digits)).astype(dtype) / 2**digits

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kdepjax._inputs.partition import Partition
 from kdepjax._inputs.sample import Sample, join_columns, stack_samples
-from kdepjax._inputs.sampling import Partition
 from kdepjax._numerics.arithmetic import rows_at
 from kdepjax._scores.numbers import precise_numbers
 

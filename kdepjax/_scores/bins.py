@@ -11,9 +11,10 @@ import numpy as np
 from jax import Array
 
 from kdepjax._inputs.columns import read_column
-from kdepjax._inputs.options import as_count, is_concrete
+from kdepjax._inputs.options import as_count
 from kdepjax._inputs.sample import Sample
 from kdepjax._numerics.arithmetic import exact_ratio
+from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.sorting import cell_sizes, count_below_and_up_to, first_equal, sort_floats
 from kdepjax._scores.classes import without_repeats
 from kdepjax._scores.numbers import precise_numbers
@@ -69,8 +70,8 @@ def to_cells(samples: Sequence[Sample], bins: Any, least_expected: Array | float
     cells, start = [], 0
     for sample, codes in zip(samples, labels, strict=True):
         stop = start + len(sample.number_columns)
-        own = [binned[at][None].astype(sample.dtype) for at in range(start, stop)]
-        cells.append(first_equal(jnp.vstack([codes, *own])))
+        of_numbers = [binned[at][None].astype(sample.dtype) for at in range(start, stop)]
+        cells.append(first_equal(jnp.vstack([codes, *of_numbers])))
         start = stop
     return cells
 

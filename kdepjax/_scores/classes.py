@@ -24,14 +24,14 @@ def class_indicators(sample: Sample, count: int, known: Sample | None = None) ->
     The classes are counted in `known` if that is given. Otherwise a class of one row shows nothing, and has none.
     """
     if known is None:
-        own = classes(sample)
-        own = jnp.where(cell_sizes(own)[own] > 1, own % count, -1)
+        found = classes(sample)
+        found = jnp.where(cell_sizes(found)[found] > 1, found % count, -1)
     else:
         keys, numbers = jax.lax.sort([label_keys(known)[:, 0], classes(known)], num_keys=1)
         wanted = label_keys(sample)[:, 0]
         at = jnp.minimum(count_below(keys, wanted), len(keys) - 1)
-        own = jnp.where(keys[at] == wanted, numbers[at], at + count // 2) % count
-    return jax.nn.one_hot(own, count, dtype=sample.dtype, axis=0)
+        found = jnp.where(keys[at] == wanted, numbers[at], at + count // 2) % count
+    return jax.nn.one_hot(found, count, dtype=sample.dtype, axis=0)
 
 
 def label_weights(labels: Sample) -> Array:

@@ -1,5 +1,7 @@
 """A few features of each single column, and the products of pairs of columns."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ from jax import Array
 
 from kdepjax._inputs.sample import Sample
 from kdepjax._numerics.arithmetic import einsum, rows_at, safe_divide, safe_sqrt
-from kdepjax._numerics.linalg import cholesky, solve_lower
+from kdepjax._numerics.linalg import whitener
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._scores.classes import class_indicators
 
@@ -32,9 +34,8 @@ class ColumnFeatures(Pytree):
         sizes = safe_divide(
             jnp.ones((), raw.dtype), safe_sqrt(jnp.maximum(jnp.diagonal(covariances, 0, 1, 2) - 1e-7, 0))
         )
-        identity = jnp.eye(count, dtype=raw.dtype)
         correlations = covariances * sizes[:, None] * sizes[..., None]
-        whiteners = jax.vmap(lambda own: solve_lower(cholesky(own + _RIDGE * identity), identity))(correlations)
+        whiteners = jax.vmap(partial(whitener, ridge=_RIDGE))(correlations)
         adds_enough = _RIDGE * jnp.sum(whiteners**2, axis=2, keepdims=True) < 0.5
         self.whiteners = whiteners * sizes[:, None] * adds_enough
         self.pairs = choose_pairs(self._whitened(raw)[:, 0], -(-n_pairs // count) * count) if n_pairs else None

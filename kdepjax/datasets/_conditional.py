@@ -8,7 +8,9 @@ import numpy as np
 from jax import Array, random
 from jax.typing import ArrayLike
 
-from kdepjax._inputs.options import Key, as_count, as_key, as_number, check_choice, is_concrete
+from kdepjax._inputs.options import as_count, as_key, as_number, check_choice
+from kdepjax._inputs.types import Key
+from kdepjax._numerics.host import is_concrete
 from kdepjax._runtime import core
 
 _COLUMNS = dict.fromkeys(["null1", "null2", "null3", "null4"], 7)

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array, random
 from jax.typing import ArrayLike
 
-from kdepjax._inputs.options import Key, as_count, as_key, as_number, check_size_below_one
+from kdepjax._inputs.options import as_count, as_key, as_number, check_size_below_one
+from kdepjax._inputs.types import Key
 from kdepjax._numerics.arithmetic import einsum
 from kdepjax._runtime import core
 
@@ -95,8 +96,8 @@ def _ar_pair(key: Array, n: int, coefficient: ArrayLike, coupling: ArrayLike) ->
     noise = random.normal(key, (n, 2))
     memory, link = jnp.asarray(coefficient, noise.dtype), jnp.asarray(coupling, noise.dtype)
     _, series = jax.lax.scan(lambda last, new: (memory * last + jnp.sqrt(1 - memory**2) * new, last), noise[-1], noise)
-    x, own = series.T
-    return x, link * x + jnp.sqrt(1 - link**2) * own
+    x, other = series.T
+    return x, link * x + jnp.sqrt(1 - link**2) * other
 
 
 def radial_regression(key: Key, n: int, d: int = 1, *, noise: ArrayLike = 0.1) -> tuple[Array, Array]:

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array, random
 from jax.typing import ArrayLike
 
-from kdepjax._inputs.options import Key, as_count, as_key, as_number
+from kdepjax._inputs.options import as_count, as_key, as_number
+from kdepjax._inputs.types import Key
 from kdepjax._runtime import core
 
 _OVERTONES = ((1.0, 0.0, 0.0, 0.0), (0.5, 0.5, 0.5, 0.5))  # each instrument's amplitudes, with equal power

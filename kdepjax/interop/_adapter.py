@@ -7,12 +7,13 @@ import jax
 import numpy as np
 import scipy
 
-from kdepjax._inference.conditional.test import conditional_independence_test
-from kdepjax._inputs.gaps import NanPolicy
-from kdepjax._inputs.options import Key, as_key, require, unchecked
-from kdepjax._inputs.table import read_table
-from kdepjax._inputs.variable import Data
-from kdepjax._workflows.column_tests import ColumnTests, Query, Regressions
+from kdepjax._causal.users_test import column_tests_for
+from kdepjax._inputs.cautions import unchecked
+from kdepjax._inputs.options import as_key, require
+from kdepjax._inputs.types import Data, Key, NanPolicy
+from kdepjax._tables.column_tests import Query, Regressions
+from kdepjax._tables.table import read_table
+from kdepjax._tests.conditional.test import conditional_independence_test
 
 # One for the process, since these libraries copy a test, or pickle it anew for each task of a worker.
 _REGRESSIONS = Regressions()
@@ -31,7 +32,7 @@ class Adapter:
     ) -> None:
         self._arguments = data, storable_key(key), test, categorical, nan_policy
         self.table = read_table(data, categorical, nan_policy, minimum=2)
-        self.tests = ColumnTests(self.table, key, test, _REGRESSIONS)
+        self.tests = column_tests_for(self.table, key, test, _REGRESSIONS)
 
     def pvalue(self, x: int, y: int, given: Iterable[int], if_untested: float = 0.0) -> float:
         """These libraries have no word for "nothing left to test". PC gets 0 then, so that its edge stays."""
@@ -61,11 +62,11 @@ def pvalue_of_columns(x: Sequence[Data], y: Sequence[Data], z: Sequence[Data], k
     If z determines x or y, the p-value is 1: they are then independent given z, and 0 would invent a link.
     """
     adapter = _on_columns(key, x=x, y=y, z=z)
-    places = [own.tolist() for own in np.split(np.arange(len(adapter.table.names)), [len(x), len(x) + len(y)])]
+    places = [side.tolist() for side in np.split(np.arange(len(adapter.table.names)), [len(x), len(x) + len(y)])]
     if len(x) == len(y) == 1:
         return adapter.pvalue(0, 1, places[2], if_untested=1.0)
     with unchecked():
-        result = conditional_independence_test(*(adapter.table.variable(own) for own in places if own), key=key)
+        result = conditional_independence_test(*(adapter.table.variable(place) for place in places if place), key=key)
     return float(result.pvalue) if result.tested else 1.0
 
 
@@ -75,7 +76,7 @@ def unexplained_share(y: Data, z: Sequence[Data], key: Key) -> float:
 
 
 def _on_columns(key: Key, **sides: Sequence[Data]) -> Adapter:
-    return Adapter({f"{name}[{at}]": own for name, side in sides.items() for at, own in enumerate(side)}, key)
+    return Adapter({f"{name}[{at}]": column for name, side in sides.items() for at, column in enumerate(side)}, key)
 
 
 def defined_on_use(module: str, name: str, source: str, library: str) -> Callable[[str], Any]:

@@ -1,4 +1,4 @@
-"""`select_features` as a scikit-learn transformer. Importing this file imports scikit-learn."""
+"""`select_features` as a scikit-learn transformer. Importing this file imports scikit-learn, and pickles name it."""
 
 from typing import Any, Self
 
@@ -8,9 +8,9 @@ from sklearn.feature_selection import SelectorMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from kdepjax._inference.conditional.test import FEWEST_ROWS
-from kdepjax._inputs.table import as_classes
-from kdepjax._workflows.feature_selection import select_features
+from kdepjax._inputs.names import as_classes
+from kdepjax._tables.feature_selection import select_features
+from kdepjax._tests.conditional.test import FEWEST_ROWS
 
 _MOST_CLASSES = 20  # a target of whole numbers with more values is a count
 
@@ -28,8 +28,6 @@ class DependenceSelector(SelectorMixin, BaseEstimator):
         >>> print(selector.get_support(indices=True))
         [2]
     """
-
-    __module__ = "kdepjax.interop.sklearn"
 
     def __init__(self, alpha: float = 0.05, max_features: int | None = None, random_state: Any = None) -> None:
         self.alpha = alpha

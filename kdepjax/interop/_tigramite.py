@@ -1,12 +1,13 @@
-"""The class behind `kd.interop.tigramite.ConditionalTest`. Importing this file imports tigramite."""
+"""The class behind `kd.interop.tigramite.ConditionalTest`. This file imports tigramite, and pickles name it."""
 
 from typing import Any
 
 import numpy as np
 from tigramite.independence_tests.independence_tests_base import CondIndTest
 
-from kdepjax._inputs.options import Key, unchecked
-from kdepjax._inputs.table import as_classes
+from kdepjax._inputs.cautions import unchecked
+from kdepjax._inputs.names import as_classes
+from kdepjax._inputs.types import Key
 from kdepjax.interop._adapter import pvalue_at, pvalue_of_columns, storable_key, strength_of, unexplained_share
 
 
@@ -25,7 +26,6 @@ class ConditionalTest(CondIndTest):
         True
     """
 
-    __module__ = "kdepjax.interop.tigramite"
     measure, two_sided, residual_based = "kdepjax", False, False
 
     def __init__(self, *, key: Key, mask_type: str | None = None, verbosity: int = 0) -> None:
@@ -43,9 +43,9 @@ class ConditionalTest(CondIndTest):
         array, xyz, data_type = self.dataframe.construct_array(
             [(j, 0)], [(j, 0)], parents, tau_max, mask_type=self.mask_type
         )
-        (own,), _, given = _sides(array, xyz, data_type)
+        (series,), _, given = _sides(array, xyz, data_type)
         with unchecked():
-            return unexplained_share(own, given, self.key)
+            return unexplained_share(series, given, self.key)
 
     def get_analytic_significance(self, value: float, T: int, dim: int, xyz: np.ndarray) -> float:
         return pvalue_at(value, T)

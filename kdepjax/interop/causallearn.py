@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from kdepjax._inputs.options import Key, require, unchecked
-from kdepjax._workflows.column_tests import digest
+from kdepjax._inputs.cautions import unchecked
+from kdepjax._inputs.options import require
+from kdepjax._inputs.types import Key
+from kdepjax._tables.column_tests import digest
 from kdepjax.interop._adapter import Adapter, storable_key
 
 __all__ = ["register"]
@@ -42,9 +44,9 @@ def _test_class(name: str, key: np.ndarray, test: Callable[..., Any] | None) -> 
             self.options = categorical, nan_policy
             self.adapter = Adapter(data, key, test, categorical, nan_policy)
             # causal-learn's own check never compares these, and it hashes only the printed corners of the data.
-            settings = _describe(test), key, self.options, self.adapter.table.given
+            settings = _describe(test), key, self.options, self.adapter.table.values
             source = {"method_name": name, "parameters_hash": digest(*settings).hex()}
-            if any(self.pvalue_cache.get(entry, own) != own for entry, own in source.items()):
+            if any(self.pvalue_cache.get(entry, value) != value for entry, value in source.items()):
                 raise ValueError(
                     f"{cache_path} holds p-values of another test, key or data set, written by "
                     f"{self.pvalue_cache.get('method_name')!r}. Pass another cache_path, or delete that file."

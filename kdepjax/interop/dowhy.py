@@ -5,9 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from kdepjax._inputs.options import Key
-from kdepjax._inputs.table import columns_by_name
-from kdepjax._inputs.variable import Data
+from kdepjax._inputs.names import columns_by_name
+from kdepjax._inputs.types import Data, Key
 from kdepjax.interop._adapter import pvalue_of_columns, storable_key
 
 __all__ = ["independence_test"]

@@ -4,9 +4,7 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
-from kdepjax._inputs.gaps import NanPolicy
-from kdepjax._inputs.options import Key
-from kdepjax._inputs.variable import Data
+from kdepjax._inputs.types import Data, Key, NanPolicy
 from kdepjax.interop._adapter import Adapter, strength_of
 
 __all__ = ["ci_test"]

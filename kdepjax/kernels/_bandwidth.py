@@ -5,10 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kdepjax._inputs.gaps import NanPolicy
 from kdepjax._inputs.reading import read_paired
 from kdepjax._inputs.sample import Sample
-from kdepjax._inputs.variable import Data
+from kdepjax._inputs.types import Data, NanPolicy
 from kdepjax._numerics.arithmetic import nan_unless, positive_or_one, safe_sqrt
 from kdepjax._numerics.diagonals import Diagonals
 from kdepjax._numerics.orders import scrambled

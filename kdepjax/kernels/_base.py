@@ -11,11 +11,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from kdepjax._inputs.options import is_concrete, log_of_positive
-from kdepjax._inputs.reading import Names, read_unpaired
+from kdepjax._inputs.options import log_of_positive
+from kdepjax._inputs.reading import read_unpaired
 from kdepjax._inputs.sample import Sample, stack_samples
-from kdepjax._inputs.variable import Data, as_array
+from kdepjax._inputs.types import Data, Names
+from kdepjax._inputs.variable import as_array
 from kdepjax._numerics.arithmetic import cast_floats, epsilon_of, nan_unless
+from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.pairs import Entries, Pairs, Tile
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
@@ -57,7 +59,7 @@ class Kernel(Pytree):
 
     def __call__(self, x: Data, y: Data = None) -> Array:
         """The Gram matrix k(x_i, y_j), of shape (len(x), len(y)). An unset bandwidth is fitted to all rows given."""
-        samples, names, _ = read_unpaired({"x": x} if y is None else {"x": x, "y": y}, minimum=1)
+        samples, names = read_unpaired({"x": x} if y is None else {"x": x, "y": y}, minimum=1)
         if len(samples[0]) * len(samples[-1]) > _MOST_ENTRIES:
             raise ValueError(
                 f"a {len(samples[0])} × {len(samples[-1])} matrix is beyond the limit of {_MOST_ENTRIES:,} entries. "
@@ -67,7 +69,7 @@ class Kernel(Pytree):
 
     def fit(self, x: Data) -> Self:
         """A copy with its bandwidths filled in from the rows of x. Those already set are kept."""
-        samples, names, _ = read_unpaired({"x": x}, minimum=1)
+        samples, names = read_unpaired({"x": x}, minimum=1)
         return _fit_builtin(self._checked(samples, names[0]), samples[0])
 
     def on(self, columns: int | str | slice | Sequence[int | str]) -> "Kernel":

@@ -74,8 +74,8 @@ class Joint(BlockKernel):
     def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
         columns = range(self._cut), range(self._cut, sample.width)
         first, second = (
-            kernel._entries(sample.columns(own)._replace(row_shape=shape), for_centring=False)
-            for kernel, own, shape in zip((self.first, self.second), columns, self._shapes, strict=True)
+            kernel._entries(sample.columns(chosen)._replace(row_shape=shape), for_centring=False)
+            for kernel, chosen, shape in zip((self.first, self.second), columns, self._shapes, strict=True)
         )
         return Entries.pointwise(operator.mul, first, second)
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from kdepjax._inputs.mistakes import warn_if_one_column_dominates
-from kdepjax._inputs.reading import Names
 from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.types import Names
 from kdepjax.kernels._base import Kernel
 from kdepjax.kernels._discrete import Delta
 from kdepjax.kernels._distance import Distance

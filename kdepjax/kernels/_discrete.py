@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kdepjax._inputs.options import is_concrete
-from kdepjax._inputs.reading import Names
 from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.types import Names
 from kdepjax._numerics.arithmetic import nan_unless
+from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.pairs import Entries, Pairs
 from kdepjax.kernels._base import BlockKernel
 

@@ -8,9 +8,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from kdepjax._inputs.options import as_count, is_concrete, log_of_positive
+from kdepjax._inputs.options import as_count, log_of_positive
 from kdepjax._inputs.sample import Sample
 from kdepjax._numerics.arithmetic import from_logarithm
+from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.pairs import Entries, Pairs
 from kdepjax.kernels._base import BlockKernel
 from kdepjax.kernels._geometry import inner_products

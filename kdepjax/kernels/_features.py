@@ -11,22 +11,22 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from kdepjax._inputs.options import Key, as_count, as_key
-from kdepjax._inputs.reading import Names, read_points, read_unpaired
+from kdepjax._inputs.options import as_count, as_key
+from kdepjax._inputs.reading import read_points, read_unpaired
 from kdepjax._inputs.sample import Sample, stack_samples, typical_sample
-from kdepjax._inputs.variable import Data
+from kdepjax._inputs.types import Data, Key, Names
 from kdepjax._numerics.arithmetic import cast_floats, einsum, nan_unless
 from kdepjax._numerics.batching import map_axis
 from kdepjax._numerics.orders import nth_key, some_rows
 from kdepjax._numerics.pairs import Entries, Pairs, Tile
 from kdepjax._runtime import core
+from kdepjax._stored.keys import StoresKey
 from kdepjax.kernels._base import BlockKernel, Kernel, fit_kernel
 from kdepjax.kernels._defaults import resolve_kernel
 from kdepjax.kernels._distance import Distance
 from kdepjax.kernels._dot_product import Linear, Polynomial
 from kdepjax.kernels._nystrom import DENSE_ROWS, Basis, draw_landmarks
 from kdepjax.kernels._radial import Radial
-from kdepjax.kernels._stored_key import StoresKey
 
 
 class FeatureKernel(BlockKernel):
@@ -106,7 +106,7 @@ def nystrom(kernel: Kernel | None, x: Data, *, rank: int, key: Key) -> Nystrom:
         >>> print(kernel.features(x).shape, np.allclose(kernel(x), kd.kernels.Gaussian()(x), atol=0.01))
         (100, 16) True
     """
-    samples, names, _ = read_unpaired({"x": x}, minimum=1)
+    samples, names = read_unpaired({"x": x}, minimum=1)
     request = Approximated(
         resolve_kernel("kernel", kernel, samples, names[0]), as_count("rank", rank), as_key(key, "nystrom")
     )
@@ -126,7 +126,7 @@ def random_fourier(kernel: Kernel | None, x: Data, *, rank: int, key: Key) -> Ra
         >>> print(np.allclose(kernel(x), kd.kernels.Laplace()(x), atol=0.1))
         True
     """
-    (sample,), names, _ = read_unpaired({"x": x}, minimum=1)
+    (sample,), names = read_unpaired({"x": x}, minimum=1)
     kernel = resolve_kernel("kernel", kernel, [sample], names[0])
     if not isinstance(kernel, Radial) or type(kernel)._entries is not Radial._entries or sample.label_columns:
         raise TypeError(

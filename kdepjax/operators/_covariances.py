@@ -6,11 +6,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from kdepjax._gram.factors import Thin, checked_epsilon, refuse_unresolved
-from kdepjax._gram.variables import Variables, read_variables
-from kdepjax._inputs.gaps import NanPolicy
-from kdepjax._inputs.options import Key, check_choice
-from kdepjax._inputs.variable import Data
+from kdepjax._arguments.regularised import checked_epsilon, read_variables, refuse_unresolved
+from kdepjax._gram.factors import Thin
+from kdepjax._gram.variables import Variables
+from kdepjax._inputs.options import check_choice
+from kdepjax._inputs.types import Data, Key, NanPolicy
 from kdepjax._numerics.arithmetic import einsum
 from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
@@ -44,7 +44,7 @@ def covariance(
     if y is None and kernel_y is not None:
         raise ValueError("kernel_y was given without y")
     data = {"x": (x, kernel_x)} | ({} if y is None else {"y": (y, kernel_y)})
-    variables, (_, names, _) = read_variables(data, rank, key, nan_policy)
+    variables, (_, names) = read_variables(data, rank, key, nan_policy)
     target, matrix, source = _covariance(variables)
     return Operator(target, matrix, source, (names[-1], names[0]), is_covariance=y is None)
 
@@ -70,7 +70,7 @@ def correlation(
         >>> print(f"{kd.operators.correlation(x, x**2).singular_values()[0]:.2f}")
         0.99
     """
-    variables, (_, names, _) = read_variables({"x": (x, kernel_x), "y": (y, kernel_y)}, rank, key, nan_policy)
+    variables, (_, names) = read_variables({"x": (x, kernel_x), "y": (y, kernel_y)}, rank, key, nan_policy)
     epsilon = checked_epsilon(epsilon, variables.dtype)
     (target, matrix, source), least = _correlation(variables, epsilon)
     refuse_unresolved(epsilon, least)
@@ -105,7 +105,7 @@ def conditional_covariance(
         True
     """
     check_choice("pair", pair, ("none", "x", "both"))
-    variables, (_, names, _) = read_variables(
+    variables, (_, names) = read_variables(
         {"x": (x, kernel_x), "y": (y, kernel_y), "z": (z, kernel_z)}, rank, key, nan_policy
     )
     epsilon = checked_epsilon(epsilon, variables.dtype)

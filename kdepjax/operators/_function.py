@@ -9,12 +9,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from kdepjax._inputs.options import as_number, is_concrete, to_host
-from kdepjax._inputs.reading import Names, read_points
+from kdepjax._inputs.options import as_number
+from kdepjax._inputs.reading import read_points
 from kdepjax._inputs.sample import Sample, stack_samples
-from kdepjax._inputs.variable import Data
+from kdepjax._inputs.types import Data, Names
 from kdepjax._numerics.arithmetic import cast_floats, einsum, nan_unless, safe_sqrt
 from kdepjax._numerics.batching import batched_map
+from kdepjax._numerics.host import is_concrete, library_of, to_host
 from kdepjax._numerics.pairs import Tile
 from kdepjax._numerics.pytree import Pytree, layout_of
 from kdepjax._runtime import core
@@ -107,9 +108,8 @@ def check_same_kernel(first: Kernel, second: Kernel) -> Any:
     """Raises if the kernels are known to differ. If that depends on traced values, returns the condition."""
     same: Any = layout_of(first) == layout_of(second)
     for a, b in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True) if same else ():
-        a, b = (jax.random.key_data(own) if _is_key(own) else own for own in (a, b))
-        library = np if is_concrete(a) and is_concrete(b) else jnp
-        same = same & library.allclose(a, b, rtol=1e-6, atol=1e-6, equal_nan=True)
+        a, b = to_host([jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in (a, b)])
+        same = same & library_of(a, b).allclose(a, b, rtol=1e-6, atol=1e-6, equal_nan=True)
     if is_concrete(same) and not same:
         raise ValueError(
             f"cannot mix different kernels, {first!r} and {second!r}. "

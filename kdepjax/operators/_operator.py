@@ -9,11 +9,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from kdepjax._gram.factors import Thin, checked_epsilon, checked_rank, refuse_unresolved
-from kdepjax._inputs.options import as_number, as_static_number, is_concrete
-from kdepjax._inputs.reading import Names
+from kdepjax._arguments.regularised import checked_epsilon, refuse_large, refuse_unresolved
+from kdepjax._gram.factors import Thin
+from kdepjax._inputs.options import as_number, as_static_number
 from kdepjax._inputs.sample import stack_samples
+from kdepjax._inputs.types import Names
 from kdepjax._numerics.arithmetic import einsum, nan_unless, safe_sqrt
+from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.linalg import eigh_with_gradient, singular_values
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
@@ -88,7 +90,7 @@ class Operator(Pytree):
         same = check_same_kernel(self.kernel_x, other.kernel_x) & check_same_kernel(self.kernel_y, other.kernel_y)
         target, source = _spanning(self._target, other._target), _spanning(self._source, other._source)
         in_target = [_transposed(_transported(op._matrix, op._target, target)) for op in (self, other)]
-        terms = [_transported(own, op._source, source) for own, op in zip(in_target, (self, other), strict=True)]
+        terms = [_transported(matrix, op._source, source) for matrix, op in zip(in_target, (self, other), strict=True)]
         identities = [op._identity for op in (self, other) if op._identity is not None]
         total = Operator(target, _transposed(_sum(terms, same)), source, (self._target_names, self._source_names))
         return total._replace(_identity=_sum(identities, same) if identities else None)
@@ -183,7 +185,7 @@ def _singular_values(matrix: Array) -> Array:
 def _spanning(first: Basis, second: Basis) -> Basis:
     if _coincide(first, second):
         return first
-    checked_rank(None, None, len(first.landmarks) + len(second.landmarks))
+    refuse_large(len(first.landmarks) + len(second.landmarks))
     return _joined(first, second)
 
 

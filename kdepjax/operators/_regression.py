@@ -9,16 +9,17 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from kdepjax._gram.factors import checked_epsilon, leave_one_out, refuse_unresolved
-from kdepjax._gram.variables import Variables, read_variables
-from kdepjax._inputs.gaps import NanPolicy
+from kdepjax._arguments.regularised import checked_epsilon, read_variables, refuse_unresolved
+from kdepjax._gram.factors import leave_one_out
+from kdepjax._gram.variables import Variables
 from kdepjax._inputs.labels import Labels
-from kdepjax._inputs.options import Key, to_host
-from kdepjax._inputs.reading import Names, read_points
+from kdepjax._inputs.reading import read_points
 from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.types import Data, Key, Names, NanPolicy
 from kdepjax._inputs.user_function import is_flat
-from kdepjax._inputs.variable import Data, as_array
+from kdepjax._inputs.variable import as_array
 from kdepjax._numerics.arithmetic import einsum, nan_unless, positive_or_one
+from kdepjax._numerics.host import to_host
 from kdepjax._numerics.linalg import cholesky_solve
 from kdepjax._numerics.pytree import Pytree, layout_of
 from kdepjax._runtime import core
@@ -80,7 +81,7 @@ def kernel_ridge(
         >>> print(f"{kd.operators.kernel_ridge(x, np.sin(4 * x))([np.pi / 8])[0]:.2f}")
         1.00
     """
-    variables, (_, names, _) = read_variables({"x": (x, kernel), "y": (y, Linear())}, rank, key, nan_policy, centred="")
+    variables, (_, names) = read_variables({"x": (x, kernel), "y": (y, Linear())}, rank, key, nan_policy, centred="")
     if variables.samples[1].label_columns:
         raise TypeError("kernel_ridge predicts numbers, but y holds labels: use conditional_mean")
     epsilon = None if epsilon is None else checked_epsilon(epsilon, variables.dtype)
@@ -149,7 +150,7 @@ def conditional_mean(
         >>> print(chances(["up", "down"]) > 0.5)
         [ True False]
     """
-    variables, (_, names, _) = read_variables({"x": (x, kernel_x), "y": (y, kernel_y)}, rank, key, nan_policy)
+    variables, (_, names) = read_variables({"x": (x, kernel_x), "y": (y, kernel_y)}, rank, key, nan_policy)
     epsilon = None if epsilon is None else checked_epsilon(epsilon, variables.dtype)
     regression, fitted_y = _conditional_mean(variables, epsilon)
     refuse_unresolved(regression.epsilon, regression.least)

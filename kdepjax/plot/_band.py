@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from kdepjax._display import USUAL_LEVEL
-from kdepjax._inputs.options import generator_of, to_host
+from kdepjax._inputs.options import generator_of
 from kdepjax._inputs.sample import Sample
 from kdepjax._measures.embeddings import HSICWitness
+from kdepjax._numerics.host import to_host
 from kdepjax._runtime import core
 from kdepjax.kernels._nystrom import gram_between
 from kdepjax.operators import RKHSFunction
@@ -39,14 +40,14 @@ def _of_samples(function: RKHSFunction, grid: Sample, rng: np.random.Generator) 
     each = [np.flatnonzero(weights > 0), np.flatnonzero(weights < 0)]
     if (
         function._projected_from
-        or any(not len(own) or np.ptp(weights[own]) for own in each)
+        or any(not len(rows) or np.ptp(weights[rows]) for rows in each)
         or abs(weights.sum()) > 1e-3 * abs(weights).sum()
     ):
         raise ValueError(
             "a band permutes the rows of a witness, so it needs one from mmd_witness or hsic_witness, without rank="
         )
-    each = [rng.permutation(own)[:_MOST_ROWS] for own in each]
-    contrast = np.concatenate([np.full(len(own), sign / len(own)) for own, sign in zip(each, (1, -1), strict=True)])
+    each = [rng.permutation(rows)[:_MOST_ROWS] for rows in each]
+    contrast = np.concatenate([np.full(len(rows), sign / len(rows)) for rows, sign in zip(each, (1, -1), strict=True)])
     contrast *= np.linalg.norm(weights) / np.linalg.norm(contrast)
     values = _kernel_values(function, grid, np.concatenate(each))
     return [values @ rng.permutation(contrast) for _ in range(_N_RESAMPLES)]
@@ -56,7 +57,7 @@ def _of_pairs(function: HSICWitness, grids: list[Sample], rng: np.random.Generat
     n = len(function._mean_x._sample)
     rows = rng.permutation(n)[:_MOST_ROWS]
     of_x, of_y = (
-        _kernel_values(own, grid, rows) for own, grid in zip((function._mean_x, function._mean_y), grids, strict=True)
+        _kernel_values(mean, grid, rows) for mean, grid in zip((function._mean_x, function._mean_y), grids, strict=True)
     )
     of_x = (of_x - of_x.mean(axis=1, keepdims=True)) / (n * len(rows)) ** 0.5
     return [rng.permutation(of_y, axis=1) @ of_x.T for _ in range(_N_RESAMPLES)]

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from kdepjax._display import USUAL_LEVEL, stated_pvalue
-from kdepjax._inputs.options import to_host
 from kdepjax._nulls.result import TestResult
-from kdepjax._workflows.comparison import Comparison, shown_group
-from kdepjax._workflows.lags import LagProfile
-from kdepjax._workflows.pairwise import DependenceTable
-from kdepjax._workflows.simulation import Study
+from kdepjax._numerics.host import to_host
+from kdepjax._series.lags import LagProfile
+from kdepjax._simulation import Study
+from kdepjax._tables.comparison import Comparison, shown_group
+from kdepjax._tables.pairwise import DependenceTable
 from kdepjax.plot._style import BLUE, COLOURS, GREY, SKY, VERMILION, axes_for, check_type, plain
 from kdepjax.selection import Selection
 
@@ -148,11 +148,11 @@ def comparison(comparison: Comparison, *, ax: Any = None) -> Any:
         words = plain(comparison._shown_change(shown[row]))
         ax.text(1.01, row, words, va="center", size="small", color=BLUE, transform=ax.get_yaxis_transform())
     names = [
-        f"{name}: {own}" if own is not None else name
-        for name, own in zip(comparison.names, comparison.classes, strict=True)
+        f"{name}: {moved}" if moved is not None else name
+        for name, moved in zip(comparison.names, comparison.classes, strict=True)
     ]
     ax.set_yticks(rows, [plain(names[at]) for at in shown])
-    a, b = (plain(shown_group(own)) for own in comparison.groups) if len(comparison.groups) == 2 else "ab"
+    a, b = (plain(shown_group(group)) for group in comparison.groups) if len(comparison.groups) == 2 else "ab"
     meanings = [f"P({b} > {a}) − P({a} > {b})"] * (not is_label.all()) + [f"share in {b} less in {a}"] * bool(
         is_label.any()
     )
@@ -191,7 +191,7 @@ def power_curve(
     if not ax.containers:
         ax.axhline(alpha, color=GREY, linestyle=":", linewidth=1)
     for point, rate, low, high in zip(itertools.product(*grid.values()), rates, lows, highs, strict=True):
-        varying = [plain(f"{name} = {own}") for name, own in zip(grid, point, strict=True) if len(grid[name]) > 1]
+        varying = [plain(f"{name} = {value}") for name, value in zip(grid, point, strict=True) if len(grid[name]) > 1]
         at, text = len(ax.containers), ", ".join([label, *varying] if label else varying)
         style = {"color": COLOURS[at % 6], "marker": "osD^vPX"[at % 7], "markersize": 4, "label": text or None}
         ax.errorbar(places, rate[order], [(rate - low)[order], (high - rate)[order]], elinewidth=1, **style)

@@ -10,9 +10,9 @@ from kdepjax._display import listed
 from kdepjax._drift.change_points import ChangePoints
 from kdepjax._drift.monitor import Alarm
 from kdepjax._drift.schema import as_floats, plain_name
-from kdepjax._inputs.options import unchecked
-from kdepjax._inputs.table import read_columns
-from kdepjax._inputs.variable import Data
+from kdepjax._inputs.cautions import unchecked
+from kdepjax._inputs.names import read_columns
+from kdepjax._inputs.types import Data
 from kdepjax.plot._style import BLUE, GREY, SKY, VERMILION, axes_for, check_type, plain
 
 _MOST_COLUMNS, _MOST_POINTS = 6, 5000
@@ -29,24 +29,24 @@ def monitor(alarm: Alarm | Sequence[Alarm], *, ax: Any = None) -> Any:
         'row'
     """
     alarms = list(alarm) if isinstance(alarm, list | tuple) and alarm else [alarm]
-    for own in alarms:
-        check_type(own, Alarm, "Monitor.update")
+    for single in alarms:
+        check_type(single, Alarm, "Monitor.update")
     each: list[Any] = alarms
-    statistics = np.concatenate([np.ravel(own.statistics) for own in each])
+    statistics = np.concatenate([np.ravel(single.statistics) for single in each])
     ax, first = axes_for(ax), int(np.ravel(each[0].start)[0])
     ax.plot(
         first + np.arange(len(statistics)), statistics, color=BLUE, linewidth=1, marker="." * (len(statistics) < 50)
     )
     ax.axhline(np.ravel(each[0].threshold)[0], color=GREY, linestyle="--", label="threshold")
     marked, seen = None, first
-    for own in each:  # a reset starts the count again, and a stack from `lax.scan` ends with its latest state
-        row, reset_at = int(np.ravel(own.row)[-1]), seen - int(np.ravel(own.start)[0])
+    for single in each:  # a reset starts the count again, and a stack from `lax.scan` ends with its latest state
+        row, reset_at = int(np.ravel(single.row)[-1]), seen - int(np.ravel(single.start)[0])
         if row >= 0 and reset_at + row != marked:
-            moved = np.reshape(own.moved, (-1, len(own.names)))[-1]
-            label = f"alarm: {plain(listed([own.names[at] for at in np.flatnonzero(moved)], 3))}"
+            moved = np.reshape(single.moved, (-1, len(single.names)))[-1]
+            label = f"alarm: {plain(listed([single.names[at] for at in np.flatnonzero(moved)], 3))}"
             ax.axvline(reset_at + row, color=VERMILION, label=label if marked is None else None)
             marked = reset_at + row
-        seen += np.size(own.statistics)
+        seen += np.size(single.statistics)
     ax.set_yscale("symlog", linthresh=2 * abs(float(np.ravel(each[0].threshold)[0])) + 1)
     ax.yaxis.set_major_formatter("{x:g}")
     ax.set(xlabel="row", ylabel="distance from the reference")
@@ -66,22 +66,22 @@ def change_points(result: ChangePoints, x: Data, *, ax: Any = None) -> Any:
     check_type(result, ChangePoints, "change_points")
     with unchecked():
         table = read_columns("x", x)
-    names, moved = list(map(plain_name, table.column_names or range(table.width))), sum(result.columns, ())
+    names, moved = list(map(plain_name, table.names)), sum(result.columns, ())
     if len(table) != result.n_rows or not set(moved) <= set(names):
         raise ValueError(f"x must be the {result.n_rows:,} rows that were searched, but has shape {table.shape}")
     shown = sorted(sorted(range(table.width), key=lambda at: -moved.count(names[at]))[:_MOST_COLUMNS])
     ax, values = axes_for(ax, (7, 2 + 0.7 * len(shown))), as_floats(table)
     rows, edges = np.arange(0, len(table), -(-len(table) // _MOST_POINTS)), [0, *result.locations.tolist(), len(table)]
     for lane, at in enumerate(shown):
-        own, is_label = values[:, at], at in table.label_columns
-        own = np.where(np.isnan(own), np.nan, np.unique(own, return_inverse=True)[1]) if is_label else own
-        if len(shown) > 1 and not np.isnan(own).all():
-            low, high = np.nanquantile(own, [0.005, 0.995])
-            own = 0.8 * (np.clip((own - low) / (high - low or 1), -0.1, 1.1) - 0.5) - lane
-        ax.plot(rows, own[rows], ".", color=SKY, markersize=max(1, 5 - len(rows) / 250))
+        series, is_label = values[:, at], at in table.label_columns
+        series = np.where(np.isnan(series), np.nan, np.unique(series, return_inverse=True)[1]) if is_label else series
+        if len(shown) > 1 and not np.isnan(series).all():
+            low, high = np.nanquantile(series, [0.005, 0.995])
+            series = 0.8 * (np.clip((series - low) / (high - low or 1), -0.1, 1.1) - 0.5) - lane
+        ax.plot(rows, series[rows], ".", color=SKY, markersize=max(1, 5 - len(rows) / 250))
         for start, end in itertools.pairwise(edges if not is_label else []):
-            if not np.isnan(own[start:end]).all():
-                quartiles = np.nanquantile(own[start:end], [0.25, 0.5, 0.75])
+            if not np.isnan(series[start:end]).all():
+                quartiles = np.nanquantile(series[start:end], [0.25, 0.5, 0.75])
                 ax.hlines(quartiles, start - 0.5, end - 0.5, color=BLUE, linewidth=[0.7, 2, 0.7], zorder=3)
     for edge in edges[1:-1]:
         ax.axvline(edge - 0.5, color=VERMILION)

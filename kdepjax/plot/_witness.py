@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kdepjax._inputs.columns import label_code
-from kdepjax._inputs.options import Key, as_key, to_host
+from kdepjax._inputs.options import as_key
 from kdepjax._inputs.reading import read_points
 from kdepjax._inputs.sample import Sample, join_columns
-from kdepjax._inputs.variable import Data
+from kdepjax._inputs.types import Data, Key
 from kdepjax._measures.embeddings import HSICWitness
+from kdepjax._numerics.host import to_host
 from kdepjax.operators import RKHSFunction
 from kdepjax.plot._band import noise_band
 from kdepjax.plot._style import BLUE, GREY, VERMILION, axes_for, check_type, plain
@@ -75,10 +76,10 @@ def witness(
         if key is not None:
             grids = [axis.grid for axis in axes] if isinstance(function, HSICWitness) else [join_columns(across, up)]
             _fade(ax, axes, np.abs(values) <= noise_band(function, grids, key).reshape(values.shape))
-    for axis, own in zip(axes, (ax.xaxis, ax.yaxis), strict=False):
-        own.set_label_text(plain(axis.name))
+    for axis, drawn in zip(axes, (ax.xaxis, ax.yaxis), strict=False):
+        drawn.set_label_text(plain(axis.name))
         if axis.classes:
-            own.set_ticks(axis.ticks, axis.classes)
+            drawn.set_ticks(axis.ticks, axis.classes)
     return ax
 
 
@@ -93,21 +94,21 @@ class _Axis(NamedTuple):
 def _axes_of(function: RKHSFunction, default: str, originals: list[Data]) -> list[_Axis]:
     sample, axes = to_host(function._sample), []
     for column in range(sample.width):
-        own, names = sample.columns([column]), function._column_names
+        chosen, names = sample.columns([column]), function._column_names
         name = names[column] if names else default if sample.width == 1 else f"column {column}"
-        values = np.sum([np.asarray(part, float)[:, 0] for part in own.parts], axis=0)
-        if own.label_columns:
+        values = np.sum([np.asarray(part, float)[:, 0] for part in chosen.parts], axis=0)
+        if chosen.label_columns:
             codes, first, places = np.unique(values, return_index=True, return_inverse=True)
             known = _class_names(column, originals)
             classes = [
                 known.get(code, f"{code:.0f}" if abs(code) < 1e6 else f"class {at + 1}")
                 for at, code in enumerate(codes)
             ]
-            axes.append(_Axis(name, own[first], np.arange(len(codes)), places, classes))
+            axes.append(_Axis(name, chosen[first], np.arange(len(codes)), places, classes))
         else:
             low, high = np.quantile(values, [0.002, 0.998])
             ticks = low + np.linspace(-0.1, 1.1, 120) * (high - low or 1)
-            axes.append(_Axis(name, read_points("grid", ticks, own, None), ticks, values, []))
+            axes.append(_Axis(name, read_points("grid", ticks, chosen, None), ticks, values, []))
     return axes
 
 
@@ -137,8 +138,10 @@ def _draw_curve(
     for sign, colour, name, height in ((1, VERMILION, names[0], 0.98), (-1, BLUE, names[1], 0.02)):
         beyond = sign * values > edge
         ax.fill_between(axis.ticks, values, sign * edge, where=beyond, color=colour, alpha=0.3, interpolate=True)
-        if len(own := axis.places[dots][signs[dots] == sign]):
-            ax.plot(own, np.full(len(own), height), "|", color=colour, transform=ax.get_xaxis_transform(), label=name)
+        if len(marks := axis.places[dots][signs[dots] == sign]):
+            ax.plot(
+                marks, np.full(len(marks), height), "|", color=colour, transform=ax.get_xaxis_transform(), label=name
+            )
     ax.margins(y=0.12)
     ax.set_xlim(axis.ticks[[0, -1]])
     if signs.any():
@@ -152,7 +155,7 @@ def _draw_map(
     mesh = ax.pcolormesh(axes[0].ticks, axes[1].ticks, values, cmap="RdBu_r", vmin=-size, vmax=size, rasterized=True)
     ax.figure.colorbar(mesh, ax=ax, label=meaning)
     limits, jitter = ax.axis(), np.random.default_rng(0).uniform(-0.3, 0.3, (2, len(dots)))
-    across, up = (axis.places[dots] + own * bool(axis.classes) for axis, own in zip(axes, jitter, strict=True))
+    across, up = (axis.places[dots] + offset * bool(axis.classes) for axis, offset in zip(axes, jitter, strict=True))
     for sign, marker, name in ((1, ".", names[0]), (-1, "+", names[1])):
         ax.plot(
             across[signs[dots] == sign], up[signs[dots] == sign], marker, color="k", markersize=3, alpha=0.5, label=name

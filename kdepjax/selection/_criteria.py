@@ -6,11 +6,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from kdepjax._gram.arguments import is_list, read_two_samples, read_with_kernels, warn_if_slow
+from kdepjax._arguments.kernels import is_list, read_two_samples, read_with_kernels, warn_if_slow
 from kdepjax._gram.matrix import Gram
 from kdepjax._inputs.sample import Sample, stack_samples
+from kdepjax._inputs.types import Data
 from kdepjax._inputs.user_function import takes_samples
-from kdepjax._inputs.variable import Data
 from kdepjax._measures.hsic import hsic
 from kdepjax._measures.intervals import hsic_and_error, mmd2_and_error
 from kdepjax._measures.mmd import check_linear_rows, linear_terms, mmd2

@@ -10,14 +10,15 @@ from jax import Array
 from jax.scipy.special import ndtr, ndtri
 from jax.typing import ArrayLike
 
-from kdepjax._gram.arguments import read_two_samples
+from kdepjax._arguments.kernels import read_two_samples
 from kdepjax._gram.matrix import Gram
-from kdepjax._inputs.gaps import NanPolicy
-from kdepjax._inputs.options import as_probability, is_concrete
+from kdepjax._inputs.options import as_probability
 from kdepjax._inputs.sample import Sample, stack_samples
-from kdepjax._inputs.variable import Data, as_array
+from kdepjax._inputs.types import Data, NanPolicy
+from kdepjax._inputs.variable import as_array
 from kdepjax._measures.mmd import check_linear_rows, linear_terms
 from kdepjax._numerics.arithmetic import einsum, nan_unless, positive_or_one
+from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.orders import scrambled
 from kdepjax._runtime import core
 from kdepjax.kernels import Kernel

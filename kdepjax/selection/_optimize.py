@@ -11,14 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kdepjax._arguments.kernels import is_list
 from kdepjax._display import advance_in_view, progress_bar
-from kdepjax._gram.arguments import is_list
-from kdepjax._inputs.gaps import NanPolicy
-from kdepjax._inputs.options import Key, as_count, as_key, as_optimizer, is_concrete, warn
+from kdepjax._inputs.cautions import warn
+from kdepjax._inputs.options import as_count, as_key, as_optimizer
 from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.types import Data, Key, NanPolicy
 from kdepjax._inputs.user_function import UserFunction
-from kdepjax._inputs.variable import Data
 from kdepjax._numerics.descent import descend
+from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.orders import nth_key, some_rows
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
@@ -142,7 +143,10 @@ class _Ascent(Pytree):
     def _step(self, state: _State) -> tuple[_State, Array]:
         batch = self.batch(state.step)
         value, params, optimizer_state = descend(
-            self.optimizer, lambda own: -self.score(self.kernels(own), *batch), state.params, state.optimizer_state
+            self.optimizer,
+            lambda params: -self.score(self.kernels(params), *batch),
+            state.params,
+            state.optimizer_state,
         )
         healthy = state.healthy & jnp.isfinite(value) & _is_usable(self.kernels(state.params))
         better = healthy & (-value > state.best_value)

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kdepjax._arguments.kernels import is_list
 from kdepjax._display import fields_of
-from kdepjax._gram.arguments import is_list
-from kdepjax._inputs.gaps import NanPolicy
-from kdepjax._inputs.options import Key, as_key, as_static_probability, is_concrete
-from kdepjax._inputs.reading import Reading, read_paired, read_unpaired
+from kdepjax._inputs.options import as_key, as_static_probability
+from kdepjax._inputs.reading import read_samples
 from kdepjax._inputs.sample import Sample, stack_samples
+from kdepjax._inputs.types import Data, Key, NanPolicy
 from kdepjax._inputs.user_function import UserFunction, take_rows
-from kdepjax._inputs.variable import Data
+from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.orders import nth_key, random_order
 from kdepjax._numerics.pytree import layout_of
 from kdepjax._runtime import core
@@ -81,8 +81,9 @@ def read_and_fit(candidates: Iterable[Any], x: Data, y: Data, nan_policy: NanPol
     candidates = list(candidates)
     if {len(kernels) if is_list(kernels) else None for kernels in candidates} not in ({2}, {None}):
         raise ValueError("give one or more kernels for two samples, or one or more pairs of kernels for paired data")
-    reader: Callable[..., Reading] = read_paired if is_list(candidates[0]) else read_unpaired
-    samples, names, _ = reader({"x": x, "y": y}, minimum=2, nan_policy=nan_policy)
+    samples, names = read_samples(
+        {"x": x, "y": y}, is_pooled=not is_list(candidates[0]), minimum=2, nan_policy=nan_policy
+    )
 
     def checked(kernels: Any) -> Any:
         if not is_list(kernels):
@@ -157,9 +158,9 @@ def split_test(
     if not isinstance(paired, bool):
         raise TypeError(f"paired must be True for paired data or False for two samples, got {paired!r}")
     key, fraction = as_key(key, "split_test"), as_static_probability("fraction", fraction)
-    reader: Any = read_paired if paired else read_unpaired
+    samples = read_samples({"x": x, "y": y}, is_pooled=not paired, minimum=4).samples
     for_selection, for_test = [], []
-    for side, (data, sample) in enumerate(zip((x, y), reader({"x": x, "y": y}, minimum=4).samples, strict=True)):
+    for side, (data, sample) in enumerate(zip((x, y), samples, strict=True)):
         n, cut = len(sample), round(fraction * len(sample))
         if not 2 <= cut <= n - 2:
             raise ValueError(f"fraction={fraction} of {n} rows leaves fewer than 2 rows in one part")

@@ -267,3 +267,20 @@ def test_periods_excuse_ordinary_days_and_no_others(rng):
     assert flagged[0] > 60
     assert 1 <= flagged[1] <= stats.binom.ppf(0.999, 90, 0.07)
     assert told.check(rng.normal(size=(200, 2)) + np.array([0, 2])).change == ("no clear change", "higher in batch")
+
+
+@pytest.mark.filterwarnings("ignore::kdepjax.AssumptionWarning")
+def test_a_check_gives_the_answer_that_compare_gives(rng):
+    def rows(counts, shift):
+        n, kinds = sum(counts), rng.permutation(np.repeat(list("abc"), counts))
+        return pd.DataFrame(
+            {"kind": kinds, "size": rng.normal(size=n) + shift, "spread": rng.normal(size=n) * (1 + shift)}
+        )
+
+    reference, batch = rows([300, 294, 6], 0), rows([114, 156, 30], 1)
+    checked = kd.Monitor.fit(reference, key=0, run_length=10).check(batch)
+    compared = kd.compare(pd.concat([reference, batch], ignore_index=True), np.arange(900) >= 600, key=0)
+    assert checked.classes == compared.classes == ("a", None, None)
+    assert checked.change == ("more 'a' in reference", "higher in batch", "wider in batch")
+    assert compared.change == ("more 'a' in False", "higher in True", "wider in True")
+    np.testing.assert_allclose([checked.effect, checked.low], [compared.effect, compared.low], atol=2e-3)

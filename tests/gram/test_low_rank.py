@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kdepjax as kd
-from kdepjax._gram.swaps import Swaps, _squared_norm
+from kdepjax._gram.lanes import products_of, quadratic_forms
+from kdepjax._gram.swaps import Swaps
 from kdepjax._numerics.orders import pseudo_random_rows
 from kdepjax.kernels import Distance, Gaussian, Laplace, Matern, RationalQuadratic, nystrom, random_fourier
 from tests import dense
@@ -62,9 +63,10 @@ def test_swaps_are_permutations_of_y(rng):
     f, g = rng.normal(size=(2, 3, 83))
     swaps = Swaps(jax.random.key(0), 83, tuple_size=4, n_groups=3, drops_means=False)
     (terms,) = swaps.terms(*(lambda rows, v=v: [jnp.asarray(v)[:, rows]] for v in (f, g)), ((0,), (0,)), 3)
-    signs = swaps.map(lambda own: own, 9, terms.dtype)
+    drawn = swaps.signs(10, terms.dtype)
+    signs, values = jax.vmap(drawn)(jnp.arange(10)), quadratic_forms(products_of([terms]), drawn, 10)[:, 0]
     rows = np.asarray(swaps._rows_at(jnp.arange(80))).reshape(20, 4)
-    for value, own in zip(map(_squared_norm(terms), signs), np.reshape(signs, (10, 3, 4)), strict=True):
+    for value, own in zip(values, np.reshape(signs, (10, 3, 4)), strict=True):
         choices = (own[:, 1] < 0) + 2 * (own[:, 2] < 0)
         moved = np.take_along_axis(rows, np.arange(4) ^ choices[np.arange(20) % 3, None], axis=1)
         assert value == near(np.sum((f[:, rows.ravel()] @ g[:, moved.ravel()].T) ** 2), rel=1e-4)

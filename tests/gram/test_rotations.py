@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import kdepjax as kd
+from kdepjax._designs import independent
 from kdepjax._gram.centred import Centred, to_statistic
 from kdepjax._gram.matrix import Gram
 from kdepjax._gram.rotations import varying_parts_of_rotations
 from kdepjax._inputs.sample import Sample
-from kdepjax._nulls import designs
 from kdepjax.kernels import Distance, Gaussian
 from tests import dense
 from tests.dense import near
@@ -53,8 +53,8 @@ def test_hsic_test_is_exact_by_enumeration(n, n_sets, tied, rng, monkeypatch):
     arrangements, *shuffles = np.array(list(itertools.product(range(len(orders)), repeat=n_sets))).T
     # The key spells out the shuffles, one digit each. The first, which moves x and y alike, is held fixed.
     seeds = sum((own * len(orders) ** place for place, own in enumerate(shuffles, 1)), np.full_like(arrangements, 7))
-    monkeypatch.setattr(designs, "nth_key", lambda key, at: jax.random.key_data(key)[1] // len(orders) ** at)
-    monkeypatch.setattr(designs, "random_order", lambda number, n: orders[number % len(orders)])
+    monkeypatch.setattr(independent, "nth_key", lambda key, at: jax.random.key_data(key)[1] // len(orders) ** at)
+    monkeypatch.setattr(independent, "random_order", lambda number, n: orders[number % len(orders)])
     kernel = type("Fresh", (Gaussian,), {})(3.0)  # a class of its own, so that no other test shares the trace
 
     def pvalue(y, seed):

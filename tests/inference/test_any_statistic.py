@@ -41,7 +41,7 @@ def test_ties_survive_cancellation_in_the_statistic(mode, compile_mode):
 def test_labels_reach_a_measure_as_labels(rng):
     x, y = rng.normal(size=30), np.repeat(["a", "b", "c"], 10)
     with pytest.warns(kd.AssumptionWarning, match="never varies"):
-        result = kd.permutation_test(kd.hsic, x, y, key=0, groups=y, n_resamples=19)
+        result = kd.permutation_test(kd.hsic, x, y, key=0, strata=y, n_resamples=19)
     assert result.statistic == near(dense.hsic(dense.gaussian(x), dense.delta(y)), rel=1e-4)
     assert result.pvalue == 1  # no permutation within the groups changes y
 

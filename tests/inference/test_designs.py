@@ -15,11 +15,12 @@ from scipy import stats
 import kdepjax as kd
 from kdepjax._gram.lanes import lane_products
 from kdepjax._gram.matrix import Exact, Gram, LowRank
+from kdepjax._gram.rotations import ONE_PAIR
 from kdepjax._gram.tuples import N_LANES, multipliers, tuple_layout
-from kdepjax._inputs.sampling import Partition
-from kdepjax._nulls.problem import ONE_PAIR, Problem
-from kdepjax._nulls.signs import SignForm
-from kdepjax._nulls.strata import _permutations
+from kdepjax._inputs.partition import Partition
+from kdepjax._nulls.problem import Problem
+from kdepjax._nulls.signs import Signs
+from kdepjax._nulls.within_strata import _permutations
 from kdepjax.kernels import Gaussian
 from tests import dense
 from tests.dense import near
@@ -54,7 +55,6 @@ def test_strata_list_every_permutation_within_them(estimator, rng):
     result = kd.hsic_test(x, y, key=0, strata=strata, estimator=estimator)
     assert_lists(result, values)
     assert result.statistic == near(values[0], rel=1e-4)
-    assert kd.hsic_test(x, y, key=0, groups=strata, estimator=estimator).pvalue == result.pvalue
 
 
 def test_pairs_list_every_swap(rng):
@@ -137,7 +137,7 @@ def test_the_form_of_the_signs_matches_the_dense_formula(kind, n_strata, rng):
     f, g = rng.normal(size=(2, n, 2))
     problem = Problem(*(Gram.stack([kind.of_factor(jnp.asarray(own, jnp.float32))]) for own in (f, g)))
     parts = Partition(clusters, count, count, True), Partition(strata, n_strata, n_strata, True)
-    form = SignForm.of(problem, parts[0], parts[1] if n_strata > 1 else None, jnp.asarray(weights, jnp.float32))
+    form = Signs(parts[0], parts[1] if n_strata > 1 else None, jnp.asarray(weights, jnp.float32)).form(problem)
     together = dense.delta(strata) * weights
     f, g = (own - together @ own / together.sum(axis=1, keepdims=True) for own in (f, g))
     crosses = np.einsum("cn,n,na,nb->cab", clusters == np.arange(count)[:, None], weights / weights.sum(), f, g)
@@ -203,8 +203,6 @@ def test_other_misuse_is_refused():
         kd.mmd_test(ROWS, ROWS[1:], key=0, paired=True)
     with pytest.raises(ValueError, match="compares two samples"):
         kd.two_sample_test(ROWS, ROWS, ROWS, key=0, paired=True)
-    with pytest.raises(ValueError, match="another name"):
-        kd.hsic_test(ROWS, ROWS, key=0, groups=ROWS, strata=ROWS)
     with pytest.raises(ValueError, match="clusters= chooses its own resamples"):
         kd.dcov_test(ROWS, ROWS, null="gamma", clusters=ROWS)
     with pytest.raises(ValueError, match="paired= needs the 'biased' or 'unbiased'"):

@@ -92,7 +92,7 @@ def test_groups_remove_dependence_that_the_groups_explain(rng):
     groups = rng.integers(0, 3, 40)
     x, y = rng.normal(size=(2, RUNS + 1, 40)) + 2 * groups
     y[0] = x[0]
-    pvalues = study(kd.hsic_test, x, y, groups=groups).pvalue
+    pvalues = study(kd.hsic_test, x, y, strata=groups).pvalue
     assert pvalues[0] <= 0.01
     dense.assert_level(pvalues[1:])
 
@@ -102,9 +102,9 @@ def test_groups_remove_dependence_that_the_groups_explain(rng):
 def test_groups_of_two_samples_come_stacked_or_as_a_pair(rng):
     groups = np.repeat([0, 1, 0, 1], [20, 5, 5, 15])
     x, y = np.split(rng.normal(size=(RUNS, 45)) + 3 * groups, [25], axis=1)
-    stacked = study(kd.mmd_test, x, y, groups=groups).pvalue
+    stacked = study(kd.mmd_test, x, y, strata=groups).pvalue
     dense.assert_level(stacked)
-    np.testing.assert_array_equal(stacked, study(kd.mmd_test, x, y, groups=(groups[:25], groups[25:])).pvalue)
+    np.testing.assert_array_equal(stacked, study(kd.mmd_test, x, y, strata=(groups[:25], groups[25:])).pvalue)
 
 
 @pytest.mark.parametrize("test", [kd.mmd_test, kd.energy_test])
@@ -169,7 +169,7 @@ def test_memory_is_linear_in_n():
         ({"key": 0.5}, TypeError, "JAX key"),
         ({"null": "gama"}, ValueError, "'gamma'"),
         ({"estimator": "u"}, ValueError, "'unbiased'"),
-        ({"null": "gamma", "groups": [0] * 9000}, ValueError, "null='permutation'"),
+        ({"null": "gamma", "strata": [0] * 9000}, ValueError, "null='permutation'"),
         ({"key": 0, "n_resamples": 0}, ValueError, "at least 1"),
         ({"key": 0, "kernel_x": Gaussian}, TypeError, "must be a kernel"),
         ({"null": "saddlepoint"}, ValueError, "limit of 8000 rows"),

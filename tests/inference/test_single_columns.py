@@ -9,26 +9,25 @@ import pandas as pd
 import pytest
 
 import kdepjax as kd
+from kdepjax._designs.independent import Exchangeable
+from kdepjax._designs.strata import Strata
 from kdepjax._gram.matrix import Gram, LowRank
 from kdepjax._inputs.sample import Sample
-from kdepjax._nulls.designs import Exchangeable
 from kdepjax._nulls.problem import Problem
 from kdepjax._nulls.scan import Scan
-from kdepjax._nulls.strata import Strata
 from kdepjax._scores.features import ColumnFeatures
 from tests import dense
 
 
-@pytest.mark.parametrize("narrow_is_x", [False, True])
 @pytest.mark.parametrize(
     "design", [Exchangeable(30), Exchangeable(150), *(Strata(np.arange(n) % 9, True) for n in (40, 150))]
 )
 @pytest.mark.slow
-def test_the_scan_sees_the_same_resamples_as_the_kernels(design, narrow_is_x, rng):
+def test_the_scan_sees_the_same_resamples_as_the_kernels(design, rng):
     """With one feature a side and no cost, its score is a multiple of HSIC under linear kernels, plus a constant."""
     features = [jnp.asarray(own, jnp.float32) for own in rng.normal(size=(2, design.n, 1))]
     x, y = (Gram.stack([LowRank.of_factor(own)]) for own in features)
-    scan = Scan(*((y, x) if narrow_is_x else (x, y)), jnp.zeros((1, 1)), jnp.zeros((1, 1)), 1, narrow_is_x)
+    scan = Scan(x, y, jnp.zeros((1, 1)), jnp.zeros((1, 1)), 1)
     exact = (Gram.stack([Gram.of(kd.kernels.Linear(), Sample.of(own))]) for own in features)
     draws = design.draws(Problem(*exact, scan=scan), jax.random.key(0), 99)
     assert np.corrcoef(draws.values[:, 0], draws.scanned[:, 0])[0, 1] > 0.995

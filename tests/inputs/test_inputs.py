@@ -160,7 +160,7 @@ def test_data_that_defeats_a_call_gets_a_warning():
     with pytest.warns(UserWarning, match="centre it first"):
         kd.dcov2(X + 1.7e9, Y, metric_x=lambda a, b: jnp.abs(a - b).sum())
     with pytest.warns(UserWarning, match="group of its own"):
-        kd.hsic_test(X, Y, groups=np.arange(12) / 7, key=0)
+        kd.hsic_test(X, Y, strata=np.arange(12) / 7, key=0)
 
 
 def with_gap(gap, values=X):
@@ -190,7 +190,7 @@ def test_gaps_in_labels_and_groups_are_named_and_left_out():
     table = pd.DataFrame({"number": with_gap(0), "word": with_gap(None, WORDS)})
     with pytest.raises(ValueError, match="row 2, column 'word'"):
         kd.mmd2(table, table)
-    assert kd.hsic_test(table.number, table.number, groups=table.word, key=0, nan_policy="omit").n_used == 12
+    assert kd.hsic_test(table.number, table.number, strata=table.word, key=0, nan_policy="omit").n_used == 12
 
 
 @pytest.mark.parametrize(("text", "message"), [([f"{v},5" for v in X], "as text"), (list("abcdefghijkl"), "distinct")])

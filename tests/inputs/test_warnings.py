@@ -9,6 +9,7 @@ import pytest
 from scipy import signal, stats
 
 import kdepjax as kd
+from kdepjax._diagnostics.rows import check_rows
 from kdepjax._inputs.reading import read_paired
 from kdepjax.kernels import Gaussian
 
@@ -47,7 +48,7 @@ def test_what_a_test_allows_for_does_not_warn():
     assert kd.conditional_independence_test(SLOW_A + E, SLOW_A**2 + F, SLOW_A, key=0).tested
     assert kd.conditional_independence_test(SLOW_A[:-1], SLOW_B[1:], SLOW_B[:-1], key=0).tested
     site = np.arange(N) // 6
-    assert kd.hsic_test(3 * A[site] + E, 3 * B[site] + F, groups=site, key=0, n_resamples=19).n_used == N
+    assert kd.hsic_test(3 * A[site] + E, 3 * B[site] + F, strata=site, key=0, n_resamples=19).n_used == N
 
 
 @pytest.mark.parametrize(
@@ -64,7 +65,7 @@ def test_what_a_test_allows_for_does_not_warn():
 @pytest.mark.slow
 def test_independent_rows_warn_in_under_one_percent_of_runs(draw, rng, recwarn):
     for _ in range(300):
-        read_paired(dict(zip("xy", draw(*rng.normal(size=(2, N))), strict=True)), minimum=2).check_rows()
+        check_rows(read_paired(dict(zip("xy", draw(*rng.normal(size=(2, N))), strict=True)), minimum=2))
     assert sum(own.category is kd.AssumptionWarning for own in recwarn) <= stats.binom.ppf(0.99, 300, 0.005)
 
 
@@ -73,7 +74,7 @@ def test_long_data_is_checked_too(rng):
     rows = rng.integers(0, 50_000, 50_000)
     for data, text in ((signal.lfilter([1], [1, -0.6], [x, y]), "autocorrelation"), ((x[rows], y[rows]), "repeat")):
         with warns(text):
-            read_paired(dict(zip("xy", data, strict=True)), minimum=2).check_rows()
+            check_rows(read_paired(dict(zip("xy", data, strict=True)), minimum=2))
 
 
 @pytest.mark.parametrize(
@@ -103,7 +104,7 @@ def test_a_column_of_row_numbers_warns():
 @pytest.mark.slow
 def test_likely_mistakes_in_the_arguments_warn():
     with warns("y never varies within a group.*clusters="):
-        kd.hsic_test(A, B[np.arange(N) % 6], groups=np.arange(N) % 6, key=0, n_resamples=19)
+        kd.hsic_test(A, B[np.arange(N) % 6], strata=np.arange(N) % 6, key=0, n_resamples=19)
     table = pd.DataFrame({"mass": 1000 * A, "length": B})
     for measure in (kd.mmd2, kd.energy_distance):
         with warns("'mass' makes nearly all the distance"):

@@ -177,11 +177,17 @@ def test_a_result_does_not_change_with_the_users_array():
 @pytest.mark.slow
 def test_old_shapes_are_freed_with_their_traces_and_code(mode, compile_mode, monkeypatch):
     compile_mode(mode)
-    monkeypatch.setattr(dispatch, "_MOST_EQUATIONS", 5 * dispatch._EQUATIONS_PER_SHAPE)
     function, traces, client = core(lambda x: x + 1), [], jax.devices()[0].client
+    build = dispatch._Shape.__init__
+
+    def build_large(shape, *arguments):
+        build(shape, *arguments)
+        shape.n_equations = dispatch._MOST_EQUATIONS // 5
+        traces.append(weakref.ref(shape.jitted))
+
+    monkeypatch.setattr(dispatch._Shape, "__init__", build_large)
     for n in range(1, 20):
         function(np.ones(n))
-        traces.append(weakref.ref(next(reversed(dispatch._KEPT._shapes.values())).jitted))
         if n == 9:
             gc.collect()
             n_programs = len(client.live_executables())

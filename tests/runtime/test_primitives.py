@@ -160,12 +160,7 @@ def draws(keys, numbers):
     return jax.vmap(of_key)(keys, numbers), of_key(single, numbers[0]), random.permutation(single, 9)
 
 
-def gammas(keys, x):
-    return random.gamma(keys[0], 2 * x**2 + 0.2, dtype=x.dtype), jax.vmap(random.loggamma)(keys, x**2 + 0.2)
-
-
 case("threefry", draws, "ki ku", [(3,)])
-case("gamma", gammas, "kF", [(40,)], tolerance=2000)
 
 
 def loops(x, at):

@@ -11,7 +11,6 @@ import pytest
 from tests.stored.objects import OBJECTS, values_of
 
 FILES = {path.stem: pickle.loads(path.read_bytes()) for path in Path(__file__).parent.glob("version_*.pickle")}
-LASTING = {"kdepjax", "kdepjax.kernels", "kdepjax.operators", "kdepjax.selection", "kdepjax._stored"}
 
 
 def assert_works_as_before(name, stored, expected):
@@ -33,7 +32,7 @@ def test_a_new_pickle_names_only_lasting_modules(name):
     made = OBJECTS[name][0]()
     pickled = pickle.dumps(made)
     texts = [text for _, text, _ in pickletools.genops(pickled) if isinstance(text, str)]
-    assert set() < {text for text in texts if text.startswith("kdepjax")} <= LASTING
+    assert {text for text in texts if text.startswith("kdepjax")} == {"kdepjax._stored"}
     assert not any("prng" in text for text in texts)
     assert_works_as_before(name, pickle.loads(pickled), values_of(name, made))
 

@@ -195,7 +195,7 @@ def test_leaving_out_settled_tests_changes_no_stability(rng, monkeypatch, compil
     a, b, c = rng.normal(size=(3, 300))
     search = partial(kd.pc, np.c_[a, a + b / 2, 0.2 * a + c], key=0, n_subsamples=8)
     found = search().stability
-    monkeypatch.setattr("kdepjax._workflows.pc.settled_pvalue", lambda _: 0)
+    monkeypatch.setattr("kdepjax._causal.pc.settled_pvalue", lambda _: 0)
     np.testing.assert_array_equal(found, search().stability)
     assert found[0, 1] == 1 > found[0, 2]
 

@@ -1,0 +1,110 @@
+"""Data, kernels and `rank=` in; checked samples and kernels out."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from kdepjax._gram.centred import FEWEST_ROWS
+from kdepjax._inputs.cautions import warn
+from kdepjax._inputs.options import as_count, as_key, check_choice
+from kdepjax._inputs.reading import Reading, read_paired, read_unpaired
+from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.sampling import Keywords
+from kdepjax._inputs.types import Data, Names, NanPolicy
+from kdepjax._numerics.host import is_concrete
+from kdepjax._numerics.orders import LANDMARK_STREAMS, nth_key
+from kdepjax.kernels._base import Kernel
+from kdepjax.kernels._defaults import resolve_kernel
+from kdepjax.kernels._features import Approximated, FeatureKernel, kernels_in, refuse_distorted
+
+_SLOW_WORK = 1e11  # pairs of narrow rows visited: about two minutes on two cores
+
+
+def read_with_kernels(
+    data: Mapping[str, Data],
+    kernels: Sequence[Any],
+    estimator: str,
+    nan_policy: NanPolicy,
+    mask: Any = None,
+    weights: Data = None,
+    strata: Data = None,
+) -> tuple[list[Kernel], Reading]:
+    """Paired variables, each with a kernel of its own."""
+    check_choice("estimator", estimator, FEWEST_ROWS)
+    keywords = Keywords(strata=strata, weights=weights)
+    reading = read_paired(data, minimum=FEWEST_ROWS[estimator], nan_policy=nan_policy, mask=mask, keywords=keywords)
+    return kernels_for(reading, [f"kernel_{name}" for name in data], kernels), reading
+
+
+def kernels_for(reading: Reading, names: Sequence[str], kernels: Sequence[Any]) -> list[Kernel]:
+    """One for each of some variables on the same rows, from the arguments with these names."""
+    each = zip(names, kernels, reading.samples, reading.column_names, strict=True)
+    return [resolve_kernel(name, k, [unmasked(sample, reading.masks[0])], columns) for name, k, sample, columns in each]
+
+
+def read_two_samples(
+    x: Data, y: Data, kernel: Any, nan_policy: NanPolicy, masks: Sequence[Any] | None = None, weights: Data = None
+) -> tuple[Kernel, Reading]:
+    """Two samples of one variable, with one kernel."""
+    reading = read_unpaired(
+        {"x": x, "y": y}, minimum=2, nan_policy=nan_policy, masks=masks, keywords=Keywords(weights=weights)
+    )
+    samples = list(map(unmasked, reading.samples, reading.masks))
+    return resolve_kernel("kernel", kernel, samples, reading.column_names[0]), reading
+
+
+def unmasked(sample: Sample, mask: Any) -> Sample:
+    """The rows whose values a kernel may object to."""
+    if mask is None or not isinstance(sample.parts[0], np.ndarray):
+        return sample
+    return sample[mask if is_concrete(mask) else slice(0)]
+
+
+def is_list(option: Any) -> bool:
+    return type(option) in (list, tuple) or (isinstance(option, np.ndarray) and option.ndim == 1)
+
+
+def resolve_kernels(name: str, kernels: Any, samples: Sequence[Sample], column_names: Names) -> Any:
+    """`resolve_kernel` for one kernel, or a tuple of them for a list."""
+    if not is_list(kernels):
+        return resolve_kernel(name, kernels, samples, column_names)
+    if len(kernels) == 0:
+        raise ValueError(f"{name} is an empty list")
+    return tuple(resolve_kernel(name, kernel, samples, column_names) for kernel in kernels)
+
+
+def with_rank(
+    kernels: Sequence[Any], rank: Any, key: Any, *, for_test: bool = False, centred: bool = True
+) -> list[Any]:
+    """Each variable's kernel or kernels, to be approximated if there is a rank."""
+    key = as_key(key, None if rank is None else "rank=")
+    if rank is None:
+        return list(kernels)
+    if not for_test:
+        refuse_distorted(kernels)
+
+    def approximated(index: int, given: Any) -> Any:
+        # Each variable draws its own landmarks: shared rows would tie x to y.
+        own_key, count = nth_key(key, LANDMARK_STREAMS - index), as_count("rank", rank)
+        return jax.tree.map(
+            lambda k: Approximated(k, count, own_key, centred), given, is_leaf=lambda node: isinstance(node, Kernel)
+        )
+
+    return [approximated(index, given) for index, given in enumerate(kernels)]
+
+
+def is_low_rank(kernels: Any) -> bool:
+    return all(isinstance(kernel, Approximated | FeatureKernel) for kernel in kernels_in(kernels))
+
+
+def warn_if_slow(kernels: Any, samples: Sequence[Sample], *, pooled: bool = False, sweeps: float = 1) -> None:
+    """`sweeps` is the call's time over that of one measure."""
+    n = sum(map(len, samples)) if pooled else len(samples[0])
+    work = n * n * sweeps * len(kernels_in(kernels)) / 2 * max(max(s.width for s in samples) / 64, 1)
+    if work > _SLOW_WORK and not is_low_rank(kernels):
+        warn(
+            f"this exact call on {n:,} rows may run for {2 * work / _SLOW_WORK:,.0f} minutes on two cores. "
+            "With rank= and a key, every test and kernel measure takes linear time; for a distance measure, subsample."
+        )

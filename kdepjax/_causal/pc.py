@@ -1,0 +1,220 @@
+"""The PC algorithm."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import scipy
+
+from kdepjax._causal.graph import CausalGraph, Conflict, Edge, by_name
+from kdepjax._causal.halves import halves, settled_pvalue
+from kdepjax._causal.orientation import Dispute, Pair, orient, read_knowledge
+from kdepjax._causal.screen import Screen
+from kdepjax._causal.users_test import UsersTests, column_tests_for
+from kdepjax._diagnostics.designs import warn_of_few_clusters
+from kdepjax._display import progress_bar
+from kdepjax._inputs.cautions import caution
+from kdepjax._inputs.options import as_count, as_key, as_static_probability, generator_of
+from kdepjax._inputs.sampling import Keywords
+from kdepjax._inputs.types import Data, Key, NanPolicy
+from kdepjax._tables.column_tests import ColumnTests, Query, fingerprint
+from kdepjax._tables.table import read_table
+from kdepjax._tests.conditional.test import FEWEST_ROWS
+
+_SCREENED_VALUES = 50_000  # rows times columns, beyond which testing every set takes many minutes
+_CLEAR_DEPENDENCE = 0.01  # over the number of pairs: chance gives such a p-value in one table of 200
+
+_Outcomes = dict[tuple[frozenset[int], frozenset[int]], float]  # p-values, by their two columns and the given ones
+
+
+def pc(
+    data: Data,
+    *,
+    key: Key | None = None,
+    alpha: float = 0.05,
+    test: Callable[..., Any] | None = None,
+    max_conditioning: int | None = None,
+    forbidden: Sequence[Edge] = (),
+    required: Sequence[Edge] = (),
+    tiers: Sequence[Sequence[Any]] | None = None,
+    clusters: Data = None,
+    series: bool = False,
+    categorical: Any = None,
+    screen: bool | None = None,
+    n_subsamples: int = 0,
+    nan_policy: NanPolicy = "raise",
+    progress: bool | None = None,
+) -> CausalGraph:
+    """Finds the causal graph's equivalence class, by the stable PC algorithm (Colombo and Maathuis 2014).
+
+    An edge goes if its ends are independent given some neighbours of either. Colliders and Meek's rules then direct
+    what they can. It assumes no hidden common cause, no cycle, and no effects that cancel. The order of the
+    columns does not matter.
+
+    Args:
+        data: a table, a dict of columns or an array, of shape (n, p).
+        key: needed by the default test and by `n_subsamples`.
+        alpha: each test's level. A smaller one gives fewer edges.
+        test: any `test(x, y, z, *, key)` that returns a `TestResult` or a p-value; z is None at first. By default,
+            `conditional_independence_test`.
+        max_conditioning: the most columns to condition on.
+        forbidden, required: arrows, as pairs of names (cause, effect). To forbid an edge, forbid both its arrows.
+        tiers: lists of names, from the earliest on. No arrow points to an earlier tier.
+        clusters, series: as in `pairwise_dependence`. A `test` of your own gets them as keywords. Edges are between
+            values in the same row: for lags, add shifted columns and give `tiers`.
+        categorical: the names of number columns to read as labels.
+        screen: tests only the conditioning sets that an additive model finds most promising, which may keep an edge
+            that another set would remove. By default it is on for the default test beyond 50,000 values.
+        n_subsamples: repeats the search on so many random halves of the rows, clusters or stretches of a series, to
+            give each edge its `stability`. 50 is enough. It needs a key, and leaves the graph itself as it is.
+        nan_policy: "raise"; "omit" to drop for each test the rows that it lacks; or "indicator" to read gaps as values.
+        progress: shows a bar; by default only at a terminal or in a notebook.
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> a, b, c = np.random.default_rng(0).normal(size=(3, 500)).cumsum(axis=0)
+        >>> kd.pc({"a": a, "b": b, "c": c}, test=kd.fisher_z_test, required=[("a", "b")]).directed_edges
+        [('a', 'b'), ('b', 'c')]
+    """
+    table = read_table(data, categorical, nan_policy, minimum=2, keywords=Keywords(clusters=clusters, series=series))
+    table.require_concrete(key, "pc")
+    alpha, names = as_static_probability("alpha", alpha), table.names
+    largest = len(names) if max_conditioning is None else as_count("max_conditioning", max_conditioning, 0)
+    if n_subsamples := as_count("n_subsamples", n_subsamples, 0):
+        generator = generator_of(as_key(key, "n_subsamples"), "pc")
+    (allowed, needed), tests = read_knowledge(table, forbidden, required, tiers), column_tests_for(table, key, test)
+    is_default = not isinstance(tests, UsersTests)
+    if is_default or getattr(test, "__module__", "").startswith("kdepjax"):
+        _warn_of_copies(tests)
+    warn_of_few_clusters(table.sampling)
+    if screen is None:
+        screen = is_default and len(table.sample) * len(names) > _SCREENED_VALUES
+
+    def searched(
+        tests: ColumnTests, progress: bool | None, settled: _Outcomes | None
+    ) -> tuple[_Skeleton, np.ndarray, list[Dispute]]:
+        search = _Skeleton(tests, alpha, allowed, needed | needed.T, Screen(tests.table) if screen else None, settled)
+        for size in range(largest + 1):
+            if not search.remove_edges(size, progress):
+                break
+        return search, *orient(search.skeleton, search.separating, allowed, search.pvalues, needed)
+
+    search, adjacency, conflicts = searched(tests, progress, None)
+    found = np.zeros((n_subsamples, *adjacency.shape), bool)
+    if n_subsamples:
+        bound = settled_pvalue(alpha) if is_default else -1
+        settled = {question: pvalue for question, pvalue in search.outcomes.items() if pvalue < bound}
+        with progress_bar(n_subsamples, "pc, half-samples", progress) as bar:
+            for half_graph, rows in zip(found, halves(table, generator), strict=False):
+                try:
+                    half_graph[:] = searched(column_tests_for(table.of_rows(rows), key, test), False, settled)[1]
+                except ValueError as error:
+                    raise ValueError(f"on a half-sample of {len(rows)} rows, {error}") from error
+                bar.update()
+    conflicts += [
+        ((i, j), "required, but tested as independent") for i, j in np.argwhere(needed & (search.pvalues > alpha))
+    ]
+    conflicts += search.doubts()
+    return CausalGraph(
+        names,
+        adjacency,
+        search.pvalues,
+        {(names[i], names[j]): by_name(names[k] for k in given) for (i, j), given in search.separating.items()},
+        sorted((_named_conflict(names, *conflict) for conflict in conflicts), key=str),
+        search.n_tests,
+        bool(screen),
+        *(edges.mean(axis=0) for edges in (found, found | found.mT) if n_subsamples),
+    )
+
+
+def _warn_of_copies(tests: ColumnTests) -> None:
+    for column, given in enumerate(tests.table.values):
+        alike = tests.fingerprints[column], fingerprint(tests.table, column, reverse=True)
+        first = next(at for at, other in enumerate(tests.fingerprints) if other in alike)
+        if first < column and np.any(given != given[0]):
+            a, b = tests.table.names[first], tests.table.names[column]
+            caution(f"columns {a!r} and {b!r} determine each other, so their edges cannot be told apart: drop one")
+
+
+def _named_conflict(names: tuple[Any, ...], ends: Pair | frozenset[int], reason: str) -> Conflict:
+    first, second = (names[end] for end in ends)
+    return Conflict(by_name((first, second)) if isinstance(ends, frozenset) else (first, second), reason)
+
+
+class _Skeleton:
+    """The skeleton, thinned by conditioning sets of one size after another. A half-sample skips the `settled` tests."""
+
+    def __init__(
+        self,
+        tests: ColumnTests,
+        alpha: float,
+        allowed: np.ndarray,
+        required: np.ndarray,
+        screen: Screen | None,
+        settled: _Outcomes | None,
+    ) -> None:
+        self.tests, self.alpha, self.allowed, self.required, self.screen = tests, alpha, allowed, required, screen
+        self.columns = sorted(range(len(allowed)), key=tests.order)
+        self.skeleton, self.pvalues, self.n_tests = ~np.eye(len(allowed), dtype=bool), np.zeros(allowed.shape), 0
+        self.outcomes, self.is_half = dict(settled or {}), settled is not None
+        self.separating: dict[Pair, tuple[int, ...]] = {}
+        self.untested: dict[Pair, tuple[int, ...]] = {}
+        self.clearly_dependent: list[Pair] = []
+
+    def doubts(self) -> list[Dispute]:
+        """Edges that may stay for want of a test or of a value, and dependence that the skeleton cannot explain."""
+        names, component = self.tests.table.names, scipy.sparse.csgraph.connected_components(self.skeleton)[1]
+        doubts: list[Dispute] = [
+            (frozenset(pair), f"nothing was left to test given {', '.join(map(str, by_name(names[k] for k in given)))}")
+            for pair, given in self.untested.items()
+            if self.skeleton[pair]
+        ]
+        for k in self.tests.table.filled_columns:
+            for pair in np.argwhere(np.triu(self.skeleton & np.outer(self.skeleton[k], self.skeleton[k]))).tolist():
+                doubts.append((frozenset(pair), f"may come from {names[k]}, on the rows that lack it"))
+        apart = ((i, j) for i, j in self.clearly_dependent if component[i] != component[j])
+        return doubts + [(frozenset(pair), "clearly dependent, but no path joins them") for pair in apart]
+
+    def remove_edges(self, size: int, progress: bool | None) -> bool:
+        """Returns whether any set of this size was left. All are listed before any edge goes, which makes it stable."""
+        edges = (pair for pair in itertools.combinations(self.columns, 2) if self.skeleton[pair])
+        lists = [queries for pair in edges if (queries := self._queries(*pair, size))]
+        if self.screen and size:
+            rounds = list(itertools.zip_longest(*map(self.screen.shortlist, lists)))
+        else:
+            rounds = [tuple(itertools.chain(*lists))]
+        with progress_bar(sum(len(list(filter(None, turn))) for turn in rounds), f"pc, given {size}", progress) as bar:
+            for turn in rounds:
+                queries = [query for query in turn if query and self.skeleton[query[:2]]]
+                if self.is_half:  # if its gaps leave too few rows for a test, it does not find that edge
+                    self.outcomes |= {q.question: 1.0 for q in queries if len(self.tests.rows_of(q)) < FEWEST_ROWS}
+                for query, pvalue in self.tests.pvalues([q for q in queries if q.question not in self.outcomes]):
+                    self.outcomes[query.question] = np.nan if pvalue is None else pvalue
+                    bar.update()
+                for query in queries:
+                    self._record(query, self.outcomes[query.question])
+        return bool(lists)
+
+    def _queries(self, x: int, y: int, size: int) -> list[Query]:
+        """If any set separates x and y, the parents of one of them do."""
+        parents = (
+            [k for k in self.columns if self.skeleton[k, end] and self.allowed[k, end] and k not in (x, y)]
+            for end in (x, y)
+        )
+        sets = dict.fromkeys(given for candidates in parents for given in itertools.combinations(candidates, size))
+        return [Query(x, y, given) for given in sets]
+
+    def _record(self, query: Query, pvalue: float) -> None:
+        """Of several separating sets, the one with the largest p-value is kept."""
+        self.n_tests += 1
+        if np.isnan(pvalue):
+            self.untested.setdefault(query[:2], query.given)
+            return
+        if not query.given and pvalue * self.pvalues.size < _CLEAR_DEPENDENCE:
+            self.clearly_dependent.append(query[:2])
+        if pvalue > self.pvalues[query[:2]]:
+            for pair in query[:2], query[1::-1]:
+                self.pvalues[pair] = pvalue
+                if pvalue > self.alpha and not self.required[pair]:
+                    self.skeleton[pair], self.separating[pair] = False, query.given

@@ -1,0 +1,1 @@
+"""Warnings about data that breaks a test's assumptions."""

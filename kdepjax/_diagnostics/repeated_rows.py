@@ -1,0 +1,80 @@
+"""A warning about rows that are copies of others, as after a join. They look like an effect to every test."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from kdepjax._diagnostics.columns import FEWEST_ROWS, MOST_ROWS, NamedColumns, joined
+from kdepjax._inputs.cautions import caution
+
+_FEW_LEVELS = 10  # rows of so few values repeat by chance
+_HARMFUL_COPIES = 0.005  # as a share of the rows
+
+
+def warn_of_repeated_rows(sides: Sequence[NamedColumns], is_pooled: bool) -> None:
+    """Of more whole rows that are equal than the ties in each column explain. If pooled, membership comes last."""
+    columns = joined(sides)
+    values, n = columns.values, columns.values.shape[1]
+    if n < FEWEST_ROWS or len(values) < 2 or columns.are_labels.all():
+        return
+    some = np.sort(values[:, :: -(-n // MOST_ROWS)], axis=1)
+    n_values = np.where(columns.are_labels, 0, 1 + np.count_nonzero(np.diff(some, axis=1), axis=1))
+    finest = int(n_values.argmax())
+    if n_values[finest] <= _FEW_LEVELS or n_values[finest] == n:
+        return
+    if n > MOST_ROWS:  # a slice by value keeps copies together
+        levels = np.unique(some[finest])
+        reach = max(len(levels) * MOST_ROWS // (2 * n), _FEW_LEVELS // 2)
+        low, high = levels[len(levels) // 2 - reach :][: 2 * reach][[0, -1]]
+        values = values[:, np.flatnonzero((low <= values[finest]) & (values[finest] <= high))[: 16 * MOST_ROWS]]
+    fine, others = values[finest], values[-1:] if is_pooled else np.delete(values, finest, axis=0)
+    if not is_pooled and _may_be_derived(fine, others[np.delete(n_values, finest).argmax()]):
+        return
+    others = np.unique(np.ascontiguousarray(others.T + 0.0).view(f"V{8 * len(others)}").ravel(), return_inverse=True)[1]
+    levels, level = np.unique(fine, return_inverse=True)
+    rows, copies = np.unique(others * len(levels) + level, return_counts=True)
+    n_repeated, n_extra = np.sum(copies > 1), len(fine) - len(rows)
+    if n_repeated >= 4 + 3 * _repeats_by_chance(rows, levels, others) and n_extra > _HARMFUL_COPIES * len(fine):
+        caution(
+            f"about {n_extra / len(fine):.0%} of the rows repeat an earlier row, which the ties in "
+            f"{columns.places[finest]} do not explain. Repeats look like an effect, so true nulls are rejected far too "
+            "often. If they come from a join or from resampling, drop them first, as with drop_duplicates(), "
+            "or give the copies of a row one label in clusters=."
+        )
+
+
+def _may_be_derived(fine: np.ndarray, second: np.ndarray) -> bool:
+    """Whether the finest column may be computed from coarse ones, as a ratio or a total is. Its ties then say nothing.
+
+    It is not so if the second finest has nearly unique values too, or if both are rounded measurements.
+    """
+    pairs = np.unique(fine + 1j * second)
+    levels = np.unique(fine), np.unique(second)
+    if len(levels[1]) <= 3:
+        return False
+    with np.errstate(all="ignore"):
+        ratios = np.unique((pairs.real / pairs.imag).astype(np.float32))
+    if np.all(np.diff(pairs.imag) >= 0) or np.all(np.diff(pairs.imag) <= 0) or 2 * len(ratios) < len(levels[0]):
+        return True
+    are_rounded = len(levels[1]) > _FEW_LEVELS and all(_are_one_step(level).mean() > 0.15 for level in levels)
+    return not (are_rounded or len(levels[1]) > 0.8 * len(pairs))
+
+
+def _are_one_step(levels: np.ndarray) -> np.ndarray:
+    """For each of the sorted values, whether the next lies one step of a grid above it."""
+    return np.append(np.diff(levels) < 1.5 * np.diff(levels).min(initial=np.inf), False)
+
+
+def _repeats_by_chance(rows: np.ndarray, levels: np.ndarray, others: np.ndarray) -> float:
+    """About how many of the distinct `rows` would repeat, if rows were independent.
+
+    A row is its code in the other columns times len(levels), plus its level in the finest one.
+    """
+    level, is_one_step = rows % len(levels), _are_one_step(levels)
+    if is_one_step.mean() > 0.4 and len(rows) < 1.2 * len(levels):  # the others are a function of a grid's values
+        return np.inf
+    # However the columns depend on each other, rows miss each other by one step of a grid as often as they meet.
+    near_misses = np.sum((np.diff(rows) == 1) & is_one_step[level[:-1]])
+    sizes, per_level = np.bincount(others), np.bincount(level)
+    agreement = np.sum(sizes * (sizes - 1.0)) / (len(others) * (len(others) - 1.0))
+    return near_misses + np.sum(per_level * (per_level - 1.0)) / 2 * agreement / max(1 - agreement, 1e-9)

@@ -1,0 +1,37 @@
+"""The tuned values of the monitor and of `change_points`."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Tuning(NamedTuple):
+    """They were set by the benchmarks run-lengths, wine-delays, checks, published-series and false-changes.
+
+    A saved monitor's threshold rests on the first five, so a change to those needs a new version of its file.
+    """
+
+    number_costs: tuple[int, ...] = (0, 1, 4, 4)  # what z² must exceed for a number's level, spread and two shapes
+    flag_cost: int = 3  # and for its gaps or wild values, which are rarer still
+    # The best column, all levels, all spreads, all pairs, a wide kernel, a narrow one, and the best pair.
+    component_weights: np.ndarray = np.array([4.0, 2, 1, 1, 1, 1, 1])
+    bound: float = 3.5  # of every feature, in standard deviations
+    unseen_events: float = 0.5  # so many are added to those of a feature that has hardly varied
+    kernel_ridge: float = 0.03  # of the largest variance. Directions that vary less count for less
+    rival_share: float = 0.25  # a column with so much of the best one's score is named beside it
+    shortest_average: int = 2  # in rows
+    longest_average: int = 500
+    tails: tuple[float, ...] = (0.97, 0.997)  # the scores of every component and speed are scaled to agree at these
+    fewest_alarms: int = 16  # a threshold that fewer simulated streams would pass is extrapolated
+    # By run length: how much further the threshold aims, since new rows have longer tails than the pool's.
+    margins: tuple[tuple[int, float], ...] = ((50, 1.15), (1000, 1.35))
+    scale_weights: np.ndarray = np.array([0.6, 0.25, 0.15])  # of a segment's wide, middling and narrow contrasts
+    burst_share: float = 0.1  # of the level, for changes too brief for those
+    placing_ridge: float = 1.0  # of the regression that places a cut
+    joining_cost: int = 3  # about how far a harmonic mean of p-values lies below the p-value that it stands for
+    rows_per_trial_cut: int = 150  # of those that a series' memory is measured between
+    most_trial_cuts: int = 8
+    cost_of_cut: int = 3  # for further trial cuts, in units of log n
+
+
+TUNED = Tuning()

@@ -1,0 +1,46 @@
+"""Rows that a mask or a weight of 0 leaves out, in arrays whose shapes cannot follow it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kdepjax._inputs.sample import Sample
+from kdepjax._numerics.arithmetic import rows_at
+from kdepjax._numerics.derivatives import is_differentiated
+from kdepjax._numerics.orders import unmasked_first
+from kdepjax.kernels._base import Kernel, fit_kernel
+
+
+def pooled_mask(samples: Sequence[Sample], masks: Sequence[Any]) -> Array | None:
+    if all(mask is None for mask in masks):
+        return None
+    each = zip(samples, masks, strict=True)
+    return jnp.concatenate([jnp.ones(len(sample), bool) if mask is None else mask for sample, mask in each])
+
+
+def drop_masked(samples: Sequence[Any], mask: Array | None) -> tuple[list[Any], Array | None]:
+    """Moves the rows to use to the front and returns their count. Padding is overwritten, so it may hold anything."""
+    if mask is None:
+        return list(samples), None
+    order = unmasked_first(mask)
+    return jax.tree.map(lambda rows: rows_at(rows, order), list(samples)), jnp.sum(mask, dtype=jnp.int32)
+
+
+def rows_that_count(samples: Sequence[Sample], mask: Array | None, weights: Array | None) -> tuple[Any, Any]:
+    """Masks of the rows that set a bandwidth, and of those to sum over.
+
+    A weight of 0 leaves its row out, whatever that holds. Only the derivative in that weight needs the row.
+    """
+    if weights is None:
+        return mask, mask
+    is_used = True if mask is None else mask
+    are_finite = jnp.all(jnp.hstack([jnp.isfinite(sample.parts[0]) for sample in samples]), axis=1)
+    return is_used & (weights > 0), is_used & ((weights > 0) | ((is_differentiated(weights) > 0) & are_finite))
+
+
+def fitted_to_rows(kernel: Kernel, sample: Sample, mask: Array | None) -> Kernel:
+    (sample,), count = drop_masked([sample], mask)
+    return fit_kernel(kernel, sample, count)

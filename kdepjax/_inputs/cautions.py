@@ -1,0 +1,38 @@
+"""How the package warns."""
+
+import inspect
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
+_IS_CHECKING = ContextVar("is_checking", default=True)
+
+
+class AssumptionWarning(UserWarning):
+    """The data breaks what the method assumes, so its answer may mislead. The text says what to pass instead."""
+
+
+def caution(message: str) -> None:
+    if _IS_CHECKING.get():
+        warn(message, AssumptionWarning)
+
+
+@contextmanager
+def unchecked() -> Iterator[None]:
+    """For the many tests on one table. That was checked once, and their warnings would speak of x and y."""
+    token = _IS_CHECKING.set(False)
+    try:
+        yield
+    finally:
+        _IS_CHECKING.reset(token)
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warns at the user's line, however deep in the package the cause is found."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER + os.sep):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

@@ -1,0 +1,96 @@
+"""Columns that are known by name, and arguments that name them."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+
+from kdepjax._inputs.columns import as_labels
+from kdepjax._inputs.labels import Labels
+from kdepjax._inputs.mistakes import check_same_row_order
+from kdepjax._inputs.sampling import role_of
+from kdepjax._inputs.types import Data
+from kdepjax._inputs.variable import Variable, as_array, describe_shapes, native, read_variable
+
+
+def position_of(name: Any, names: tuple[Any, ...], argument: str) -> int:
+    if name not in names:
+        raise ValueError(f"{argument} names the column {name!r}, but the columns are {list(names)}")
+    return names.index(name)
+
+
+def is_name(value: Any, names: Collection[Any]) -> bool:
+    return isinstance(value, str | int | np.integer) or (isinstance(value, tuple) and value in list(names))
+
+
+def as_names(value: Any, names: Collection[Any], n_rows: float = math.inf) -> list[Any] | None:
+    """The names in an argument that is one name or a list of them. It is None if the argument is data."""
+    if is_name(value, names):
+        return [value]
+    is_list = isinstance(value, list | tuple | set) or type(value).__name__ == "Index"
+    is_short = is_list and len(value) <= len(names) and len(value) < n_rows
+    return list(value) if is_short and all(is_name(item, names) for item in value) else None
+
+
+def columns_by_name(data: Data) -> dict[Any, Any]:
+    """The columns of a table, a dict or an array, as they are."""
+    if isinstance(data, Mapping):
+        return dict(data)
+    if nw.dependencies.is_into_dataframe(data := native(data)) and not hasattr(data, "collect"):
+        return {column.name: column.to_native() for column in nw.from_native(data, eager_only=True).iter_columns()}
+    if (array := as_array("data", data)).ndim != 2:
+        raise ValueError(f"data needs shape (rows, columns), but has shape {array.shape}")
+    return dict(enumerate(array.T))
+
+
+def categorical_positions(table: Variable, categorical: Any) -> set[int]:
+    names = table.names
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"columns are known by name, but {table.name} has two named {repeated[0]!r}")
+    is_one = not isinstance(categorical, Iterable) or is_name(categorical, names)
+    chosen = () if categorical is None else [categorical] if is_one else categorical
+    return {position_of(name, names, "categorical") for name in chosen}
+
+
+def value_at(column: Data, row: int) -> Any:
+    """As the user wrote it, in Python's own types."""
+    value = np.asarray(getattr(column, "codes", column) if isinstance(column, Labels) else column).ravel()[row]
+    if isinstance(value, np.datetime64):
+        return str(np.datetime_as_string(value, unit="auto"))
+    value = value.item() if isinstance(value, np.generic) and value.dtype.kind != "m" else value
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def split_off(table: Variable, by_row: dict[str, Data]) -> tuple[Variable, dict[str, Variable]]:
+    """The table without the columns that some keywords name, and each keyword's values."""
+    values: dict[str, Variable] = {}
+    taken: set[int] = set()
+    for keyword, value in by_row.items():
+        if (wanted := as_names(value, table.names, len(table))) is None:
+            variable = read_columns(keyword, value)
+        else:
+            taken.update(chosen := [position_of(name, table.names, keyword) for name in wanted])
+            variable = replace(table.columns(chosen), name=keyword)
+        values[keyword] = variable.acting_as(role_of(keyword))
+    return table.columns([at for at in range(table.width) if at not in taken]) if taken else table, values
+
+
+def as_classes(name: str, data: Data) -> Variable:
+    """Any values, numbers too, as labels."""
+    variable = read_variable(name, data)
+    return replace(variable, blocks=list(map(as_labels, variable.blocks)))
+
+
+def read_columns(name: str, data: Data) -> Variable:
+    if not isinstance(data, Mapping):
+        return read_variable(name, data)
+    columns = [read_variable(f"{name}, column {label!r},", values) for label, values in data.items()]
+    if not columns or any(not c.is_concrete or (len(c), c.width) != (len(columns[0]), 1) for c in columns):
+        raise ValueError(f"{name} needs concrete columns of one length, but {describe_shapes(columns) or 'has none'}")
+    check_same_row_order(columns)
+    index = next((column.index for column in columns if column.index is not None), None)
+    return Variable(name, (len(columns[0]), len(columns)), [column.blocks[0] for column in columns], tuple(data), index)

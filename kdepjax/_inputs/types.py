@@ -1,0 +1,15 @@
+"""The kinds of argument that most public functions take."""
+
+from typing import Any, Literal
+
+import numpy as np
+from jax import Array
+
+Data = Any
+"""An array, a list, a table or a column of any library that narwhals knows, or `labels(...)`."""
+
+Key = Array | np.ndarray | int
+"""A JAX key, old or new style, or a seed."""
+
+NanPolicy = Literal["raise", "omit", "indicator"]
+Names = tuple[Any, ...] | None

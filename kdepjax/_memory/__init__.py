@@ -1,0 +1,1 @@
+"""How far a series remembers its past."""

@@ -1,0 +1,1 @@
+"""Questions about two series in time order."""

@@ -1,0 +1,145 @@
+"""The default test of conditional independence."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kdepjax._diagnostics.designs import warn_of_few_clusters
+from kdepjax._inputs.options import as_key
+from kdepjax._inputs.reading import read_conditional
+from kdepjax._inputs.sample import Sample, all_finite
+from kdepjax._inputs.sampling import Keywords, Sampling
+from kdepjax._inputs.types import Data, Key, NanPolicy
+from kdepjax._nulls.laws import Gamma, Verdict
+from kdepjax._nulls.result import CONDITIONALLY_INDEPENDENT, TestResult
+from kdepjax._numerics.arithmetic import nan_unless
+from kdepjax._numerics.host import is_concrete
+from kdepjax._runtime import core
+from kdepjax._tests.conditional.evidence import Regressed, pvalue_of
+from kdepjax._tests.conditional.features import Features, features_of
+from kdepjax._tests.conditional.residuals import Conditioner, Residuals
+from kdepjax.kernels._base import describe
+
+FEWEST_ROWS = 10
+_MOST_Z_COLUMNS = 2000  # the regression holds square matrices with six rows for each
+
+
+class ConditionalResult(TestResult):
+    """A `TestResult` with `explained_x` and `explained_y`: the share of each side's variance that z explains.
+
+    They are cross-validated R² of the columns' scores, averaged over columns. If z leaves too little to test, `tested`
+    is false, and a large p-value is then no evidence of independence.
+    """
+
+    _plain = TestResult._plain + " explained_x explained_y"
+
+    def __init__(self, verdict: Verdict, n_used: int, tested: Array, explained_x: Array, explained_y: Array) -> None:
+        method = "Residual covariance test, Cauchy combination"
+        super().__init__(verdict, method=method, null_hypothesis=CONDITIONALLY_INDEPENDENT, n_used=n_used)
+        self.tested, self.explained_x, self.explained_y = tested, explained_x, explained_y
+
+    def _details(self) -> dict[str, str]:
+        explained = {"z explains x": describe(self.explained_x), "z explains y": describe(self.explained_y)}
+        return super()._details() | explained
+
+
+def conditional_independence_test(
+    x: Data,
+    y: Data,
+    z: Data = None,
+    *,
+    key: Key,
+    clusters: Data = None,
+    series: bool = False,
+    nan_policy: NanPolicy = "raise",
+) -> ConditionalResult:
+    """Tests whether x and y are independent given z, with no tuning, in time linear in n.
+
+    Features of x and of y are regressed on z. Each product of their residuals is tested for mean 0, as it is and
+    weighted by functions of z, which finds dependence whose sign changes with z. The p-values are joined by the Cauchy
+    combination, so the result has no floor. No test of this hypothesis holds its level on all data: see
+    `docs/conditional.md`. The promise is level and power; `statistic` (−log p) and `method` may change.
+
+    Args:
+        x, y, z: paired observations of numbers, labels or both, of shape (n,) or (n, ...). Without z, it
+            tests independence.
+        key: a JAX key or a seed, which picks the regression's landmarks.
+        clusters: labels, such as patients. Rows with an equal label need not be independent. It needs about 20.
+        series: whether the rows are in time order, and stationary. Without it or clusters they must be independent.
+        nan_policy: for missing or infinite values: "raise", "omit" their rows, or read them as values, "indicator".
+
+    Example:
+        >>> import kdepjax as kd
+        >>> for problem in ("product", "flip"):
+        ...     result = kd.conditional_independence_test(*kd.datasets.conditional(0, 500, problem), key=0)
+        ...     print(result.pvalue < 1e-3, result.explained_x > 0.6)
+        False True
+        True False
+    """
+    keywords = Keywords(clusters=clusters, series=series)
+    reading = read_conditional(x, y, z, minimum=FEWEST_ROWS, nan_policy=nan_policy, keywords=keywords)
+    (x, y, z), sampling = reading.samples, reading.sampling
+    warn_of_few_clusters(sampling)
+    if z.width > _MOST_Z_COLUMNS:
+        raise ValueError(
+            f"the regression on z has a limit of {_MOST_Z_COLUMNS:,} columns; got {z.width:,}. "
+            "Reduce z first, as to its leading principal components."
+        )
+    # In stages: each compiles once for many shapes of the others, and compiling all at once takes twice the memory.
+    conditioner = Conditioner.of(z, as_key(key, "conditional_independence_test"), sampling)
+    variables, shares = zip(*map(conditioner.less_lines, (x, y)), strict=True)
+    sides = residual_sides(conditioner, list(map(features_of, variables)))
+    result = _result(sides, shares, conditioner.scores, [x, y, z], sampling)
+    if not is_concrete(result.pvalue):
+        return result._of(reading)
+    columns = [block.values for side in sides for block in side.residuals[: len(side.features.are_levels)]]
+    return result._of(reading, takes_designs=True, residuals=np.array([np.asarray(values)[:, 0] for values in columns]))
+
+
+def residual_sides(conditioner: Conditioner, variables: list[Features]) -> list[Regressed]:
+    blocks = [block for variable in variables for block in variable.blocks]
+    if all(map(is_concrete, [conditioner.ridge.products, *blocks])):
+        priors = np.concatenate([variable.priors for variable in variables])
+        residuals: Iterator[Residuals] = map(conditioner.residuals, blocks, priors)
+    else:  # a trace would hold a copy of the regression for each block
+        stacked = jnp.stack(blocks), jnp.concatenate([variable.priors for variable in variables])
+        fits = jax.lax.map(lambda block: conditioner.residuals(*block), stacked)
+        residuals = (jax.tree.map(operator.itemgetter(at), fits) for at in range(len(blocks)))
+    more = [None if variable.more is None else conditioner.rough_residuals(variable.more) for variable in variables]
+    return [
+        Regressed(features, [next(residuals) for _ in features.blocks], rest)
+        for features, rest in zip(variables, more, strict=True)
+    ]
+
+
+def plain_side(features: Features) -> Regressed:
+    """For no z: the features are centred already."""
+    leverage: Any = np.full(len(features.blocks[0]), 1 / len(features.blocks[0]), features.priors.dtype)
+    return Regressed(
+        features, [Residuals(block, leverage, leverage[0] * 0) for block in features.blocks], features.more
+    )
+
+
+@core
+def _result(
+    sides: list[Regressed], shares: Sequence[Array], z_scores: Array, samples: list[Sample], sampling: Sampling
+) -> ConditionalResult:
+    """`shares` are those of each column's variance that `less_lines` left."""
+    mark, (pvalue, tested) = partial(nan_unless, all_finite(samples)), pvalue_of(sides[0], sides[1], z_scores, sampling)
+    pvalue = sampling.marked(pvalue)
+    explained = []
+    for side, share in zip(sides, shares, strict=True):
+        fits = jnp.stack([block.explained for block in side.residuals[: len(side.features.are_levels)]])
+        explained.append(mark(1 - jnp.mean((1 - fits) * (share if share.shape == fits.shape else share.mean()))))
+        tested &= jnp.any(share > 0)
+    one = jnp.ones_like(pvalue)
+    verdict = Verdict(mark(jnp.abs(jnp.log(pvalue))), mark(pvalue), Gamma(one, 0 * one, one))  # −log p is exponential
+    result = ConditionalResult(verdict, len(samples[0]), tested, *explained)
+    variances = ", variances over clusters" if sampling.clusters else ", variances of series" * sampling.series
+    return result._replace(method=result.method + variances)

@@ -1,0 +1,37 @@
+"""The tuned values of the default conditional test."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Tuning(NamedTuple):
+    """They were set by the benchmarks conditional, conditional-large, linear-graphs and design-level."""
+
+    # The prior weights of a column's level, spread, skew and tails.
+    orders: np.ndarray = np.array([1.0, 0.6, 0.06, 0.04])
+    common_classes: np.ndarray = np.array([1.0, 0.6, 0.4, 0.3])  # those of a label's four commonest classes
+    rarer_classes: np.ndarray = np.full(4, 0.2)  # and of its next four
+    pairs_weight: float = 0.2  # of all products of a wider variable's columns together
+    unweighted: float = 0.8  # the share of the level for products as they are,
+    odd: float = 0.15  # for products times an odd function of a column of z,
+    even: float = 0.05  # and times an even one
+    contrasts_weight: float = 0.8  # that of principal components, where single features together have 1
+    all_columns_weight: float = 0.4
+    slopes_weight: float = 1.5  # more for the plain slopes, if related rows leave few independent ones
+    trace_left: float = 1e-3  # of a feature's variance. If z leaves less, the rest may be the regression's error
+    little_left: float = 0.1  # if z leaves more, the other side's errors cannot pass for an effect
+    few_rows_in_doubt: int = 15  # a test on fewer has little power, however strong the effect
+    most_inflation: int = 10  # of a row's variance, for its leverage
+    bands: tuple[int, ...] = (4, 6, 12)  # how many cosines on [−4, 4] share a penalty, from the slowest up
+    joint_bandwidths: tuple[float, ...] = (1.0, 0.4)  # times the root of z's number of columns
+    tree_depth: int = 3
+    undersmoothing: float = 3.0  # bias breaks the level and variance does not, so the last fit is made rougher
+    close_fit: float = 0.3  # the typical residual over the typical deviation, so that R² is above 0.9
+    least_noise_in_steps: float = 0.55  # rounding leaves 0.29 of a step, and this much noise blurs its sawtooth
+    rows_per_line: int = 20  # the fit's own degrees of freedom are not counted, so they must be few
+    rows_per_term: int = 3  # in a cell, for it to get another slope
+    rows_per_step: int = 10  # on either side, or steps would single out rare events
+
+
+TUNED = Tuning()

@@ -1,0 +1,91 @@
+"""The default tests of independence and of two samples."""
+
+from jax.sharding import Mesh
+
+from kdepjax._inputs.sampling import Keywords
+from kdepjax._inputs.types import Data, Key, NanPolicy
+from kdepjax._nulls.result import TestResult
+from kdepjax._tests.multiscale.scales import AllScales
+
+
+def independence_test(
+    x: Data,
+    y: Data,
+    *,
+    key: Key,
+    n_resamples: int = 999,
+    strata: Data = None,
+    clusters: Data = None,
+    series: bool = False,
+    weights: Data = None,
+    mesh: Mesh | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> TestResult:
+    """Tests whether x and y are independent, at every scale and with no tuning. The level is exact.
+
+    Columns are replaced by scores such as ranks, so units and outliers do not matter. HSIC is computed under kernels
+    from nearly linear to very local, and single columns and their pairs are scanned too. The statistic is −log of a
+    weighted harmonic mean of all their p-values, and the printed result names the strongest column. The
+    promise is level and power: `statistic` and `method` may change between releases. `kernels` holds the pair that
+    saw the strongest effect, with bandwidths in standard deviations of the scores. Beyond 8,192 rows the
+    kernels get a low rank and the time grows as n; `method` says which path ran.
+
+    Unless a keyword says otherwise, the rows must be independent of each other, and an `AssumptionWarning` says if they
+    look autocorrelated or repeated. `method` says whether a design's null is exact; `docs/designs.md` has them all.
+
+    Args:
+        x, y: paired observations of numbers, labels or both, of shape (n,) or (n, ...).
+        key: a JAX key or a seed.
+        n_resamples: the fewest permutations to draw. A design that has fewer lists them all.
+        strata: labels, such as sites. Rows are compared only within a stratum.
+        clusters: labels, such as patients. Rows with an equal label need not be independent.
+        series: whether the rows are in time order, and stationary.
+        weights: sampling or importance weights, one for each row. The hypothesis is about the weighted population.
+        mesh: spreads the work over its devices.
+        nan_policy: for missing or infinite values: "raise", "omit" their rows, or read them as values, "indicator".
+
+    Example:
+        >>> import kdepjax as kd
+        >>> x, y = kd.datasets.sinusoid(0, 500, frequency=4)
+        >>> print(kd.hsic_test(x, y, key=0).pvalue < 0.05, kd.independence_test(x, y, key=0).pvalue < 0.01)
+        False True
+    """
+    keywords = Keywords(strata, clusters, weights, series=series)
+    return AllScales(is_pooled=False).test({"x": x, "y": y}, keywords, key, n_resamples, mesh, nan_policy)
+
+
+def two_sample_test(
+    x: Data,
+    y: Data,
+    *more_samples: Data,
+    key: Key,
+    n_resamples: int = 999,
+    strata: Data = None,
+    clusters: Data = None,
+    paired: bool = False,
+    series: bool = False,
+    weights: Data = None,
+    mesh: Mesh | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> TestResult:
+    """Tests whether two or more samples have the same distribution, at every scale and with no tuning.
+
+    It is `independence_test`'s method on the pooled rows against the sample that each came from, with the same
+    arguments and promises: the level is exact, and `statistic` and `method` may change between releases.
+
+    Args:
+        x, y, more_samples: numbers, labels or both, of shapes (m, ...), (n, ...) and so on.
+        strata, clusters, weights: a tuple with an array for each sample, or one array for all their rows in turn. An
+            equal label in two samples means the same stratum or cluster. A sample's weights may be None.
+        paired: whether row i of both samples belongs to one unit.
+        series: whether each sample is a stationary series in time order, independent of the others.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> x, y = kd.datasets.mixture(0, 500, sigma=0.3)
+        >>> print(kd.mmd_test(x, y, key=0).pvalue < 0.05, kd.two_sample_test(x, y, key=0).pvalue < 0.01)
+        False True
+    """
+    data = {"x": x, "y": y} | {f"sample {place}": sample for place, sample in enumerate(more_samples, 3)}
+    keywords = Keywords(strata, clusters, weights, paired, series)
+    return AllScales(is_pooled=True).test(data, keywords, key, n_resamples, mesh, nan_policy)

@@ -1,0 +1,1 @@
+"""The tests that do what their papers say."""

@@ -1,0 +1,100 @@
+"""Tests of whether x and y are independent."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from jax.sharding import Mesh
+
+from kdepjax._gram.centred import Estimator
+from kdepjax._inputs.sampling import Keywords
+from kdepjax._inputs.types import Data, Key, NanPolicy
+from kdepjax._measures.distance import distance_kernels
+from kdepjax._measures.scalar_distance import DCOV_PER_HSIC
+from kdepjax._nulls.result import TestResult
+from kdepjax._tests.named.given import Given
+from kdepjax.kernels import Kernel
+from kdepjax.kernels._distance import Metric
+
+
+def hsic_test(
+    x: Data,
+    y: Data,
+    *,
+    key: Key | None = None,
+    kernel_x: Kernel | Sequence[Kernel] | None = None,
+    kernel_y: Kernel | Sequence[Kernel] | None = None,
+    estimator: Estimator = "biased",
+    null: str = "permutation",
+    n_resamples: int = 999,
+    strata: Data = None,
+    clusters: Data = None,
+    series: bool = False,
+    aggregate: Literal["min_p", "max"] = "min_p",
+    rank: int | None = None,
+    mesh: Mesh | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> TestResult:
+    """Tests whether x and y are independent, by HSIC = tr(HKH · HLH)/n².
+
+    On autocorrelated rows, true nulls are rejected far too often unless `series` or `clusters` is given.
+
+    Args:
+        x, y: paired observations, of shape (n,) or (n, ...).
+        key: a JAX key or a seed. The "gamma", "saddlepoint" and "shift" nulls need none.
+        kernel_x, kernel_y: as in `hsic`, or lists, of which every pair is tried under the same permutations.
+        estimator, rank, mesh, nan_policy: as in `hsic`. Permutations stay exact at any rank.
+        null: "permutation" is exact. "bootstrap", "gamma", "spectral" and "saddlepoint" are approximate.
+            For stationary time series, "shift" rotates y against x, and "wild" reweights the rows.
+        n_resamples: the fewest resamples to draw. Permutations come n at a time.
+        strata, clusters, series: as in `independence_test`. `series` makes "shift" the default null.
+        aggregate: joins lists by the smallest p-value, with −log of it as the statistic, or by the largest HSIC.
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> x = np.linspace(-1, 1, 100)
+        >>> kd.hsic_test(x, x**2, key=0)
+        HSIC test, biased estimator, permutation null (100 rows, 999 resamples)
+          null hypothesis: x and y are independent
+          statistic:       0.03164
+          pvalue:          p ≤ 0.001, the least that 999 resamples allow
+    """
+    choice = Given("HSIC", [kernel_x, kernel_y], estimator, aggregate)
+    keywords = Keywords(strata, clusters, series=series)
+    return choice.test(x, y, keywords, key, null, n_resamples, rank, mesh, nan_policy)
+
+
+def dcov_test(
+    x: Data,
+    y: Data,
+    *,
+    key: Key | None = None,
+    exponent: float | Sequence[float] = 1.0,
+    metric_x: Metric | None = None,
+    metric_y: Metric | None = None,
+    estimator: Estimator = "biased",
+    null: str = "permutation",
+    n_resamples: int = 999,
+    strata: Data = None,
+    clusters: Data = None,
+    series: bool = False,
+    aggregate: Literal["min_p", "max"] = "min_p",
+    rank: int | None = None,
+    mesh: Mesh | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> TestResult:
+    """Tests whether x and y are independent, by the squared distance covariance Σ (HAH ∘ HBH)/n².
+
+    x and y have shape (n,) or (n, ...); time series need series=True. `exponent` and the metrics are as in `dcov2`; a
+    list of exponents is joined as lists of kernels are, with the same exponent on both sides. The other arguments are
+    as in `hsic_test`.
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> x = np.linspace(-1, 1, 100)
+        >>> print(f"{kd.dcov_test(x, x**2, key=0).pvalue:.3f}")
+        0.001
+    """
+    kernels = [distance_kernels(exponent, metric) for metric in (metric_x, metric_y)]
+    choice = Given("Distance covariance", kernels, estimator, aggregate, DCOV_PER_HSIC, zipped=True)
+    keywords = Keywords(strata, clusters, series=series)
+    return choice.test(x, y, keywords, key, null, n_resamples, rank, mesh, nan_policy)

@@ -1,1 +1,0 @@
-"""Many tests at once."""
