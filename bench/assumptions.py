@@ -66,6 +66,9 @@ CLEAN_PAIRS: dict[str, Draw] = {
     "dependent, rounded to 0.1": lambda rng, n: np.round(_pair(rng, n, noise=0.3), 1),
     "alternating arms, with an effect": lambda rng, n: (arm := np.arange(n) % 2, 2 * arm + rng.normal(size=n)),
     "price against price times quantity": lambda rng, n: (p := rng.integers(5, 25, n), p * rng.integers(1, 9, n)),
+    "doses that take turns": lambda rng, n: (dose := np.arange(n) % 15, dose + rng.normal(size=n)),
+    "a grid, and an exact wave": lambda rng, n: (x := np.linspace(0, 1, n), np.sin(20 * x)),
+    "classes sorted within classes": lambda rng, n: (arm := 6 * np.arange(n) // n % 2, 4 * arm + rng.normal(size=n)),
     "only x is autocorrelated": lambda rng, n: (_series(rng, n, 0.9)[0], rng.normal(size=n)),
 }
 CLEAN_SAMPLES: dict[str, Draw] = {

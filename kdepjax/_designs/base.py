@@ -37,7 +37,7 @@ DESIGNS: dict[str, Callable[[Reading], Design]] = {}
 
 
 def design(kind: str) -> Callable[[Callable[[Reading], Design]], Callable[[Reading], Design]]:
-    """Registers a function as the one that gives the design for this `Sampling.kind`."""
+    """Registers a function as the one that gives the design for this `Sampling.kind`, in place of any before it."""
 
     def register(choose: Callable[[Reading], Design]) -> Callable[[Reading], Design]:
         DESIGNS[kind] = choose

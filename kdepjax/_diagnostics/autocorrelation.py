@@ -27,7 +27,6 @@ _LONG_RUN = 20  # rows
 _MOST_JUMPS, _JUMP = 4, 16  # how many jumps are put down to classes, and their least square over the typical one
 _LEAP = 5  # typical steps
 _FEWEST_EFFECTIVE_ROWS = 10  # two random walks come to 6 or so, and AR(0.9) series of 300 rows to 35
-_NEARLY_SORTED = 0.97
 _SHAPES = np.positive, np.abs  # levels, and spreads as in financial returns
 
 
@@ -65,7 +64,7 @@ def warn_of_autocorrelation(
     order = _Order.of(values, columns.are_labels, width)
     for shape in _SHAPES:
         correlations = _autocorrelations(shape(left))
-        correlations[order.excuses(correlations[:, 0])] = 0
+        correlations[order.is_arranged] = 0
         if not (pair := _harmful_pair(correlations, widths)):
             continue
         # A regression's own noise hides roughness in its residuals, and its fit may hide it in the plain values.
@@ -183,10 +182,6 @@ class _Order(NamedTuple):
         is_cycle = (repeats > 0.95) & (2 * n_runs > n)
         is_arranged = (is_sorted & ~is_time) | ((is_grouped & ~divides) | is_cycle)[:width]
         return cls(np.cumsum(np.append(0, is_boundary)), is_sorted, is_arranged)
-
-    def excuses(self, first_correlations: np.ndarray) -> np.ndarray:
-        """The columns whose autocorrelation is no sign of dependent rows: also close functions of a sorted one."""
-        return self.is_arranged | (np.any(self.is_sorted & self.is_arranged) & (first_correlations > _NEARLY_SORTED))
 
     def roughness(self, series: np.ndarray, size: int) -> np.ndarray:
         """The log ratio of squared second differences at lags 2 to 4 to those at lag 1, in standard errors.

@@ -71,8 +71,6 @@ def _repeats_by_chance(rows: np.ndarray, levels: np.ndarray, others: np.ndarray)
     A row is its code in the other columns times len(levels), plus its level in the finest one.
     """
     level, is_one_step = rows % len(levels), _are_one_step(levels)
-    if is_one_step.mean() > 0.4 and len(rows) < 1.2 * len(levels):  # the others are a function of a grid's values
-        return np.inf
     # However the columns depend on each other, rows miss each other by one step of a grid as often as they meet.
     near_misses = np.sum((np.diff(rows) == 1) & is_one_step[level[:-1]])
     sizes, per_level = np.bincount(others), np.bincount(level)

@@ -66,29 +66,28 @@ def compared(
     # A number that has not clearly moved needs no words, and those would take most of the time.
     for at in np.flatnonzero(pvalues[:n_numbers].astype(np.float32) <= np.float32(USUAL_LEVEL)).tolist():
         quantiles, count = np.asarray(margins.quantiles)[at], np.asarray(margins.counts)[at]
-        moved = _effect(quantiles, np.full(_N_QUANTILES, count / _N_QUANTILES), gap_shares[at], rows[:, at], False)
+        moved = _effect(quantiles, np.full(_N_QUANTILES, count / _N_QUANTILES), gap_shares[at], rows[:, at], False)[0]
         effects[at] = effects[at]._replace(words=moved.words, more_in=moved.more_in)
     classes = {}
     for at, sizes in enumerate(np.asarray(margins.class_sizes), n_numbers):
-        effects.append(_effect(np.arange(len(sizes)) + UNSEEN, sizes, gap_shares[at], rows[:, at], True))
-        code = np.nan_to_num(
-            np.r_[np.arange(len(sizes)) + UNSEEN, np.nan, rows[:, at]][effects[-1].row_of_class], nan=UNSEEN
-        )
-        classes[schema.order[at]] = [_UNSEEN_NAME, *(schema.columns[schema.order[at]].classes or ())][
-            int(code) - UNSEEN
-        ]
+        effect, code = _effect(np.arange(len(sizes)) + UNSEEN, sizes, gap_shares[at], rows[:, at], True)
+        names = [_UNSEEN_NAME, *(schema.columns[schema.order[at]].classes or ())]
+        classes[schema.order[at]] = names[int(np.nan_to_num(code, nan=UNSEEN)) - UNSEEN]
+        effects.append(effect)
     pvalue, pvalues = jax.device_put([np.float32(pvalue), pvalues[back].astype(np.float32)])
     in_order = [effects[at]._replace(n_used=n_now[at]) for at in back]
     return Comparison(schema.names, _GROUPS, method, pvalue, pvalues, in_order, classes)
 
 
-def _effect(known: np.ndarray, copies: np.ndarray, gap_share: float, batch: np.ndarray, is_label: bool) -> Effect:
-    """As `compare` finds it. The reference's rows are so many `copies` of the `known` values, and then its gaps."""
+def _effect(
+    known: np.ndarray, copies: np.ndarray, gap_share: float, batch: np.ndarray, is_label: bool
+) -> tuple[Effect, float]:
+    """As `compare` finds it, with the class that moved. The reference is so many `copies` of the `known` values."""
     n_gaps = max(copies.sum(), 1) * gap_share / max(1 - gap_share, 1 / POOL)
+    batch, counts = np.unique(batch, return_counts=True)
     values, groups = np.r_[known, np.nan, batch], np.repeat([0, 1], [len(known) + 1, len(batch)])
-    return Effects(groups, copies=np.r_[copies, n_gaps, np.ones(len(batch))]).of(
-        values, ~np.isnan(values), is_label, True
-    )
+    effect = Effects(groups, copies=np.r_[copies, n_gaps, counts]).of(values, ~np.isnan(values), is_label, True)
+    return effect, values[effect.row_of_class]
 
 
 @core

@@ -164,8 +164,6 @@ class _Segmentation:
                 continue
             edges[at] = self._placed(edges[at - 1 : at + 2], start, end)
             at += 1
-        for at in range(1, len(edges) - 1):
-            edges[at] = self._placed(edges[at - 1 : at + 2], edges[at - 1], edges[at + 1])
         whole = evidence(0, n)
         return whole.pvalue if whole.pvalue <= self.alpha or not cuts else whole.extrapolated, edges[1:-1]
 

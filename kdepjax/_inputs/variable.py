@@ -228,7 +228,7 @@ def to_sample(variable: Variable, dtype: Any) -> Sample:
     parts = split[0]
     if len(split) > 1:
         zeros = np.zeros((len(variable), 1), dtype)
-        parts = [library_of(*parts).hstack(level) for level in zip_longest(*split, fillvalue=zeros)]
+        parts = [library_of(*level).hstack(level) for level in zip_longest(*split, fillvalue=zeros)]
     return Sample(parts, variable.shape[1:] or (1,), variable.label_columns)
 
 

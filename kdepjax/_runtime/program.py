@@ -27,7 +27,7 @@ from kdepjax._runtime.rules import (
 # The costs were fitted on two CPU cores. Only their ratios matter, and they are constants so that every run of a
 # script makes the same choices.
 SECONDS_PER_CALL = 1.5e-6  # of NumPy, on small arrays
-SECONDS_PER_COMPILED_STEP = 2e-3
+SECONDS_PER_COMPILED_STEP = 4e-3
 SECONDS_PER_COMPILATION = 0.03
 _LARGEST_ARRAY = 2**25  # elements. XLA fuses most larger ones away, and NumPy would have to store them
 _SMALL_ARRAY = 1024  # elements. Up to here a constant is computed once and kept, and a value is not freed early

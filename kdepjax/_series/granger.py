@@ -1,11 +1,13 @@
 """The test of whether one series' past helps to predict another."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from kdepjax._inputs.options import as_count
+from kdepjax._inputs.reading import with_given
 from kdepjax._inputs.rows import read_rows
 from kdepjax._inputs.types import Data, Key, NanPolicy
 from kdepjax._inputs.variable import Variable, describe_shapes, read_variable
@@ -37,7 +39,7 @@ def granger_test(
     if not (steps := sorted({as_count("lags", step) for step in asked})):
         raise ValueError("lags is an empty list")
     # The series are checked here, where a row still has the number that the user knows.
-    series = [read_variable(name, values) for name, values in zip("xyz", (x, y, z), strict=True) if values is not None]
+    series = list(itertools.starmap(read_variable, with_given(x, y, z).items()))
     n, longest = len(read_rows(series, 1, nan_policy, keeps_gaps=True).kept), steps[-1]
     if n - longest < FEWEST_ROWS:
         raise ValueError(f"at least {FEWEST_ROWS} rows are needed after the first {longest}; {describe_shapes(series)}")

@@ -61,6 +61,8 @@ def register() -> None:
         else:
             stored.__module__ = __name__
     for place, listed in _VERSION_1.items():
+        folder = f"kdepjax.{place.partition('.')[0]}"  # pickle imports it first, in a process without kdepjax
+        vars(sys.modules.setdefault(folder, ModuleType(folder))).setdefault("__path__", [])
         module = sys.modules.setdefault(f"kdepjax.{place}", ModuleType(f"kdepjax.{place}"))
         vars(module).update({name: CLASSES[_RENAMED.get(name, name)] for name in listed.split()})
 

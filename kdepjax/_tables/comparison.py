@@ -64,17 +64,10 @@ class Comparison(Result, Pytree):
         classes: dict[int, Any],
     ) -> None:
         """`classes` has the one that moved most, at the place of each label column."""
-        self.names, self.groups, self.method, self.pvalue, self.adjusted_pvalue = (
-            names,
-            groups,
-            method,
-            pvalue,
-            adjusted_pvalue,
-        )
-        self.is_label, self.classes = (
-            tuple(at in classes for at in range(len(names))),
-            tuple(map(classes.get, range(len(names)))),
-        )
+        self.names, self.groups, self.method = names, groups, method
+        self.pvalue, self.adjusted_pvalue = pvalue, adjusted_pvalue
+        self.is_label = tuple(at in classes for at in range(len(names)))
+        self.classes = tuple(map(classes.get, range(len(names))))
         self.between = tuple((groups[effect.a], groups[effect.b]) for effect in effects)
         self.change = tuple(
             _words_if_clear(effect.words.format(group=groups[effect.more_in], name=repr(name)), adjusted)

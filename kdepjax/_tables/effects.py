@@ -19,6 +19,8 @@ CONFIDENCE = 0.95
 
 # These were set by the benchmark compare.
 _CLEAR_SCORE = 2.5  # in standard errors. If no named kind of change reaches it, the change is of another shape
+_CLEAR_WILD_SCORE = 2  # that of four outliers against none
+_WILD_RANGES = 3.5  # interquartile ranges from the middle: Tukey's "far out"
 _CLOSE_RIVAL = 2  # so many standard errors behind the largest change, another might as well have been chosen
 _SPREAD_OVER_LEVEL = 2.5  # a shift in a skewed column also widens it, with up to about twice the shift's score
 _UNSEEN_ROWS = 2  # a group with one value only is given the variance of so many others, as in the rule of three
@@ -90,21 +92,27 @@ class Effects:
         slopes["higher in {group}"], spread = level, self._largest(rows, distances)
         if codes.max() > 1 and (level.score < _CLEAR_SCORE or spread.score > _SPREAD_OVER_LEVEL * level.score):
             slopes["wider in {group}"] = spread
+        if max(slope.score for slope in slopes.values()) < _CLEAR_SCORE:
+            low, high = np.quantile(
+                values[rows].astype(float), [0.25, 0.75], weights=self.weights[rows], method="inverted_cdf"
+            )
+            wild = self._largest(rows, np.abs(values[rows] - (low + high) / 2) > _WILD_RANGES * (high - low))
+            slopes |= {"more outliers in {group}": wild} if high > low and wild.score >= _CLEAR_WILD_SCORE else {}
         best = max(slopes.values(), key=lambda slope: slope.score)
         pair = best if np.isin([best.a, best.b], self.groups[rows]).all() else level
         return _effect(slopes, pair, 0, self._superiority(rows, codes, pair), len(rows))
 
     def _class_that_moved(self, rows: np.ndarray, codes: np.ndarray) -> tuple[int, _Slope]:
-        shares = np.zeros((self.n_groups, codes.max() + 1))
-        np.add.at(shares, (self.groups[rows], codes), self.weights[rows])
-        shares = shares[shares.any(axis=1)]
-        ranges = np.ptp(shares / shares.sum(axis=1, keepdims=True), axis=0)
+        """By the most standard errors. The largest change of share is mostly noise in a common class."""
+        sizes = np.zeros((self.n_groups, codes.max() + 1))
+        np.add.at(sizes, (self.groups[rows], codes), self.weights[rows])
+        sizes = sizes[sizes.any(axis=1)]
+        ranges = np.ptp(np.arcsin(np.sqrt(sizes / sizes.sum(axis=1, keepdims=True))), axis=0)
         slopes = {code: self._largest(rows, codes == code) for code in np.argsort(-ranges)[:_MOST_CLASSES].tolist()}
         # Of two classes that moved equally far, it is the one that b has more of.
-        chosen = max(slopes, key=lambda code: (round(abs(slopes[code].estimate), 9), slopes[code].estimate))
+        chosen = max(slopes, key=lambda code: (round(slopes[code].score, 6), slopes[code].estimate))
         best = slopes[chosen]
-        least = abs(best.estimate) - _CLOSE_RIVAL * best.error
-        n_rivals = sum(rival.n_rivals for rival in slopes.values() if abs(rival.estimate) >= least)
+        n_rivals = sum(rival.n_rivals for rival in slopes.values() if rival.score >= best.score - _CLOSE_RIVAL)
         return chosen, best._replace(n_rivals=n_rivals if len(slopes) > 2 else best.n_rivals)
 
     def _superiority(self, rows: np.ndarray, codes: np.ndarray, pair: _Slope) -> tuple[float, float, float]:
@@ -206,9 +214,9 @@ def chance_interval(estimate: Any, margin: Any, n_fewer: Any) -> np.ndarray:
 def _effect(
     slopes: dict[str, _Slope], pair: _Slope | None, row_of_class: int, ends: tuple[float, float, float], n_used: int
 ) -> Effect:
-    words = max(slopes, key=lambda kind: np.nan_to_num(slopes[kind].score), default="")
+    words = max(slopes, key=lambda kind: ("outliers" in kind, np.nan_to_num(slopes[kind].score)), default="")
     best = slopes.get(words, _Slope(0, 1, 0, 1, 1))
-    is_clear = best.score >= _CLEAR_SCORE or words.startswith("more {name}")
+    is_clear = best.score >= _CLEAR_SCORE or words.startswith(("more {name}", "more outliers"))
     a, b = (pair or best)[:2]
     more_in = best.b if best.estimate > 0 else best.a
     return Effect(words if is_clear else "another shape", a, b, more_in, row_of_class, *ends, n_used)

@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from scipy import stats
 from scipy.signal import lfilter
 
 import kdepjax as kd
+from kdepjax._tests.multiscale import grams, scales, tuning
 from tests import dense
 
 pytestmark = pytest.mark.slow
@@ -82,6 +84,10 @@ GUARDS = {
     ),
     "the pairwise table in clusters": Guard(partial(pairwise, clusters=CLUSTERS), in_clusters),
     "the pairwise table in strata": Guard(partial(pairwise, strata=SITES), in_sites),
+    "KCI": Guard(kd.kci_test, lambda rng: following_z(*rng.normal(size=(3, RUNS, 60)))),
+    "Fisher's z": Guard(
+        kd.fisher_z_test, lambda rng: rng.normal(size=(3, RUNS, 12)).cumsum(axis=0)[[0, 2, 1]], 0.04, 0.05
+    ),
     "signs on wide weighted rows": Guard(
         with_weights(independence), lambda rng: weighted(*rng.normal(size=(2, RUNS, 60, 12)), rng), 0.015
     ),
@@ -95,8 +101,25 @@ def test_the_level_holds(name, rng):
     dense.assert_level(pvalues, least=guard.least, most=guard.most)
 
 
-def test_the_level_of_signs_on_rare_events(rng):
-    """The null is very conservative here, so the lower bound stands at a larger α."""
-    pvalues = dense.pvalues_of(with_weights(independence), *weighted(*1.0 * (rng.random((2, RUNS, 200)) < 0.07), rng))
-    dense.assert_level(pvalues, alpha=0.2, least=0.03)
-    assert np.mean(pvalues <= 0.05) <= 0.075
+@pytest.mark.parametrize("name", ["signs", "wild"])
+def test_the_level_on_rare_events(name, rng):
+    """Both nulls are very conservative where events seldom coincide, so the lower bound rests on commoner ones."""
+    n, share = (200, 0.07) if name == "signs" else (60, 0.1)
+    events = np.float32(rng.random((2, 2 * RUNS, n)) < np.repeat([share, 0.35], RUNS)[:, None])
+    test = partial(independence, weights=np.ones(n))
+    test = partial(kd.hsic_test, null="wild", n_resamples=99) if name == "wild" else test
+    rare, commoner = np.split(dense.pvalues_of(test, *events), 2)
+    assert np.sum(rare <= np.float32(0.05)) <= stats.binom.ppf(0.9995, RUNS, 0.05)
+    dense.assert_level(commoner, least=0.025, most=0.06)
+
+
+@pytest.mark.parametrize("in_time", [False, True])
+def test_the_level_at_a_low_rank(in_time, rng, monkeypatch):
+    """The default tests' path for many rows, brought down to a number of rows that no other test has."""
+    small = tuning.TUNED._replace(exact_rows=100, sampled_rows=128, sampled_pairs=256)
+    monkeypatch.setattr(tuning.Tuning, "rank", lambda *_: 8)
+    for module in (grams, scales):
+        monkeypatch.setattr(module, "TUNED", small)
+    x, y = series(rng, n=1001) if in_time else (np.sort(rng.normal(size=(RUNS, 1001))), rng.random((RUNS, 1001)) < 0.06)
+    pvalues = dense.pvalues_of(partial(independence, series=in_time), np.float32(x), np.float32(y))
+    dense.assert_level(pvalues, least=0.025 if in_time else 0.05, most=0.065 if in_time else 0.05)

@@ -73,7 +73,6 @@ def test_fisher_z_keeps_a_duration_between_two_timestamps(rng):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("null", ["local", "cluster"])
-@pytest.mark.long
 def test_hsconic_test_is_exact_for_a_discrete_z_and_close_for_a_smooth_one(null, rng):
     test = partial(kd.hsconic_test, null=null, n_resamples=39, kernel_z=Gaussian(1.0))
     pvalues = jax.jit(partial(jax.lax.map, lambda run: test(*run[1:], key=run[0]).pvalue))

@@ -48,14 +48,6 @@ def test_two_samples_have_no_time_series_null():
 
 
 @pytest.mark.slow
-def test_the_wild_null_holds_its_level_on_rare_events():
-    test = partial(kd.hsic_test, null="wild", n_resamples=99)
-    study = kd.simulate(test, lambda key: tuple(jax.random.bernoulli(key, 0.05, (2, 200))), key=0, n_runs=800)
-    dense.assert_level(study.pvalues, alpha=0.3, least=0.04)  # it is very conservative here
-    assert np.mean(study.pvalues <= 0.05) <= 0.05
-
-
-@pytest.mark.slow
 def test_series_is_the_shift_null_of_the_named_tests():
     x, y = kd.datasets.ar_pair(0, 200, 0.8)
     assert kd.dcov_test(x, y, series=True).pvalue == kd.dcov_test(x, y, null="shift").pvalue
@@ -139,3 +131,10 @@ def test_bad_lags_are_refused(function, options, message, rng):
     x[3] = np.nan if "nan_policy" in options else 0
     with pytest.raises((TypeError, ValueError), match=message):
         function(x, y, key=0, **options)
+
+
+def test_granger_takes_a_z_that_is_empty_or_traced(rng):
+    x, y, z = rng.normal(size=(3, 60))
+    plain = kd.granger_test(x, y, lags=1, key=0).pvalue
+    assert kd.granger_test(x, y, z=np.zeros((60, 0)), lags=1, key=0).pvalue == plain
+    assert jax.eval_shape(lambda z: kd.granger_test(x, y, z=z, lags=1, key=0).pvalue, z).shape == ()

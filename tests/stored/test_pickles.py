@@ -2,6 +2,7 @@
 
 import pickle
 import pickletools
+import subprocess
 import sys
 from pathlib import Path
 
@@ -39,3 +40,12 @@ def test_a_new_pickle_names_only_lasting_modules(name):
 
 def test_the_files_of_version_1_are_there():
     assert (len(FILES["version_1"]), len(FILES["version_1_later_classes"])) == (33, 40)
+
+
+@pytest.mark.parametrize("name", ["table", "conditional"])
+def test_a_pickle_opens_before_the_package_is_imported(name):
+    code = "import pickle, sys; print(type(pickle.load(sys.stdin.buffer)).__name__)"
+    done = subprocess.run(
+        [sys.executable, "-c", code], input=FILES["version_1"][name][0], capture_output=True, check=True
+    )
+    assert done.stdout.decode().strip() == type(pickle.loads(FILES["version_1"][name][0])).__name__

@@ -60,8 +60,8 @@ class AllScales(Choice):
         width, numbers = max(sample.width for sample in samples), samples[0].number_columns
         origins = np.array([*range(width), *numbers * sampling.paired], np.int32)
         samples = with_differences(*samples) if sampling.paired else samples
-        is_turned = samples[1].width > samples[0].width  # the scan takes x for the wider side
-        sides = [samples] if self.is_pooled else [[sample] for sample in samples[:: -1 if is_turned else 1]]
+        turn = np.s_[:: -1 if samples[1].width > samples[0].width else 1]  # the scan takes x for the wider side
+        sides = [samples] if self.is_pooled else [[sample] for sample in samples[turn]]
         sides = [aligned(side, sampling.strata) for side in sides] if sampling.strata else sides
         n = sum(map(len, sides[0]))
         kernels, grams, seen = kernels_and_grams(
@@ -87,8 +87,10 @@ class AllScales(Choice):
             scores, pvalues, count = verdict.draws.scanned, jnp.asarray(verdict.kernel_pvalues), len(of_kernels)
             best = jnp.where(verdict.strongest < count, verdict.strongest, jnp.argmin(pvalues[:count]))  # type: ignore[operator, arg-type]
             places = rows_at(np.array(list(of_kernels)), best)
-            used = tuple(jax.tree.map(partial(rows_at, places=places[at]), stack) for at, stack in enumerate(kernels))
-            found: dict[str, Any] = {"kernels": used[::-1] if is_turned else used}
+            used = tuple(
+                jax.tree.map(partial(rows_at, places=places[at]), stack) for at, stack in enumerate(kernels[turn])
+            )
+            found: dict[str, Any] = {"kernels": used}
             if width > 1:
                 columns = rows_at(origins, scanned.strongest(scores[0], pvalues[-1] < pvalues[count]))
                 found["_columns"] = jnp.where(pvalues[count:].min() <= _NOTABLE, columns, -1)
@@ -96,7 +98,7 @@ class AllScales(Choice):
                 found["_column_scores"] = scanned.of_columns(scores), verdict.draws.is_used
             return found
 
-        pairs: Any = tuple(zip(*of_kernels, strict=True))
+        pairs: Any = tuple(zip(*of_kernels, strict=True))[turn]
         return Problem(
             grams[0], grams[1], "biased", pairs, join, self.is_pooled, is_free=True, scan=scanned.scan
         ), report
