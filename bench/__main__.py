@@ -1,4 +1,4 @@
-"""Runs the named tables, or all, and writes each into docs/benchmarks.md. Its targets are only printed."""
+"""Runs the named tables, or all, and writes each into its place in the docs. Its targets are only printed."""
 
 import argparse
 import inspect
@@ -56,6 +56,7 @@ TABLES = {
     "scale": "scale.speed",
     "rank-power": "scale.power",
     "switch": "scale.switch",
+    "table-sizes": "table_sizes.first_calls",
     "table-speed": "tables.speed",
     "false-discoveries": "tables.false_discoveries",
     "graphs": "tables.random_graphs",
@@ -82,9 +83,10 @@ def write(name: str, rows: list[list[str]]) -> None:
     lines = ["| " + " | ".join(cells[at] for at in kept) + " |" for cells in rows]
     lines.insert(1, "|" + " --- |" * len(kept))
     start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
-    page = PAGE.read_text()
+    path = next((path for path in PAGE.parent.glob("*.md") if start in path.read_text()), PAGE)
+    page = path.read_text()
     before, rest = (page if start in page else f"{page}\n## {name}\n\n{start}{end}\n").split(start)
-    PAGE.write_text(before + "\n".join([start, *lines, end]) + rest.split(end)[1])
+    path.write_text(before + "\n".join([start, *lines, end]) + rest.split(end)[1])
 
 
 def main() -> None:

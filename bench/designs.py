@@ -123,7 +123,7 @@ def level_cases() -> Iterator[Case]:
     draw = partial(_weighted, spread=1.0)
     yield Case("sampling weights", lambda key, x, y, w: _independent(key, x, y, weights=w), draw, 0.07)
     yield Case(
-        "importance weights, two samples", lambda key, x, y, w: _alike(key, x, y, weights=(w, None)), _shifted, 0.07
+        "importance weights, two samples", lambda key, x, y, w: _alike(key, x, y, weights=(w, None)), _shifted, 0.06
     )
 
     for coefficient in (0.5, 0.9):

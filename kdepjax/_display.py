@@ -148,3 +148,8 @@ def map_in_view(function: Callable[[Any], Any], rounds: np.ndarray, total: int, 
     bar.update(total - (len(rounds) - 1) * first.size)
     device = first.device if first.committed and len(first.devices()) == 1 else None
     return jax.tree.map(lambda *values: jax.device_put(np.ravel(values)[:total], device), *results)
+
+
+def left_out(n_rows: int) -> str:
+    """The end of a title."""
+    return f" ({n_rows:,} row{'s' * (n_rows > 1)} with gaps left out)" if n_rows else ""

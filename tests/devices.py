@@ -52,6 +52,9 @@ def on_four_devices(x, y):
     pinned = jax.device_put(x[:50], jax.devices()[1])
     for result in (kd.hsic(pinned, y[:50]), kd.pairwise_dependence(pinned, y[:50, 0], key=0).pvalue):
         assert result.devices() == pinned.devices()
+    on_first = jax.device_put(x[:50], jax.devices()[0])
+    with jax.default_device(jax.devices()[1]):
+        assert kd.hsic(on_first, y[:50]).devices() == on_first.devices()
     np.testing.assert_allclose(kd.hsic(pinned, y[:50], mesh=auto), kd.hsic(x[:50], y[:50]), rtol=1e-4)
     with jax.set_mesh(explicit):
         assert_same(kd.mmd2, explicit, x, y)

@@ -129,3 +129,30 @@ def test_data_that_is_changed_in_place_spoils_no_later_test(chain, rng):
     data[:, 0] = rng.normal(size=N)
     assert not earlier(0, 1, [2])
     assert kd.interop.pgmpy.ci_test(data, key=9)(0, 1, [2])
+
+
+@pytest.mark.slow
+def test_pgmpy_checks_a_graph_and_measures_its_edges(chain):
+    from pgmpy.base import DAG
+    from pgmpy.metrics import FisherC, ImpliedCIs
+
+    data, graph = chain[["a", "b"]].assign(twice=2 * chain.a), DAG([("a", "b"), ("a", "twice")])
+    test = kd.interop.pgmpy.ci_test(data, key=0)
+    assert ImpliedCIs(ci_test=test, show_progress=False).evaluate(data, graph)["p-value"].tolist() == [1]
+    assert FisherC(ci_test=test, show_progress=False).evaluate(data, graph) > 0.99
+    assert graph.edge_strength(data, ci_test=test)["a", "b"] > 0.3
+    assert not test("a", "b", data=data.copy())
+    with pytest.raises(ValueError, match="not the table"):
+        test("a", "b", data=data[::-1] + 1)
+
+
+@pytest.mark.slow
+def test_pcmci_chooses_its_level_for_vectors(rng):
+    from tigramite.data_processing import DataFrame
+    from tigramite.pcmci import PCMCI
+
+    series = rng.normal(size=(120, 3))
+    series[1:, 1] += 2 * series[:-1, 0]
+    frame = DataFrame(series, vector_vars={0: [(0, 0)], 1: [(1, 0), (2, 0)]})
+    parents = PCMCI(frame, kd.interop.tigramite.ConditionalTest(key=0)).run_pc_stable(tau_max=1, pc_alpha=None)
+    assert parents[1][0] == (0, -1)

@@ -10,6 +10,7 @@ from kdepjax._gram.centred import FEWEST_ROWS
 from kdepjax._inputs.cautions import warn
 from kdepjax._inputs.options import as_count, as_key, check_choice
 from kdepjax._inputs.reading import Reading, read_paired, read_unpaired
+from kdepjax._inputs.rows import NO_MASK
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.sampling import Keywords
 from kdepjax._inputs.types import Data, Names, NanPolicy
@@ -27,7 +28,7 @@ def read_with_kernels(
     kernels: Sequence[Any],
     estimator: str,
     nan_policy: NanPolicy,
-    mask: Any = None,
+    mask: Any = NO_MASK,
     weights: Data = None,
     strata: Data = None,
 ) -> tuple[list[Kernel], Reading]:

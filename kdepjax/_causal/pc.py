@@ -163,16 +163,13 @@ class _Skeleton:
         self.clearly_dependent: list[Pair] = []
 
     def doubts(self) -> list[Dispute]:
-        """Edges that may stay for want of a test or of a value, and dependence that the skeleton cannot explain."""
+        """Edges that may stay for want of a test, and dependence that the skeleton cannot explain."""
         names, component = self.tests.table.names, scipy.sparse.csgraph.connected_components(self.skeleton)[1]
         doubts: list[Dispute] = [
             (frozenset(pair), f"nothing was left to test given {', '.join(map(str, by_name(names[k] for k in given)))}")
             for pair, given in self.untested.items()
             if self.skeleton[pair]
         ]
-        for k in self.tests.table.filled_columns:
-            for pair in np.argwhere(np.triu(self.skeleton & np.outer(self.skeleton[k], self.skeleton[k]))).tolist():
-                doubts.append((frozenset(pair), f"may come from {names[k]}, on the rows that lack it"))
         apart = ((i, j) for i, j in self.clearly_dependent if component[i] != component[j])
         return doubts + [(frozenset(pair), "clearly dependent, but no path joins them") for pair in apart]
 

@@ -75,9 +75,10 @@ def warn_of_autocorrelation(
             if evidence.max() > _threshold(width) or together > _STANDARD_ERRORS:
                 at = int(evidence.argmax())
                 caution(
-                    f"the rows are not independent: {columns.places[at]} has an autocorrelation of "
+                    f"the rows may not be independent: {columns.places[at]} has an autocorrelation of "
                     f"{correlations[at, 0]:.2f} from one row to the next, and {columns.places[pair[pair[0] == at]]} is "
-                    f"autocorrelated too. True nulls are then rejected far too often. {remedy}"
+                    "autocorrelated too. If the rows are only sorted or grouped, the result holds as it is, "
+                    f"and shuffling them ends this warning. Otherwise true nulls are rejected far too often. {remedy}"
                 )
                 return
 

@@ -30,17 +30,24 @@ def warn_of_repeated_rows(sides: Sequence[NamedColumns], is_pooled: bool) -> Non
     fine, others = values[finest], values[-1:] if is_pooled else np.delete(values, finest, axis=0)
     if not is_pooled and _may_be_derived(fine, others[np.delete(n_values, finest).argmax()]):
         return
-    others = np.unique(np.ascontiguousarray(others.T + 0.0).view(f"V{8 * len(others)}").ravel(), return_inverse=True)[1]
-    levels, level = np.unique(fine, return_inverse=True)
+    others, (levels, level) = _numbered(others), np.unique(fine, return_inverse=True)
     rows, copies = np.unique(others * len(levels) + level, return_counts=True)
-    n_repeated, n_extra = np.sum(copies > 1), len(fine) - len(rows)
-    if n_repeated >= 4 + 3 * _repeats_by_chance(rows, levels, others) and n_extra > _HARMFUL_COPIES * len(fine):
+    if np.sum(copies > 1) < 4 + 3 * _repeats_by_chance(rows, levels, others):
+        return
+    if is_pooled and _are_one_step(np.unique(levels[rows[copies > 1] % len(levels)])).mean() > 0.5:
+        return  # one sample holds counts, and the other does not
+    if (n_extra := len(fine) - 1 - _numbered(values).max()) > max(_HARMFUL_COPIES * len(fine), 3):
         caution(
             f"about {n_extra / len(fine):.0%} of the rows repeat an earlier row, which the ties in "
-            f"{columns.places[finest]} do not explain. Repeats look like an effect, so true nulls are rejected far too "
-            "often. If they come from a join or from resampling, drop them first, as with drop_duplicates(), "
-            "or give the copies of a row one label in clusters=."
+            f"{columns.places[finest]} do not explain. If each is an observation of its own, the result holds. If they "
+            "come from a join or from resampling, they look like an effect, and true nulls are rejected far too often: "
+            "drop them first, as with drop_duplicates()."
         )
+
+
+def _numbered(values: np.ndarray) -> np.ndarray:
+    """For columns of shape (k, n), a number for each row that is the same for equal rows."""
+    return np.unique(np.ascontiguousarray(values.T + 0.0).view(f"V{8 * len(values)}").ravel(), return_inverse=True)[1]
 
 
 def _may_be_derived(fine: np.ndarray, second: np.ndarray) -> bool:

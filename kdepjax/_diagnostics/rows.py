@@ -25,7 +25,7 @@ _PAIRS_REMEDY = "Drop paired=True, and give each subject or long period one labe
 def check_rows(reading: Reading, *, are_series: bool = False, **options: Any) -> None:
     """Warns if a test cannot take these rows as they are. The options are those of `check_independence`."""
     variables = [variable for variable in reading.variables if variable.width]
-    if not all(variable.is_concrete for variable in variables):
+    if not all(variable.is_concrete and variable.role is not Role.LABELS for variable in variables):
         return
     for variable in variables:
         warn_of_row_numbers(variable)

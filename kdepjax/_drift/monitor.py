@@ -163,7 +163,7 @@ class Monitor(Displayed, Pytree):
 
     def check(self, batch: Data) -> Comparison:
         """Compares a batch of any size with the reference, as `compare` would. It does not change the monitor."""
-        rows = self._schema.read("batch", batch)
+        rows = self._schema.read("batch", batch, in_time=False)
         if not is_concrete(rows) or not is_concrete(self._key):
             raise TypeError("check needs concrete values: under jit or vmap, use update")
         rows = rows[~np.isnan(rows).any(axis=1)] if self._schema.nan_policy == "omit" else rows
@@ -173,11 +173,12 @@ class Monitor(Displayed, Pytree):
 
     def update(self, rows: Data) -> tuple["Monitor", Alarm]:
         """The monitor after one more row or many, and its alarm. On arrays it works under `jit` and `lax.scan`."""
-        encoded, start = self._schema.read("rows", rows), self._state.n_rows
+        encoded, start = self._schema.read("rows", rows, in_time=True), self._state.n_rows
         if is_concrete(start) and int(start) + len(encoded) >= 2**31:
             raise OverflowError("a monitor counts up to 2**31 rows: reset it")
         skips_gaps = self._schema.nan_policy != "indicator"
-        state, statistics = advanced(self._baseline, self._detector, self._state, encoded, skips_gaps)
+        with jax.debug_nans(False):  # NaN marks a gap
+            state, statistics = advanced(self._baseline, self._detector, self._state, encoded, skips_gaps)
         row, moved = (np.asarray(part) if is_concrete(part) else part for part in state[2:])
         raised, moved = jax.device_put([row >= 0, moved[np.argsort(self._schema.order)]])
         fields = {"raised": raised, "row": state.row, "moved": moved, "start": start, "statistics": statistics}

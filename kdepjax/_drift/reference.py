@@ -7,7 +7,7 @@ import numpy as np
 from kdepjax._drift.schema import Schema, as_floats, plain_name
 from kdepjax._inputs.cautions import caution
 from kdepjax._inputs.mistakes import warn_of_row_numbers
-from kdepjax._inputs.names import as_names, read_columns, split_off
+from kdepjax._inputs.names import as_names, read_columns, split_off, with_declared_text
 from kdepjax._inputs.rows import read_rows
 from kdepjax._inputs.types import Data, NanPolicy
 
@@ -31,12 +31,12 @@ def read_reference(
     as_ranks: bool = False,
 ) -> Reference:
     """`thinning` is a generator, and the most rows to keep. `as_ranks` ranks the numbers before they are rounded."""
-    whole = read_columns(name, data)
+    whole = with_declared_text(read_columns(name, data), categorical)
     table, design = split_off(whole, {} if periods is None else {"periods": periods})
     variables = [table, *design.values()]
     if not all(variable.is_concrete for variable in variables):
         raise TypeError(f"{name} needs concrete values: it cannot be read under jit or vmap")
-    (_, *labels), kept, _ = read_rows(variables, minimum, nan_policy, keeps_gaps=nan_policy == "indicator")
+    (_, *labels), kept, *_ = read_rows(variables, minimum, nan_policy, keeps_gaps=nan_policy == "indicator")
     warn_of_row_numbers(table)
     chosen: Any = slice(None)
     if thinning and len(kept) > thinning[1]:

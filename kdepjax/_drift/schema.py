@@ -2,18 +2,22 @@
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from kdepjax._inputs.cautions import unchecked
-from kdepjax._inputs.columns import label_code
+from kdepjax._inputs.blank_rows import with_blanks_found
+from kdepjax._inputs.cautions import caution
+from kdepjax._inputs.columns import Columns, as_known_labels
 from kdepjax._inputs.gaps import refuse_gaps
 from kdepjax._inputs.labels import Labels
+from kdepjax._inputs.matching import in_known_grades
 from kdepjax._inputs.names import categorical_positions, columns_by_name, read_columns, value_at
+from kdepjax._inputs.text import label_code
+from kdepjax._inputs.text_mistakes import refuse_numbers_as_text, warn_if_alike
 from kdepjax._inputs.types import Data, NanPolicy
 from kdepjax._inputs.variable import Variable, as_array
 from kdepjax._numerics.host import is_concrete, library_of
@@ -22,17 +26,19 @@ UNSEEN = -1  # the number of every class that the reference had at most once
 _MOST_CLASSES = 256  # the rarer ones count as unseen
 _LARGEST = 1e18  # in units of a column's scale. The square of it is still finite in float32
 _ROWS_FOR_SCALE = 1024
+_FEW_BLANKS = 10
 _TIMES = "dates", "durations"
 
 
 class Column(NamedTuple):
     """A number is read as (value − origin)/scale, and a label as its place among `classes`, the commonest first.
 
-    A class is known by its entry in `codes` if a batch has labels, and in `numbers` if it has numbers.
+    A class is known by its entry in `codes` if a batch has labels, and in `numbers` if it has numbers. Grades are
+    numbers: places among their `codes`.
     """
 
     name: Any
-    kind: str  # "numbers", "dates", "durations", "text", or "codes" for labels that are not text
+    kind: str  # "numbers", "dates", "durations", "grades", "text", or "codes" for labels that are not text
     origin: float = 0.0
     scale: float = 1.0
     classes: tuple[Any, ...] | None = None
@@ -59,7 +65,8 @@ class Schema:
         written = _as_written(data, table) if labels else {}
         columns = []
         for at, (name, kind) in enumerate(zip(table.names, _kinds(table), strict=True)):
-            column, column_values = Column(plain_name(name), kind), values[:, at]
+            codes = tuple(map(float, table.grades[at])) if kind == "grades" else ()
+            column, column_values = Column(plain_name(name), kind, codes=codes), values[:, at]
             columns.append(
                 _with_classes(column, column_values, written[name], rows)
                 if at in labels
@@ -88,19 +95,44 @@ class Schema:
         """The names of the encoded columns where `flags` holds, in the user's order."""
         return tuple(self.names[at] for at in np.sort(self.order[np.asarray(flags)]))
 
-    def read(self, name: str, data: Data) -> Any:
+    def read(self, name: str, data: Data, in_time: bool) -> Any:
         """One row or many, checked against the reference and encoded: shape (n, columns)."""
         data = self._as_rows(name, data)
-        with unchecked():
-            table = read_columns(name, data)
-        places = self._places(table)
+        (table,) = with_blanks_found([read_columns(name, data)], in_time)
+        places, is_kept = self._places(table), ~np.asarray(table.blank)
+        if (n_blank := np.sum(~is_kept)) > max(_FEW_BLANKS, len(table) / 10):
+            caution(
+                f"{n_blank:,} rows of {name} are wholly empty, and are left out as the blank lines of a file. If they "
+                "are observations that failed, watch a column that always has a value too, or pass an array."
+            )
+        if any(block.texts for block in table.blocks):
+            table = replace(table, blocks=self._as_fitted(table, places))
         if self.nan_policy == "raise" and table.is_concrete:
-            refuse_gaps(table, table.gaps() & np.isin(np.arange(table.width), places))
+            refuse_gaps(table, table.gaps() & np.isin(np.arange(table.width), places) & is_kept[:, None])
         values, labels = as_floats(table), set(table.label_columns)
         values = values if places == list(range(table.width)) else values[:, np.array(places)]
         encoded = self.encoded(values, [place in labels for place in places])
         self._check_types(data, table, places, encoded)
-        return encoded
+        return encoded if is_kept.all() else encoded[is_kept]
+
+    def _as_fitted(self, table: Variable, places: list[int]) -> list[Columns]:
+        """The table's columns, with text and grades read as the reference's were."""
+        blocks = table.single_columns()
+        for column, at in zip(self.columns, places, strict=True):
+            if not (texts := blocks[at].texts):
+                continue
+            if column.kind == "grades":
+                blocks[at] = in_known_grades(blocks[at], tuple(map(int, column.codes)), table.place(at))
+            elif column.classes is None:
+                refuse_numbers_as_text(table.columns([at]))
+            else:
+                blocks[at] = as_known_labels(blocks[at], column.codes)
+                known = {name.casefold(): name for name in column.classes if isinstance(name, str)}
+                new = [text for text in texts.values() if text not in column.classes and text.casefold() in known]
+                warn_if_alike(
+                    f"{table.place(at)} beside the reference,", [*new[:1], *(known[t.casefold()] for t in new[:1])]
+                )
+        return blocks
 
     def encoded(self, values: Any, are_codes: list[bool]) -> Any:
         """From floats in the reference's order of columns. `are_codes` says which were read as labels."""
@@ -167,7 +199,7 @@ class Schema:
                     written = list(_as_written(data, table).values())[place]
                     is_text = isinstance(value_at(written, int(unseen.argmax())), str)
                 now = "text" if is_text and was not in _TIMES else was
-            elif now == "numbers" and (was == "codes" or (was in _TIMES and not table.is_concrete)):
+            elif now == "numbers" and (was == "codes" or (was in (*_TIMES, "grades") and not table.is_concrete)):
                 now = was
             if now != was and not (is_concrete(encoded) and np.isnan(encoded[:, at]).all()):
                 faults.append(f"column {column.name!r} holds {now}, where the reference had {was}")
@@ -239,9 +271,7 @@ def _refuse_long_codes(column: Column, dtype: Any) -> None:
 
 
 def _kinds(table: Variable) -> list[str]:
-    kinds = [
-        ["codes" if block.are_labels else block.times or "numbers"] * block.values.shape[1] for block in table.blocks
-    ]
+    kinds = [["codes" if block.are_labels else block.kind] * block.values.shape[1] for block in table.blocks]
     return list(itertools.chain(*kinds))
 
 

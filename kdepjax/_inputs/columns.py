@@ -2,23 +2,15 @@
 
 import datetime
 import decimal
-import hashlib
 import numbers
-import re
-from collections import defaultdict
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import narwhals as nw
 import numpy as np
 
-from kdepjax._inputs.cautions import caution
+from kdepjax._inputs.text import cleaned, label_code
 from kdepjax._numerics.host import library_of
-
-_NUMBER_AS_TEXT = re.compile(r"\s*[-+−]?[$€£]?\s*[.,]?\d[\d.,' \xa0]*([eE][-+]?\d+)?\s*[%$€£]?\s*")
-_WITH_UNIT_OR_DATE = re.compile(r"\s*([-+−]?[\d.,]+\s?[^\d\s]{1,5}|\d{1,4}[-/.]\w{1,3}[-/.]\d{1,4}([ T].*)?)\s*")
-_FEW_CLASSES = 12  # so few doses or dates may well be meant as labels
-_SHORT_CODE = 3  # in codes of up to so many letters, as in genotypes, capitals matter
 
 
 class Columns(NamedTuple):
@@ -28,25 +20,54 @@ class Columns(NamedTuple):
     are_labels: bool = False
     missing: np.ndarray | None = None
     times: str = ""  # "dates" or "durations", if the values are those in seconds
+    grades: tuple[int, ...] = ()  # the codes of an ordered categorical's classes, if the values are places among those
+    texts: dict[int, str] | None = None  # how each class is written, by its code
+    is_declared: bool = False  # whether the user has said that the text is labels
+    uncleaned: np.ndarray | None = None  # the codes of the text as it was written, if that has stray spaces
+
+    @property
+    def kind(self) -> str:
+        return "labels" if self.are_labels else "grades" if self.grades else self.times or "numbers"
 
     def select(self, index: Any) -> "Columns":
-        return self._replace(values=self.values[index], missing=None if self.missing is None else self.missing[index])
+        arrays = {name: getattr(self, name) for name in ("values", "missing", "uncleaned")}
+        return self._replace(**{name: array[index] for name, array in arrays.items() if array is not None})
 
     def gaps(self) -> np.ndarray:
         return ~np.isfinite(self.values) | (False if self.missing is None else self.missing)
 
 
 def read_series(series: nw.Series, place: str) -> Columns:
-    missing = np.array(series.is_null().to_numpy(), bool)
-    # Without its gaps, a nullable integer column converts exactly.
-    present = series.drop_nulls()
-    if series.dtype == nw.Datetime and getattr(series.dtype, "time_zone", None):
-        present = present.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
-    values = present.to_numpy()
+    is_categorical = series.dtype in (nw.Categorical, nw.Enum)
+    is_arrow = series.implementation.is_pyarrow() or hasattr(
+        getattr(series.to_native(), "dtype", None), "pyarrow_dtype"
+    )
+    if is_arrow and (is_categorical or series.dtype in (nw.String, nw.Unknown)):
+        # Arrow cannot filter every kind of text, and does not count the gaps among a dictionary's own values.
+        items = np.fromiter(
+            series.to_native().tolist() if hasattr(series.to_native(), "iloc") else series.to_list(), object
+        )
+        values = items[~(missing := np.array(list(map(_is_missing, items)), bool))]
+    else:
+        # Without its gaps, a nullable integer column converts exactly.
+        missing, present = np.array(series.is_null().to_numpy(), bool), series.drop_nulls()
+        if series.dtype == nw.Datetime and getattr(series.dtype, "time_zone", None):
+            present = present.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
+        values = present.to_numpy()
     if values.ndim != 1:
         raise TypeError(f"{place} holds arrays ({series.dtype}); pass them as one array of shape (n, d)")
-    categorical = series.dtype in (nw.Categorical, nw.Enum) or (series.dtype == nw.String and not len(values))
-    return _with_gaps(_read_labels(values) if categorical else read_column(values, place), missing)
+    if not (is_categorical or (series.dtype == nw.String and not len(values))):
+        return _with_gaps(read_column(values, place), missing)
+    column = _with_gaps(_read_labels(values)._replace(is_declared=True), missing)
+    return as_grades(column, _grades_of(series)) or column
+
+
+def _grades_of(series: nw.Series) -> tuple[int, ...]:
+    """The codes of a categorical's classes, if those are ordered."""
+    classes = getattr(series.dtype, "categories", ())  # narwhals reads pandas' ordered categoricals as Enums
+    if series.implementation.is_pyarrow() and series.to_native().type.ordered:
+        classes = series.to_native().combine_chunks().dictionary.to_pylist()
+    return tuple(dict.fromkeys(_read_labels(np.fromiter(classes, object)).values[:, 0].tolist()))
 
 
 def read_column(values: np.ndarray, place: str) -> Columns:
@@ -55,7 +76,7 @@ def read_column(values: np.ndarray, place: str) -> Columns:
         return _with_gaps(read_column(values.compressed(), place), np.ma.getmaskarray(values))
     kind = values.dtype.kind
     if kind in "biuf":
-        return Columns(values[:, None])
+        return Columns(in_native_order(values)[:, None])
     if kind in "Mm":
         if kind == "M":
             values = values - np.datetime64(0, "s")
@@ -79,11 +100,15 @@ def _is_missing(item: Any) -> bool:
 def _with_gaps(present: Columns, missing: np.ndarray) -> Columns:
     if not missing.any():
         return present
-    values, gaps = np.zeros((len(missing), 1), present.values.dtype), missing[:, None].copy()
-    values[~missing] = present.values
-    if present.missing is not None:
-        gaps[~missing] = present.missing
-    return present._replace(values=values, missing=gaps)
+
+    def spread(part: np.ndarray) -> np.ndarray:
+        whole = np.zeros((len(missing), 1), part.dtype)
+        whole[~missing] = part
+        return whole
+
+    gaps = missing[:, None] | (False if present.missing is None else spread(present.missing))
+    uncleaned = None if present.uncleaned is None else spread(present.uncleaned)
+    return present._replace(values=spread(present.values), missing=gaps, uncleaned=uncleaned)
 
 
 def _read_objects(items: list[Any], place: str) -> Columns:
@@ -108,7 +133,6 @@ def _read_objects(items: list[Any], place: str) -> Columns:
     if not all_are(str, bytes, numbers.Real, np.bool_):
         names = ", ".join(sorted(found.__name__ for found in types))
         raise TypeError(f"{place} holds values of type {names}; only real numbers, dates and labels are supported")
-    _warn_of_unlikely_labels(items, place)
     return _read_labels(np.array(items, object))
 
 
@@ -120,46 +144,48 @@ def _without_zone(moment: Any) -> Any:
     return moment.astimezone(datetime.UTC).replace(tzinfo=None) if getattr(moment, "tzinfo", None) else moment
 
 
-def _warn_of_unlikely_labels(items: list[Any], place: str) -> None:
-    distinct = [str(item) for item in dict.fromkeys(items)]
-    numeric = [text for text in distinct if _NUMBER_AS_TEXT.fullmatch(text)]
-    measured = [text for text in distinct if _WITH_UNIT_OR_DATE.fullmatch(text)] if len(distinct) > _FEW_CLASSES else []
-    spellings = defaultdict(list)
-    for text in distinct:
-        spellings[text.strip().casefold() if len(text.strip()) > _SHORT_CODE else text.strip()].append(text)
-    if 2 * len(numeric) > len(distinct):
-        caution(
-            f"{place} holds numbers as text, such as {numeric[0]!r}, and is read as labels. "
-            "Convert it to numbers, or to a categorical if labels are meant."
-        )
-    elif 2 * len(measured) > len(distinct):
-        caution(
-            f"{place} holds dates or measurements as text, such as {measured[0]!r}, and is read as labels. "
-            "Convert it to dates or numbers, or to a categorical if labels are meant."
-        )
-    elif alike := next((texts for texts in spellings.values() if len(texts) > 1), None):
-        caution(f"{place} holds {alike[0]!r} and {alike[1]!r}, which are read as two classes. Spell them alike.")
-
-
 def _read_labels(values: np.ndarray) -> Columns:
-    """Codes are hashes, so that samples that are read apart agree on them with no shared vocabulary."""
     items = (read_column(values, "").values[:, 0] if values.dtype.kind in "Mm" else values).tolist()
-    codes = {item: label_code(item) for item in set(items)}
-    return Columns(np.array([codes[item] for item in items], np.int64)[:, None], are_labels=True)
+    labels = {item: cleaned(item) for item in dict.fromkeys(items)}
+    codes = {item: label_code(label) for item, label in labels.items()}
+    column = Columns(np.array([codes[item] for item in items], np.int64)[:, None], are_labels=True)
+    if any(isinstance(item, str) and item != label for item, label in labels.items()):
+        written = {item: label_code(item) for item in labels}
+        column = column._replace(uncleaned=np.array([written[item] for item in items], np.int64)[:, None])
+    return column._replace(texts={codes[item]: str(label) for item, label in labels.items()})
+
+
+def in_native_order(array: Any) -> Any:
+    """Of bytes. Files such as FITS tables have the other order, which neither JAX nor a check of the dtype knows."""
+    return (
+        array.astype(array.dtype.newbyteorder("="))
+        if isinstance(array, np.ndarray) and not array.dtype.isnative
+        else array
+    )
+
+
+def as_grades(column: Columns, grades: tuple[int, ...]) -> Columns | None:
+    """Labels or grades as their places among these grades. It is None if a class is not among them."""
+    column, order = as_labels(column), np.argsort(grades)
+    if not grades or not np.all(np.isin(column.values, grades) | column.gaps()):
+        return None
+    places = order[np.searchsorted(np.take(grades, order), column.values).clip(max=len(grades) - 1)]
+    return column._replace(values=places.astype(np.int32), are_labels=False, missing=column.gaps(), grades=grades)
+
+
+def as_known_labels(column: Columns, known: Any) -> Columns:
+    """Under the codes that a fitted object has. One that an earlier release stored may know the uncleaned text."""
+    column = as_labels(column) if column.grades else column
+    if column.uncleaned is None:
+        return column
+    return column._replace(values=np.where(np.isin(column.uncleaned, known), column.uncleaned, column.values))
 
 
 def as_labels(columns: Columns) -> Columns:
     """Numbers as labels. Codes must be whole, so other numbers are replaced by their ranks."""
-    values = columns.values
+    values = np.take(columns.grades, columns.values) if columns.grades else columns.values
     if columns.are_labels or not jnp.issubdtype(values.dtype, jnp.floating):
-        return columns._replace(are_labels=True)
+        return columns._replace(values=values, are_labels=True, grades=(), is_declared=True)
     library = library_of(values)
     ranks = library.stack([library.searchsorted(library.sort(column), column) for column in values.T], axis=1)
     return Columns(library.where(library.isfinite(values), ranks.astype(values.dtype), np.nan), True, columns.missing)
-
-
-def label_code(label: Any) -> int:
-    if isinstance(label, int | float) and abs(label) < 2**63 and label == int(label):
-        return int(label)
-    text = label if isinstance(label, bytes) else str(label).encode(errors="surrogatepass")
-    return int.from_bytes(hashlib.blake2b(text, digest_size=6).digest())

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from kdepjax._inputs.cautions import caution
-from kdepjax._inputs.columns import Columns, label_code
+from kdepjax._inputs.columns import Columns
 from kdepjax._inputs.options import check_choice
+from kdepjax._inputs.text import label_code
 from kdepjax._inputs.types import NanPolicy
 from kdepjax._inputs.variable import Role, Variable
 from kdepjax._numerics.orders import scrambled
@@ -30,12 +31,11 @@ class GapsOf:
         return f"gaps of {self.name}"
 
 
-def check_nan_policy(nan_policy: NanPolicy, variables: Sequence[Variable]) -> None:
+def check_nan_policy(nan_policy: NanPolicy, variables: Sequence[Variable], mask_name: str = "") -> None:
     check_choice("nan_policy", nan_policy, ("raise", "omit", "indicator"))
     if nan_policy != "raise" and not all(variable.is_concrete for variable in variables):
-        raise ValueError(
-            f"nan_policy={nan_policy!r} needs concrete values; under jit, vmap or grad leave rows out with mask="
-        )
+        remedy = f"leave rows out with {mask_name}=" if mask_name else "deal with the gaps before the call"
+        raise ValueError(f"nan_policy={nan_policy!r} needs concrete values; under jit, vmap or grad {remedy}")
 
 
 def refuse_gaps(variable: Variable, gaps: np.ndarray) -> None:
@@ -44,20 +44,20 @@ def refuse_gaps(variable: Variable, gaps: np.ndarray) -> None:
         raise ValueError(
             f"{variable.name} has a missing, NaN or infinite value at row {row}, {variable.describe_column(column)} "
             f"({gaps.sum()} in all). Measures and tests leave such rows out with nan_policy='omit'"
-            + ("." if variable.role is Role.WEIGHTS else ", and read a gap as a value with 'indicator'.")
+            + (", and read a gap as a value with 'indicator'." if variable.role is Role.DATA else ".")
         )
 
 
 def with_indicators(samples: Sequence[Variable]) -> list[Variable]:
     """Samples of one variable, where a gap is a class of its own, or a filler and a mark in a further column.
 
-    The filler is the median of the pooled rows. One for each sample would tell the samples apart. A weight that is
-    missing has no meaning, so it stays a gap.
+    The filler is the median of the pooled rows. One for each sample would tell the samples apart.
     """
     first = samples[0]
-    if not first.width or first.role is Role.WEIGHTS:
+    if not first.width or first.role is not Role.DATA:
         return list(samples)
-    has_gaps = np.any([sample.gaps().any(axis=0) for sample in samples], axis=0)
+    gaps = [sample.gaps() if sample.blank is None else sample.gaps()[~sample.blank] for sample in samples]
+    has_gaps = np.any([part.any(axis=0) for part in gaps], axis=0)
     if not has_gaps.any():
         return list(samples)
     columns, marks = [sample.single_columns() for sample in samples], []
@@ -72,10 +72,12 @@ def marked(variable: Variable, marks: Sequence[GapsOf]) -> Variable:
     columns, added = variable.single_columns(), []
     for at in (at for at in variable.label_columns if columns[at].gaps().any()):
         gaps, codes = columns[at].gaps(), columns[at].values
-        columns[at] = Columns(np.where(gaps, GAP_CODE, np.where(gaps, 0, codes).astype(np.int64)), are_labels=True)
+        codes = np.where(gaps, GAP_CODE, np.where(gaps, 0, codes).astype(np.int64))
+        columns[at] = columns[at]._replace(values=codes, missing=None, uncleaned=None)
     for mark in marks:
         values, gaps = columns[mark.column].values, columns[mark.column].gaps()
-        columns[mark.column] = Columns(np.where(gaps, np.array(mark.filler).astype(values.dtype), values))
+        values = np.where(gaps, np.array(mark.filler).astype(values.dtype), values)
+        columns[mark.column] = columns[mark.column]._replace(values=values, missing=None)
         added.append(Columns(gaps.astype(np.int8), are_labels=True))
     if not added:
         return replace(variable, blocks=columns)
@@ -104,7 +106,7 @@ def copies_of(present: np.ndarray, count: int) -> np.ndarray:
 
 
 def warn_of_losses(names: Sequence[str], kept: Sequence[int], dropped: Sequence[int]) -> None:
-    """Of samples that "omit" thinned unequally, or of paired rows that it took most of."""
+    """Of samples that lost unequal shares of their rows to gaps, or of paired rows that lost most."""
     if not any(dropped):
         return
     totals = np.add(kept, dropped)
@@ -113,11 +115,12 @@ def warn_of_losses(names: Sequence[str], kept: Sequence[int], dropped: Sequence[
     error = np.sqrt(overall * (1 - overall) * (1 / totals[least] + 1 / totals[most]))
     if shares[most] - shares[least] > max(_UNEQUAL_LOSS, _STANDARD_ERRORS * error):
         caution(
-            f"nan_policy='omit' dropped {shares[most]:.0%} of {names[most]} but {shares[least]:.0%} of {names[least]}, "
-            "which is a difference in itself and may bias the rest. nan_policy='indicator' compares the gaps too."
+            f"gaps dropped {shares[most]:.0%} of {names[most]} but {shares[least]:.0%} of {names[least]}. "
+            "If that has nothing to do with the values, the result holds. Otherwise the rest is biased: "
+            "nan_policy='indicator' compares the gaps too, in rows that have some value."
         )
     elif overall > 0.5:
         caution(
-            f"nan_policy='omit' dropped {overall:.0%} of the rows, and those left may not be typical. "
-            "nan_policy='indicator' keeps them all."
+            f"gaps dropped {overall:.0%} of the rows. If that has nothing to do with the values, the result holds. "
+            "Otherwise it speaks only of rows like those left: do without the emptiest columns."
         )

@@ -5,14 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from kdepjax._inputs.cautions import caution
-from kdepjax._inputs.variable import Variable, describe_shapes
-from kdepjax._numerics.host import library_of
+from kdepjax._inputs.columns import Columns, as_grades, as_known_labels, as_labels
+from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.text_mistakes import refuse_numbers_as_text
+from kdepjax._inputs.variable import Role, Variable, describe_shapes
+from kdepjax._numerics.host import is_concrete, library_of
 
 
 def comparable(samples: Sequence[Variable]) -> list[Variable]:
     """Samples of one variable, with the same columns in the same order and at the same precision."""
-    matched = [match_columns(sample, samples[0]) for sample in samples]
+    matched = matching(samples)
     # 0.1 in float32 is not 0.1 in float64, and on tied data that alone would tell two samples apart.
     coarse = np.any([_float32_columns(sample) for sample in matched], axis=0)
     return [_rounded(sample, coarse) for sample in matched] if coarse.any() else matched
@@ -35,27 +37,93 @@ def _rounded(variable: Variable, coarse: np.ndarray) -> Variable:
     return replace(variable, blocks=blocks)
 
 
-def match_columns(variable: Variable, first: Variable) -> Variable:
-    """Checks that both have the same columns. Tables with the same names in another order are matched by name."""
+def matching(samples: Sequence[Variable]) -> list[Variable]:
+    """With the same columns, of the same kinds. If the first was fitted on, the others are read as it was."""
+    ordered = [_in_order(sample, samples[0]) for sample in samples]
+    if samples[0].checked is not None:
+        ordered = [_as_fitted(sample, samples[0].checked) for sample in ordered]
+    elif any(sample.grades for sample in ordered) and all(sample.is_concrete for sample in ordered):
+        each = map(_on_one_scale, zip(*(sample.single_columns() for sample in ordered), strict=True))
+        ordered = [
+            replace(sample, blocks=list(blocks))
+            for sample, blocks in zip(ordered, zip(*each, strict=True), strict=True)
+        ]
+    for sample in ordered[1:]:
+        _check_kinds(sample, ordered[0])
+    return ordered
+
+
+def _in_order(variable: Variable, first: Variable) -> Variable:
+    """Tables with the same names in another order are matched by name."""
     if (variable.shape[1:] or (1,)) != (first.shape[1:] or (1,)):
         raise ValueError(f"the samples need the same columns, but {describe_shapes([first, variable])}")
     names, wanted = variable.column_names, first.column_names
-    if names and wanted and names != wanted and variable.width > 1:
-        if set(names) == set(wanted) and len(set(names)) == len(names):
-            variable = replace(variable, blocks=[variable.blocks[names.index(n)] for n in wanted], column_names=wanted)
-        elif set(names) & set(wanted):
-            raise ValueError(
-                f"the samples need the same columns, but {first.name} has {wanted}, {variable.name} {names}"
-            )
-        elif isinstance(names[0], str) and isinstance(wanted[0], str):
-            caution(
-                f"{first.name} and {variable.name} share no column name, so they are compared by position: "
-                f"{wanted[0]!r} with {names[0]!r}, and so on. Give them the same names, or pass arrays."
-            )
-    if unlike := set(variable.label_columns) ^ set(first.label_columns):
-        column = variable.describe_column(min(unlike))
-        raise TypeError(
-            f"{column} holds labels in only one of {first.name} and {variable.name}, numbers in the other. "
-            "Give it one type in both: for labels, convert it with astype(str), or wrap integer codes in kd.labels."
+    if not (names and wanted and names != wanted and variable.width > 1):
+        return variable
+    if set(names) == set(wanted) and len(set(names)) == len(names):
+        return replace(variable, blocks=[variable.blocks[names.index(n)] for n in wanted], column_names=wanted)
+    if set(names) & set(wanted) or (isinstance(names[0], str) and isinstance(wanted[0], str)):
+        raise ValueError(
+            f"the samples need the same columns, but {first.name} has {wanted}, {variable.name} {names}. "
+            "Give them the same names, or pass arrays to compare them by position."
         )
     return variable
+
+
+def _on_one_scale(columns: Sequence[Columns]) -> Sequence[Columns]:
+    """Grades in the order of the sample that lists most. If the others do not fit into that, all are plain labels."""
+    grades = max((column.grades for column in columns), key=len)
+    if not grades or not all(column.grades or column.are_labels for column in columns):
+        return columns
+    are_alike = all(
+        [code for code in grades if code in column.grades] == [code for code in column.grades if code in grades]
+        for column in columns
+    )
+    graded = [found for column in columns if are_alike and (found := as_grades(column, grades))]
+    return graded if len(graded) == len(columns) else list(map(as_labels, columns))
+
+
+def _as_fitted(variable: Variable, fitted: Sample) -> Variable:
+    if not variable.is_concrete or not any(block.texts for block in variable.blocks):
+        return variable
+    columns = variable.single_columns()
+    for at in fitted.label_columns:
+        is_needed = columns[at].uncleaned is not None and is_concrete(fitted.parts[0])
+        known = sum(np.asarray(part, float)[:, at] for part in fitted.parts) if is_needed else ()
+        columns[at] = as_known_labels(columns[at], known)
+    for at, grades in fitted.grades:
+        columns[at] = in_known_grades(columns[at], grades, variable.place(at))
+    return replace(variable, blocks=columns)
+
+
+def in_known_grades(column: Columns, grades: tuple[int, ...], place: str) -> Columns:
+    """Numbers stay as they are, and stand for places among the grades."""
+    if not (graded := as_grades(column, grades) if column.texts else column):
+        unknown = [text for code, text in (column.texts or {}).items() if code not in grades]
+        raise ValueError(
+            f"{place} holds {unknown[0]!r}, which has no place in the ordered categorical that was fitted on"
+        )
+    return graded
+
+
+def _check_kinds(variable: Variable, first: Variable) -> None:
+    if unlike := set(variable.label_columns) ^ set(first.label_columns):
+        for sample in (variable, first) if variable.role is not Role.LABELS else ():
+            refuse_numbers_as_text(sample)
+        raise TypeError(
+            f"{variable.describe_column(min(unlike))} holds labels in only one of {first.name} and {variable.name}, "
+            "numbers in the other. Give it one type in both: for labels, make it a categorical, "
+            "or wrap integer codes in kd.labels."
+        )
+    if (
+        first.is_concrete
+        and variable.is_concrete
+        and any(b.times or b.grades for b in (*first.blocks, *variable.blocks))
+    ):
+        for at, columns in enumerate(zip(first.single_columns(), variable.single_columns(), strict=True)):
+            kinds = [column.kind for column in columns]
+            if kinds[0] != kinds[1] and not any(column.gaps().all() for column in columns):
+                raise TypeError(
+                    f"{variable.describe_column(at)} holds {kinds[0]} in {first.name}, but {kinds[1]} in "
+                    f"{variable.name}. Give it one type in both."
+                )

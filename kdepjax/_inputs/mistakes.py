@@ -8,7 +8,8 @@ import numpy as np
 
 from kdepjax._inputs.cautions import caution
 from kdepjax._inputs.sample import Sample
-from kdepjax._inputs.variable import Variable
+from kdepjax._inputs.text_mistakes import warn_of_capitals, warn_of_doubtful_text
+from kdepjax._inputs.variable import Role, Variable
 
 _FEWEST_ROWS = 20  # on fewer, chance makes many classes of one row, and columns of unequal spread
 _FEW_ROWS, _COLUMNS_PER_ROW = 5, 5  # so few rows with so many columns are more often variables than observations
@@ -19,8 +20,11 @@ _DOMINANT_SHARE = 0.98  # of the squared distance. Of two columns, one then has 
 
 def warn_of_mistakes(samples: Sequence[Variable]) -> None:
     """In the samples of one variable."""
-    _warn_if_transposed(max(samples, key=len))
-    _warn_of_lone_classes(samples)
+    warn_of_capitals(samples)
+    if samples[0].role in (Role.DATA, Role.GIVEN):
+        _warn_if_transposed(max(samples, key=len))
+        warn_of_doubtful_text(samples[0])
+        _warn_of_lone_classes(samples)
 
 
 def _warn_if_transposed(variable: Variable) -> None:
@@ -51,7 +55,8 @@ def _warn_of_lone_classes(samples: Sequence[Variable]) -> None:
         elif len(samples) > 1 and len(sizes) == sum(len(np.unique(codes)) for codes in each):
             caution(
                 f"the samples share no class in {first.describe_column(at)}, so that alone tells them apart. "
-                "Check the labels for spaces and capitals, or drop the column if it names the sample."
+                "If that is meant, the result holds. If they name the same classes differently, rename them; "
+                "if the column names the sample, drop it."
             )
 
 
@@ -97,19 +102,23 @@ def _count_repeats(values: np.ndarray) -> int:
 
 
 def check_same_row_order(variables: Sequence[Variable]) -> None:
+    """By the labels themselves, whatever their dtype or time zone. Indexes that share no label say nothing."""
     first, *others = [variable for variable in variables if variable.index is not None] or variables[:1]
     for other in (other for other in others if not first.index.equals(other.index)):
         labels, other_labels = set(first.index), set(other.index)
+        pairs = enumerate(zip(first.index, other.index, strict=True))
+        if (row := next((row for row, (a, b) in pairs if a not in {b} and a in other_labels), None)) is None:
+            continue
         if labels == other_labels:
             raise ValueError(
                 f"the indexes of {first.name} and {other.name} hold the same labels in another order, and rows are "
                 f"paired by position. Align them with {other.name}.loc[{first.name}.index], or reset both indexes."
             )
-        if any(a != b and a in other_labels for a, b in zip(first.index, other.index, strict=True)):
-            caution(
-                f"the indexes of {first.name} and {other.name} share labels at different positions, and rows are "
-                "paired by position. Pass whole columns with nan_policy='omit', or .to_numpy() if the shift is meant."
-            )
+        raise ValueError(
+            f"the indexes of {first.name} and {other.name} share labels at different positions: at row {row} they have "
+            f"{first.index[row]} and {other.index[row]}. Pass whole columns with nan_policy='omit'; or .to_numpy(), "
+            "if rows are meant to be paired by position."
+        )
 
 
 def warn_if_one_column_dominates(samples: Sequence[Sample], column_names: tuple[Any, ...] | None) -> None:

@@ -13,6 +13,7 @@ from kdepjax._inputs.columns import as_labels
 from kdepjax._inputs.labels import Labels
 from kdepjax._inputs.mistakes import check_same_row_order
 from kdepjax._inputs.sampling import role_of
+from kdepjax._inputs.text import cleaned
 from kdepjax._inputs.types import Data
 from kdepjax._inputs.variable import Variable, as_array, describe_shapes, native, read_variable
 
@@ -56,13 +57,21 @@ def categorical_positions(table: Variable, categorical: Any) -> set[int]:
     return {position_of(name, names, "categorical") for name in chosen}
 
 
+def with_declared_text(table: Variable, categorical: Any) -> Variable:
+    """With the text and the grades that `categorical` names as labels. Numbers keep their values."""
+    positions = categorical_positions(table, categorical)
+    return replace(
+        table, blocks=[as_labels(b) if b.texts and at in positions else b for at, b in enumerate(table.blocks)]
+    )
+
+
 def value_at(column: Data, row: int) -> Any:
     """As the user wrote it, in Python's own types."""
     value = np.asarray(getattr(column, "codes", column) if isinstance(column, Labels) else column).ravel()[row]
     if isinstance(value, np.datetime64):
         return str(np.datetime_as_string(value, unit="auto"))
     value = value.item() if isinstance(value, np.generic) and value.dtype.kind != "m" else value
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    return int(value) if isinstance(value, float) and value.is_integer() else cleaned(value)
 
 
 def split_off(table: Variable, by_row: dict[str, Data]) -> tuple[Variable, dict[str, Variable]]:

@@ -10,10 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kdepjax._inputs.blank_rows import with_blanks_found, without_blanks
+from kdepjax._inputs.cautions import unchecked
 from kdepjax._inputs.gaps import GapsOf, check_nan_policy, marked, warn_of_losses, with_indicators
-from kdepjax._inputs.matching import comparable, match_columns
+from kdepjax._inputs.matching import comparable, matching
 from kdepjax._inputs.mistakes import warn_of_mistakes
-from kdepjax._inputs.rows import Rows, read_rows
+from kdepjax._inputs.rows import NO_MASK, Rows, read_rows
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.sampling import NO_KEYWORDS, Keywords, Sampling, check_weights, role_of
 from kdepjax._inputs.types import Data, Names, NanPolicy
@@ -37,10 +39,9 @@ class Reading:
     samples: list[Sample]
     variables: list[Variable]  # as they were before rounding
     rows: list[Rows]  # one for variables on the same rows, or one for each sample
-    n_dropped: tuple[int, ...]  # by "omit", from each of those
+    n_dropped: tuple[int, ...]  # for their gaps, from each of those
     sampling: Sampling
     is_pooled: bool = False  # whether the arguments are samples of one variable, and not variables on the same rows
-    given_had_gaps: bool = False
 
     @property
     def column_names(self) -> list[Names]:
@@ -70,17 +71,15 @@ def read_paired(
     *,
     minimum: int,
     nan_policy: NanPolicy = "raise",
-    mask: Any = None,
+    mask: Any = NO_MASK,
     keywords: Keywords = NO_KEYWORDS,
 ) -> Reading:
     """Variables observed on the same rows."""
     keywords.given()
     variables = [read_variable(name, value) for name, value in data.items()]
     variables += [read_variable(name, value).acting_as(role_of(name)) for name, value in keywords.by_row().items()]
-    rows = read_rows(variables, minimum, nan_policy, mask)
-    given = [variable for variable in variables if variable.role is Role.GIVEN and variable.width]
-    given_had_gaps = nan_policy == "indicator" and any(variable.gaps().any() for variable in given)
-    return replace(_rounded([variables[0]], [rows], keywords, minimum), given_had_gaps=given_had_gaps)
+    rows = read_rows(variables, minimum, nan_policy, mask, in_time=keywords.series)
+    return _rounded([variables[0]], [rows], keywords, minimum)
 
 
 def with_given(x: Data, y: Data, z: Data) -> dict[str, Data]:
@@ -116,24 +115,31 @@ def read_unpaired(
 ) -> Reading:
     """Samples of one variable. If they are `paired`, a gap in one row leaves out its pair."""
     samples = [read_variable(name, value) for name, value in data.items()]
-    sets = [comparable(samples)] if same_columns else [[sample] for sample in samples]
+    samples = matched = comparable(samples) if same_columns else samples
     keywords.given()
     by_row = [_for_each(samples, name, value) for name, value in keywords.by_row().items()]
-    check_nan_policy(nan_policy, [*samples, *itertools.chain(*by_row)])
-    if nan_policy == "indicator":
-        sets, by_row = list(map(with_indicators, sets)), list(map(with_indicators, by_row))
+    check_nan_policy(nan_policy, [*samples, *itertools.chain(*by_row)], "mask_x= and mask_y" if masks else "")
     if keywords.paired:
         if len(samples) != 2:
             raise ValueError(f"paired=True compares two samples, got {len(samples)}: pass the units as strata= instead")
-        both = dict(zip(data, sets[0], strict=True))
-        return replace(read_paired(both, minimum=minimum, nan_policy=nan_policy, keywords=keywords), is_pooled=True)
-    each = zip(zip(itertools.chain(*sets), *by_row, strict=True), masks or [None] * len(samples), strict=True)
-    rows = [read_rows(list(variables), minimum, nan_policy, mask, among=samples) for variables, mask in each]
-    reading = replace(_rounded(samples, rows, keywords, minimum), is_pooled=True)
-    if minimum > 1 and same_columns:
-        warn_of_mistakes(reading.variables)
-    warn_of_losses(list(data), reading.sizes, reading.n_dropped)
-    return reading
+        samples = with_blanks_found(samples)
+    else:
+        samples = [with_blanks_found(together, keywords.series)[0] for together in zip(samples, *by_row, strict=True)]
+    if nan_policy == "indicator" and same_columns:
+        samples = with_indicators(samples)
+    if keywords.paired:
+        with unchecked():
+            reading = read_paired(
+                dict(zip(data, samples, strict=True)), minimum=minimum, nan_policy=nan_policy, keywords=keywords
+            )
+    else:
+        each = zip(zip(samples, *by_row, strict=True), masks or [NO_MASK] * len(samples), strict=True)
+        rows = [read_rows(list(variables), minimum, nan_policy, mask, among=matched) for variables, mask in each]
+        reading = _rounded(samples, rows, keywords, minimum)
+    for variables in [reading.variables, *by_row] if minimum > 1 and same_columns else ():
+        warn_of_mistakes(variables)
+    warn_of_losses(list(data), [len(part.kept) for part in reading.rows], [part.n_lost for part in reading.rows])
+    return replace(reading, is_pooled=True)
 
 
 def read_samples(data: Mapping[str, Data], *, is_pooled: bool, **options: Any) -> Reading:
@@ -168,10 +174,10 @@ def read_points(name: str, data: Data, like: Sample, column_names: Names) -> Sam
     if marks and variable.checked is None:
         check_nan_policy("indicator", [variable])
         width = like.width - len(marks)
-        bare = read_variable("the sample", to_host(like).columns(range(width)))
+        bare = read_variable("the sample", to_host(like).columns(range(width))._replace(grades=like.grades))
         bare = replace(bare, column_names=column_names and column_names[:width])
-        variable = replace(marked(match_columns(variable, bare), marks), column_names=column_names)
-    (variable,) = read_rows(comparable([known, variable])[1:], 1, "raise").variables
+        variable = replace(marked(matching([bare, variable])[1], marks), column_names=column_names)
+    (variable,) = read_rows([without_blanks(comparable([known, variable])[1])], 1, "raise").variables
     return on_their_device(to_sample(variable, working_dtype([variable, known])), [variable])
 
 

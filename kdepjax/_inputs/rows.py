@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kdepjax._inputs.blank_rows import at_ends, with_blanks_found
 from kdepjax._inputs.gaps import check_nan_policy, refuse_gaps, warn_of_losses, with_indicators
 from kdepjax._inputs.mistakes import check_same_row_order, warn_of_mistakes
+from kdepjax._inputs.text_mistakes import refuse_numbers_as_text
 from kdepjax._inputs.types import NanPolicy
 from kdepjax._inputs.variable import Role, Variable, describe_shapes, read_variable
 from kdepjax._numerics.devices import replicated
@@ -17,69 +19,81 @@ class Rows(NamedTuple):
     variables: list[Variable]
     kept: np.ndarray  # their numbers among the user's rows
     mask: Any
+    n_lost: int  # of the rows that were left out, those that are not blank lines at either end
+
+
+NO_MASK: Any = object()  # for a function that takes none
 
 
 def read_rows(
     variables: list[Variable],
     minimum: int,
     nan_policy: NanPolicy,
-    mask: Any = None,
+    mask: Any = NO_MASK,
     *,
     among: Sequence[Variable] = (),
     keeps_gaps: bool = False,
+    in_time: bool = False,
 ) -> Rows:
     """Of variables that were observed together, the first of which is data.
 
+    Only in data can a gap be a value. Nothing can adjust for a value that is missing, so under "indicator" too a row is
+    left out if it lacks its group, its stratum or what is given.
+
     Args:
         among: all the samples, if the first variable is one of several. The caller checks their pooled rows.
-        keeps_gaps: leaves the gaps in data to the caller, unless they are refused. A row still needs its labels.
+        keeps_gaps: leaves the gaps in data to the caller, unless they are refused.
+        in_time: whether the rows are a series.
     """
     shapes, mask_name = describe_shapes(among or variables), f"mask_{variables[0].name}" if among else "mask"
-    check_nan_policy(nan_policy, variables)
+    check_nan_policy(nan_policy, variables, "" if mask is NO_MASK else mask_name)
     if len({len(variable) for variable in variables}) > 1:
         raise ValueError(f"paired data need the same number of rows, but {describe_shapes(variables)}")
     for variable in variables:
         if variable.width == 0 and variable.role is not Role.GIVEN:
             raise ValueError(f"{variable.name} has no column: its shape is {variable.shape}")
+        if variable.role is not Role.LABELS:
+            refuse_numbers_as_text(variable)
     check_same_row_order([*variables, *([read_variable(mask_name, mask)] if hasattr(mask, "iloc") else [])])
-    mask, complete = _read_mask(mask_name, mask, len(variables[0])), np.ones(len(variables[0]), bool)
+    mask, blank = _read_mask(mask_name, mask, len(variables[0])), with_blanks_found(variables, in_time)[0].blank
+    assert blank is not None
+    complete, gaps_stay = ~blank, nan_policy == "indicator" or (keeps_gaps and nan_policy == "omit")
+    for variable in variables:
+        if variable.is_concrete and variable.width and not (gaps_stay and variable.role is Role.DATA):
+            complete[_rows_with_gaps(variable, nan_policy, mask, blank)] = False
 
-    def treated(variable: Variable) -> Variable:
-        if not (variable.is_concrete and variable.width) or (
-            keeps_gaps and nan_policy != "raise" and is_data(variable)
-        ):
-            return variable
-        (variable,) = with_indicators([variable]) if nan_policy == "indicator" else [variable]
-        if not (gaps := variable.gaps()).any():
-            return variable
-        if nan_policy == "omit":
-            complete[gaps.any(axis=1)] = False
-        elif is_concrete(mask):
-            refuse_gaps(variable, gaps if mask is None else gaps & mask[:, None])
-        else:  # which rows count is unknown here; a NaN among them shows in the result, but no other gap would
-            refuse_gaps(variable, gaps & np.hstack([np.isfinite(block.values) for block in variable.blocks]))
-        return variable
-
-    variables = list(map(treated, variables))
     if not complete.all():
         variables, mask = [variable.rows(complete) for variable in variables], None if mask is None else mask[complete]
-    first = variables[0]
+    if nan_policy == "indicator" and not keeps_gaps:
+        variables = [with_indicators([variable])[0] for variable in variables]
+    first, n_lost = variables[0], int(np.sum(~complete & ~at_ends(blank)))
     if (count := int(mask.sum()) if isinstance(mask, np.ndarray) else len(first)) < minimum:
-        hint = " Observations go in rows: is it transposed?" if count == 1 and first.width > 1 else ""
+        is_turned = first.width > 1 and all(len(sample) == 1 for sample in among or [complete])
+        hint = " Observations go in rows: is it transposed?" if is_turned else ""
         raise ValueError(f"at least {minimum} rows are needed, but {first.name} has {count} usable; {shapes}.{hint}")
     if not among:
-        for variable in filter(is_data, variables if minimum > 1 else ()):
+        for variable in variables if minimum > 1 else ():
             warn_of_mistakes([variable])
-        warn_of_losses([first.name], [len(first)], [len(complete) - len(first)])
-    return Rows(variables, np.flatnonzero(complete), mask)
+        warn_of_losses([first.name], [len(first)], [int(np.sum(~complete & ~blank))])
+    return Rows(variables, np.flatnonzero(complete), mask, n_lost)
 
 
-def is_data(variable: Variable) -> bool:
-    return variable.role in (Role.DATA, Role.GIVEN)
+def _rows_with_gaps(variable: Variable, nan_policy: NanPolicy, mask: Any, blank: np.ndarray) -> np.ndarray:
+    """The numbers of those to leave out. It raises if a gap is not allowed."""
+    if not (gaps := variable.gaps()).any():
+        return np.zeros(0, int)
+    if nan_policy == "omit" or (nan_policy == "indicator" and variable.role is not Role.WEIGHTS):
+        return np.flatnonzero(gaps.any(axis=1))
+    gaps = gaps & ~blank[:, None]
+    if is_concrete(mask):
+        refuse_gaps(variable, gaps if mask is None else gaps & mask[:, None])
+    else:  # which rows count is unknown here; a NaN among them shows in the result, but no other gap would
+        refuse_gaps(variable, gaps & np.hstack([np.isfinite(block.values) for block in variable.blocks]))
+    return np.zeros(0, int)
 
 
 def _read_mask(name: str, mask: Any, n: int) -> Any:
-    if mask is None:
+    if mask is None or mask is NO_MASK:
         return None
     mask = np.asarray(mask) if is_concrete(mask) else replicated(mask)
     if mask.dtype != bool:

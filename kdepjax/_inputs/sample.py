@@ -23,7 +23,10 @@ class Sample(Pytree):
             others hold what rounding lost, so that timestamps keep their differences and identifiers stay distinct.
         row_shape: the shape in which the user gave each row.
         label_columns: the columns that hold codes, of which only equality matters.
+        grades: the columns that hold places in an ordered categorical, each with the codes of its classes.
     """
+
+    grades: tuple[tuple[int, tuple[int, ...]], ...] = ()
 
     def __init__(self, parts: Sequence[Any], row_shape: tuple[int, ...], label_columns: tuple[int, ...] = ()) -> None:
         self.parts = tuple(parts)
@@ -83,6 +86,10 @@ class Sample(Pytree):
             return self._replace(row_shape=(self.width,))
         labels = tuple(place for place, column in enumerate(chosen) if column in self.label_columns)
         return Sample([part[:, np.array(chosen, int)] for part in self.parts], (len(chosen),), labels)
+
+    def with_grades_as_labels(self) -> "Sample":
+        """For the methods that count classes."""
+        return Sample(self.parts, self.row_shape, tuple(sorted({*self.label_columns, *dict(self.grades)})))
 
     def identities(self) -> Array:
         """Rows that are equal exactly where the user's rows were."""

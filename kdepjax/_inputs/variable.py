@@ -13,7 +13,7 @@ import narwhals as nw
 import numpy as np
 
 from kdepjax._inputs.cautions import warn
-from kdepjax._inputs.columns import Columns, read_column, read_series
+from kdepjax._inputs.columns import Columns, in_native_order, read_column, read_series
 from kdepjax._inputs.labels import IndexedCodes, Labels
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.types import Data
@@ -43,6 +43,7 @@ class Variable:
     device: Any = None  # the one device that the user committed the data to, unless that is the default
     widened_from: str = ""  # the half precision in which an array came
     checked: Sample | None = None  # stands in for the blocks when a sample comes back through a user's statistic
+    blank: np.ndarray | None = None  # the rows that are blank lines of a file, once they have been looked for
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -61,6 +62,13 @@ class Variable:
             return self.checked.label_columns
         flags = np.repeat([block.are_labels for block in self.blocks], [b.values.shape[1] for b in self.blocks])
         return tuple(np.flatnonzero(flags).tolist())
+
+    @property
+    def grades(self) -> dict[int, tuple[int, ...]]:
+        """For each column that holds an ordered categorical, the codes of its classes in their order."""
+        if self.checked is not None:
+            return dict(self.checked.grades)
+        return {at: block.grades for at, block in enumerate(self.blocks) if block.grades}  # each is one column then
 
     @property
     def half_precision(self) -> str:
@@ -104,7 +112,9 @@ class Variable:
         """The rows where `chosen` holds."""
         blocks = [block.select(chosen) for block in self.blocks]
         checked = None if self.checked is None else self.checked[chosen]
-        return replace(self, shape=(int(chosen.sum()), *self.shape[1:]), blocks=blocks, index=None, checked=checked)
+        return replace(
+            self, shape=(int(chosen.sum()), *self.shape[1:]), blocks=blocks, index=None, checked=checked, blank=None
+        )
 
     def rows_between(self, start: int, stop: int) -> "Variable":
         return self.rows((start <= (places := np.arange(len(self)))) & (places < stop))
@@ -147,7 +157,8 @@ def native(data: Data) -> Data:
 def _own_device(data: Data) -> Any:
     if not (isinstance(data, jax.Array) and is_concrete(data) and data.committed and len(data.devices()) == 1):
         return None
-    return None if data.devices() == {jax.local_devices()[0]} else next(iter(data.devices()))
+    default = jax.config.jax_default_device or jax.local_devices()[0]  # type: ignore[attr-defined]
+    return None if data.devices() == {default} else next(iter(data.devices()))
 
 
 def _read_labels(name: str, labels: Labels) -> Variable:
@@ -170,13 +181,14 @@ def _read_table(name: str, table: Any) -> Variable:
             raise TypeError(f"{name} is a lazy table: collect it first")
         series = [table] if isinstance(table, nw.Series) else list(table.iter_columns())
     names = tuple(column.name for column in series)
-    blocks = [read_series(column, f"{name}, column {column.name!r}," if column.name else name) for column in series]
+    are_placed = name.endswith(",")  # as the columns of a dict are
+    blocks = [read_series(c, f"{name}, column {c.name!r}," if c.name and not are_placed else name) for c in series]
     index = nw.maybe_get_index(series[0]) if series else None
     return Variable(name, tuple(table.shape), blocks, None if names in ((None,), ("",)) else names, index)
 
 
 def _read_array(name: str, data: Any) -> Variable:
-    array = as_array(name, data)
+    array = in_native_order(as_array(name, data))
     if array.ndim == 0:
         hint = "; make a sparse matrix dense first" if hasattr(data, "toarray") else ""
         hint += "; collect it first" * hasattr(data, "collect")
@@ -229,7 +241,8 @@ def to_sample(variable: Variable, dtype: Any) -> Sample:
     if len(split) > 1:
         zeros = np.zeros((len(variable), 1), dtype)
         parts = [library_of(*level).hstack(level) for level in zip_longest(*split, fillvalue=zeros)]
-    return Sample(parts, variable.shape[1:] or (1,), variable.label_columns)
+    sample = Sample(parts, variable.shape[1:] or (1,), variable.label_columns)
+    return sample._replace(grades=tuple(variable.grades.items())) if variable.grades else sample
 
 
 def _split(values: Any, dtype: Any, name: str) -> list[Any]:

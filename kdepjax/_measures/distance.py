@@ -6,10 +6,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from kdepjax._arguments.kernels import is_list, read_two_samples, read_with_kernels, warn_if_slow
+from kdepjax._arguments.kernels import read_two_samples, read_with_kernels, warn_if_slow
+from kdepjax._arguments.metrics import under_metric
 from kdepjax._gram.centred import FEWEST_ROWS, Centred, Estimator, correlation
 from kdepjax._gram.matrix import STORED_ROWS, Gram
-from kdepjax._inputs.options import check_choice
+from kdepjax._inputs.options import as_static_number, check_choice
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.types import Data, NanPolicy
 from kdepjax._inputs.variable import Role, read_variable
@@ -31,8 +32,8 @@ def dcov2(
     y: Data,
     *,
     exponent: float = 1.0,
-    metric_x: Metric | None = None,
-    metric_y: Metric | None = None,
+    metric_x: Metric | str | None = None,
+    metric_y: Metric | str | None = None,
     estimator: Estimator = "biased",
     mask: Any = None,
     mesh: Mesh | None = None,
@@ -45,7 +46,8 @@ def dcov2(
     Args:
         x, y: paired observations, of shape (n,) or (n, ...). Different labels lie 1 apart.
         exponent: in (0, 2]. Smaller ones see finer structure and bear heavier tails; 2 sees only linear dependence.
-        metric_x, metric_y: JAX functions of two rows, of negative type. Euclidean by default.
+        metric_x, metric_y: Euclidean by default; a JAX function of two rows, of negative type; "precomputed", if the
+            data is an n × n matrix of distances; or, on concrete data, a name that SciPy's `pdist` knows.
         estimator, mask, mesh, nan_policy: as in `hsic`.
 
     Example:
@@ -61,8 +63,8 @@ def dcor2(
     y: Data,
     *,
     exponent: float = 1.0,
-    metric_x: Metric | None = None,
-    metric_y: Metric | None = None,
+    metric_x: Metric | str | None = None,
+    metric_y: Metric | str | None = None,
     estimator: Estimator = "biased",
     mask: Any = None,
     mesh: Mesh | None = None,
@@ -147,18 +149,16 @@ def _dcov2(
     nan_policy: Any,
     normalised: bool,
 ) -> Array:
-    distances = [Distance(exponent, metric=metric) for metric in metrics]
-    kernels, data = read_with_kernels({"x": x, "y": y}, distances, estimator, nan_policy, mask)
+    exponent = as_static_number("exponent", exponent)
+    (x, of_x), (y, of_y) = (
+        under_metric(*side, exponent, nan_policy, mask) for side in zip("xy", (x, y), metrics, strict=True)
+    )
+    kernels, data = read_with_kernels({"x": x, "y": y}, [of_x, of_y], estimator, nan_policy, mask)
     are_scalars = all(sample.width == 1 and not sample.label_columns for sample in data.samples)
     if are_scalars and exponent == 1 and metrics == (None, None) and len(data.samples[0]) > STORED_ROWS:
         check_mesh(mesh)
         return scalar_dcov2(data.samples, data.masks[0], estimator, normalised)
     return measure(kernels, data, mesh, estimator, normalised, 1.0 if normalised else DCOV_PER_HSIC)
-
-
-def distance_kernels(exponent: Any, metric: Metric | None) -> Any:
-    """One kernel for one exponent, and a list for a list."""
-    return [Distance(e, metric=metric) for e in exponent] if is_list(exponent) else Distance(exponent, metric=metric)
 
 
 @core

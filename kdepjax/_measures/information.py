@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from kdepjax._inputs.cautions import caution
 from kdepjax._inputs.options import as_count, check_choice, log_of_positive
-from kdepjax._inputs.reading import read_paired, read_unpaired, with_given
+from kdepjax._inputs.reading import Reading, read_paired, read_unpaired, with_given
 from kdepjax._inputs.sample import Sample, all_finite, join_columns, stack_samples
 from kdepjax._inputs.types import Data, NanPolicy
 from kdepjax._measures import knn
@@ -52,7 +52,7 @@ def mutual_information(
         1.0
     """
     minimum = _fewest_rows(method, neighbors, bins)
-    samples = read_paired(with_given(x, y, z), minimum=minimum, nan_policy=nan_policy).samples
+    samples = _samples_of(read_paired(with_given(x, y, z), minimum=minimum, nan_policy=nan_policy))
     _warn_of_small_classes(samples, neighbors if method == "knn" and any(s.number_columns for s in samples) else 1)
     return _mutual_information(samples, *_options(samples, method, neighbors, bins, base))
 
@@ -77,7 +77,7 @@ def entropy(
         >>> print(f"{kd.entropy(list('aabc'), base=2):.2f}")
         1.50
     """
-    samples = read_paired({"x": x}, minimum=_fewest_rows(method, neighbors, bins), nan_policy=nan_policy).samples
+    samples = _samples_of(read_paired({"x": x}, minimum=_fewest_rows(method, neighbors, bins), nan_policy=nan_policy))
     return _entropy(samples[0], *_options(samples, method, neighbors, bins, base))
 
 
@@ -103,8 +103,12 @@ def kl_divergence(
         1.0
     """
     minimum = _fewest_rows(method, neighbors, bins)
-    samples = read_unpaired({"x": x, "y": y}, minimum=minimum, nan_policy=nan_policy).samples
+    samples = _samples_of(read_unpaired({"x": x, "y": y}, minimum=minimum, nan_policy=nan_policy))
     return _kl_divergence(samples, *_options(samples[:1], method, neighbors, bins, base))
+
+
+def _samples_of(reading: Reading) -> list[Sample]:
+    return [sample.with_grades_as_labels() for sample in reading.samples]
 
 
 def _warn_of_small_classes(samples: list[Sample], neighbors: int) -> None:

@@ -18,8 +18,9 @@ from kdepjax._inputs.options import as_key, check_choice
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.sampling import Sampling
 from kdepjax._inputs.types import Data, Key, NanPolicy
-from kdepjax._numerics.arithmetic import nan_unless
+from kdepjax._numerics.arithmetic import nan_unless, safe_divide
 from kdepjax._numerics.devices import spread
+from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.orders import ROW_STREAMS, nth_key, random_order, unmasked_first
 from kdepjax._numerics.pairs import Matched
 from kdepjax._runtime import core
@@ -29,6 +30,11 @@ from kdepjax.kernels._features import Approximated, runs_users_code
 from kdepjax.kernels._radial import with_changed_rules
 
 MMDEstimator = Literal["biased", "unbiased", "linear"]
+
+
+# Neighbours that are so many standard errors more alike than other rows are in some order. Chance passes the first in
+# one call of 10,000 at most. NaN under a trace would end a long optimisation, so that takes the second.
+_ORDERED, _SURELY_ORDERED = 4, 6
 
 
 def mmd2(
@@ -54,7 +60,8 @@ def mmd2(
         estimator: "biased"; "unbiased", which leaves out the diagonals of K_xx and K_yy and may be negative; or
             "linear", the mean of k(x₁, x₂) + k(y₁, y₂) − k(x₁, y₂) − k(x₂, y₁) over consecutive pairs of rows,
             which takes O(n) time and uses min(m, n) rows of each sample.
-        key: shuffles the rows before the linear estimator pairs them. Pass one unless they are in random order.
+        key: shuffles the rows before the linear estimator pairs them. Without one, rows that resemble their
+            neighbours, as sorted ones do, are an error, or give NaN under a trace.
         mask_x, mask_y: booleans of shapes (m,) and (n,), true for the rows to use. They may be traced.
         weights: a pair with one for each row of x and of y, as in `hsic`. Either may be None.
         rank, mesh: as in `hsic`. `rank` needs the key.
@@ -69,7 +76,13 @@ def mmd2(
     kernel, data = read_two_samples(x, y, kernel, nan_policy, (mask_x, mask_y), weights)
     if estimator == "linear":
         refuse_options_of_linear(rank=rank, mesh=mesh, weights=weights)
-        return _linear_mmd2(kernel, data.samples, data.masks, as_key(key))
+        value, likeness = _linear_mmd2(kernel, data.samples, data.masks, as_key(key))
+        if is_concrete(likeness) and float(likeness) > _ORDERED:
+            raise ValueError(
+                "the linear estimator pairs neighbouring rows, and these are not in random order: "
+                "pass a key to shuffle them"
+            )
+        return value
     warn_if_slow(kernels := with_rank([kernel], rank, key), data.samples, pooled=True)
     return spread(compiled_mmd2, mesh, kernels[0], data.samples, data.sampling, data.masks, estimator=estimator)
 
@@ -148,14 +161,27 @@ def shuffled_rows(samples: list[Sample], key: Array | None) -> list[Array]:
 
 
 @core
-def _linear_mmd2(kernel: Kernel, samples: list[Sample], masks: list[Any], key: Array | None) -> Array:
+def _linear_mmd2(kernel: Kernel, samples: list[Sample], masks: list[Any], key: Array | None) -> tuple[Array, Array]:
+    """And how much more alike the rows are that it pairs without a key than other rows, in standard errors."""
     pooled, count = _pool(samples, masks)
     gram = Gram.of(_with_held_bandwidths(kernel, pooled, count), pooled, count)
     x_rows, y_rows = shuffled_rows(samples, key)
-    if count is None:
-        return jnp.mean(linear_terms(gram, x_rows, len(x_rows) + y_rows))
     # The used rows now stand first in the pool: m from x, then those from y.
     m = len(samples[0]) if masks[0] is None else jnp.sum(masks[0], dtype=jnp.int32)
-    x_rows, y_rows = x_rows[unmasked_first(x_rows < m)], y_rows[unmasked_first(y_rows < count - m)]
+    n = len(samples[1]) if count is None else count - m
+    if count is not None:
+        x_rows, y_rows = x_rows[unmasked_first(x_rows < m)], y_rows[unmasked_first(y_rows < n)]
     terms = linear_terms(gram, x_rows, m + y_rows)
-    return jnp.mean(terms, where=jnp.arange(len(terms)) < jnp.minimum(m, count - m) // 2)
+    pairs, n_pairs = jnp.arange(len(terms)), jnp.maximum(jnp.minimum(m, n) // 2, 1)
+    value = jnp.mean(terms, where=None if count is None else pairs < jnp.minimum(m, n) // 2)
+    if key is not None:
+        return value, jnp.zeros_like(value)
+
+    def likeness(start: Any) -> Array:
+        k, others = gram.entries(), (pairs + 3 * n_pairs // 8) % n_pairs  # no simple share, which a cycle could match
+        near, far = (k(Matched(start + 2 * pairs, start + 2 * partners + 1)) for partners in (pairs, others))
+        gaps = jax.lax.stop_gradient(jnp.where(pairs < n_pairs, near - far, 0))
+        return jnp.abs(safe_divide(gaps.sum(), jnp.sqrt(jnp.sum(gaps**2))))
+
+    most = jnp.maximum(likeness(0), likeness(m))
+    return nan_unless(~(most > _SURELY_ORDERED), value), most

@@ -11,7 +11,6 @@ from jax.typing import ArrayLike
 
 from kdepjax._diagnostics.rows import check_rows
 from kdepjax._display import Display, Result, format_pvalue
-from kdepjax._inputs.cautions import caution
 from kdepjax._inputs.options import as_probability
 from kdepjax._inputs.reading import Reading
 from kdepjax._nulls.laws import Law, Resampled, Verdict
@@ -37,7 +36,7 @@ class TestResult(Result, Pytree):
         tested: false if z so nearly determines x or y that nothing was left to test. Only the default conditional test
             and Fisher's z find that out.
         n_used: the number of rows tested, over all samples.
-        n_dropped: the rows that nan_policy="omit" left out: a tuple with a count for each sample, or one count for
+        n_dropped: the rows that were left out for their gaps: a tuple with a count for each sample, or one count for
             paired data. It is empty if none were.
         kernels: a tuple of the kernels as used, bandwidths filled in: x's and y's, each a tuple if a list was given,
             or those of the pooled samples. The default tests give the ones that saw the strongest effect.
@@ -94,11 +93,6 @@ class TestResult(Result, Pytree):
     def _of(self, reading: Reading, **checks: Any) -> Self:
         """The last step of every test. A compiled test is still running by then, which hides the checks' time."""
         check_rows(reading, **checks)
-        if reading.given_had_gaps and is_concrete(self.pvalue) and float(self.pvalue) <= _NOTABLE:
-            caution(
-                "z has gaps, and on those rows nothing adjusts for it, so this dependence may come from z alone. "
-                "Check it with nan_policy='omit'."
-            )
         return self._replace(n_dropped=reading.n_dropped) if any(reading.n_dropped) else self
 
     def _details(self) -> dict[str, str]:

@@ -66,9 +66,10 @@ def core(function: Any = None, *, static: str = "", evaluates: bool = True) -> A
         leaves, structure = jax.tree.flatten(arguments)
         key = call, structure, *fixed.items(), *map(type, fixed.values()), *map(_type_of, leaves)
         shape = _shape_of(key, function, fixed, arguments)
-        if get_opaque_trace_state() != _NO_TRACE:
-            return shape.jitted(arguments)
-        return shape.plain_call(arguments, leaves, _mode() if evaluates else "always")
+        with jax.transfer_guard("allow"):  # the data was checked on the host, so these transfers are meant
+            if get_opaque_trace_state() != _NO_TRACE:
+                return shape.jitted(arguments)
+            return shape.plain_call(arguments, leaves, _mode() if evaluates else "always")
 
     return cast(Any, call)
 

@@ -178,7 +178,7 @@ class _Flattened:
         dtypes = list(map(dtype_of, equation.outvars))
         if is_known and name == "convert_element_type" and dtype_of(equation.invars[0]) == dtypes[0]:
             return operands
-        key = (equation.primitive, *operands, *params.values())
+        key = (equation.primitive, equation.ctx.threefry_partitionable, *operands, *params.values())
         if (results := self._seen.get(key)) is None:
             results = self._seen[key] = self._new(equation, operands, is_known)
         return results

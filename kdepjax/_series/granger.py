@@ -1,17 +1,20 @@
 """The test of whether one series' past helps to predict another."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from kdepjax._inputs.options import as_count
-from kdepjax._inputs.reading import with_given
 from kdepjax._inputs.rows import read_rows
 from kdepjax._inputs.types import Data, Key, NanPolicy
 from kdepjax._inputs.variable import Variable, describe_shapes, read_variable
-from kdepjax._tests.conditional.test import FEWEST_ROWS, ConditionalResult, conditional_independence_test
+from kdepjax._tests.conditional.test import (
+    FEWEST_ROWS,
+    MOST_Z_COLUMNS,
+    ConditionalResult,
+    conditional_independence_test,
+)
 
 
 def granger_test(
@@ -39,10 +42,17 @@ def granger_test(
     if not (steps := sorted({as_count("lags", step) for step in asked})):
         raise ValueError("lags is an empty list")
     # The series are checked here, where a row still has the number that the user knows.
-    series = list(itertools.starmap(read_variable, with_given(x, y, z).items()))
-    n, longest = len(read_rows(series, 1, nan_policy, keeps_gaps=True).kept), steps[-1]
+    series = [read_variable(name, values) for name, values in zip("xyz", (x, y, z), strict=True) if values is not None]
+    series = [variable for variable in series if variable.width or variable.name != "z"]
+    series = read_rows(series, 1, nan_policy, keeps_gaps=True, in_time=True).variables
+    n, longest = len(series[0]), steps[-1]
     if n - longest < FEWEST_ROWS:
         raise ValueError(f"at least {FEWEST_ROWS} rows are needed after the first {longest}; {describe_shapes(series)}")
+    if (width := len(steps) * sum(variable.width for variable in series[1:])) > MOST_Z_COLUMNS:
+        raise ValueError(
+            f"these lags make {width:,} columns to adjust for, and the limit is {MOST_Z_COLUMNS:,}. "
+            "Pass fewer lags, or a list of those that matter, such as [1, 24, 168]."
+        )
 
     def shifted(name: str, variables: list[Variable], steps: Iterable[int]) -> Variable:
         parts = [(variable, step) for variable in variables for step in steps]

@@ -18,6 +18,7 @@ from kdepjax._inputs.cautions import caution
 from kdepjax._inputs.gaps import copies_of, filled
 from kdepjax._inputs.options import as_key, as_resamples
 from kdepjax._inputs.reading import read_paired
+from kdepjax._inputs.rows import read_rows
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.sampling import Keywords
 from kdepjax._inputs.types import Data, Key, NanPolicy
@@ -121,7 +122,8 @@ def lagged_dependence(
     steps = np.asarray(lags)
     if steps.ndim != 1 or not steps.size or steps.dtype.kind not in "iu":
         raise TypeError(f"lags must be a list or range of whole numbers, such as range(-10, 11); got {lags!r}")
-    series = {"x": read_variable("x", x), "y": read_variable("y", y)}
+    both = [read_variable("x", x), read_variable("y", y)]
+    series = dict(zip("xy", read_rows(both, 1, nan_policy, keeps_gaps=True, in_time=True).variables, strict=True))
     reading = read_paired(series, minimum=_FEWEST_ROWS, nan_policy=nan_policy, keywords=Keywords(series=True))
     if 2 * np.abs(steps).max() >= (n := len(series["x"])):
         raise ValueError(f"lags must be less than half of the {n} rows in size, but one is {np.abs(steps).max()}")

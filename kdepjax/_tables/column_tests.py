@@ -1,6 +1,7 @@
 """Many conditional independence tests between the columns of one table."""
 
 import hashlib
+import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -63,8 +64,13 @@ class ColumnTests:
         return self.fingerprints[column], str(self.table.names[column])
 
     def pvalues(self, queries: Sequence[Query]) -> Iterator[tuple[Query, float | None]]:
-        """In no particular order. The p-value is None if the given columns left nothing to test."""
-        for query, pvalue, tested in self._outcomes(queries):
+        """In no particular order. The p-value is None if the given columns, or their gaps, left nothing to test."""
+        are_enough = [
+            not self.table.gaps_are_values or len(self.rows_of(query)) >= FEWEST_ROWS or not query.given
+            for query in queries
+        ]
+        yield from ((query, None) for query, is_enough in zip(queries, are_enough, strict=True) if not is_enough)
+        for query, pvalue, tested in self._outcomes(list(itertools.compress(queries, are_enough))):
             if not 0 <= pvalue <= 1:
                 raise ValueError(f"{self._describe(query)}, the p-value is {pvalue}")
             yield query, pvalue if tested else None
@@ -151,7 +157,7 @@ class ColumnTests:
         return Sample([np.pad(part, ((0, 0), (0, width - z.width))) for part in z.parts], (width,), z.label_columns)
 
     def rows_of(self, query: Query) -> np.ndarray:
-        return self.table.complete_rows([query.x, query.y, *query.given])
+        return self.table.rows_given(query[:2], query.given)
 
     def _key_of(self, columns: list[int]) -> Any:
         number = hashlib.blake2b(b"".join(self.fingerprints[column] for column in columns), digest_size=4).digest()

@@ -9,11 +9,12 @@ import numpy as np
 from jax import Array
 
 from kdepjax._diagnostics.designs import warn_of_few_clusters
-from kdepjax._display import USUAL_LEVEL, Display, Result, format_pvalue, listed, stated_pvalue, to_frame
+from kdepjax._display import USUAL_LEVEL, Display, Result, format_pvalue, left_out, listed, stated_pvalue, to_frame
 from kdepjax._inputs.labels import Labels
 from kdepjax._inputs.names import as_classes, as_names, columns_by_name, is_name, position_of, value_at
 from kdepjax._inputs.options import as_key
 from kdepjax._inputs.sampling import Keywords
+from kdepjax._inputs.text import cleaned
 from kdepjax._inputs.types import Data, Key, NanPolicy
 from kdepjax._inputs.variable import Role
 from kdepjax._nulls.pvalues import adjusted, stepped_down
@@ -22,6 +23,7 @@ from kdepjax._runtime import core
 from kdepjax._tables.column_tests import ColumnTests, Query
 from kdepjax._tables.effects import Effect, Effects
 from kdepjax._tables.table import Table, read_table
+from kdepjax._tests.conditional.test import FEWEST_ROWS
 from kdepjax._tests.multiscale.scales import AllScales
 
 _MOST_GROUPS = 50
@@ -29,7 +31,7 @@ _FIELDS = "adjusted_pvalue", "change", "effect", "low", "high", "n_used"
 
 
 class Comparison(Result, Pytree):
-    """What `compare` returns. All but `pvalue`, `method` and `groups` have one entry for each column.
+    """What `compare` returns. All but `pvalue`, `method`, `groups` and `n_dropped` have one entry for each column.
 
     Attributes:
         pvalue: of no difference in all columns together.
@@ -42,6 +44,7 @@ class Comparison(Result, Pytree):
         low, high: its 95% interval, which is not corrected for the other columns.
         is_label: whether the column holds labels. `classes` has the class that moved most, or else None.
         n_used: the rows that have a value.
+        n_dropped: the rows that were left out, since they lack a group, a stratum, a cluster or a given value.
 
     Example:
         >>> import kdepjax as kd
@@ -50,7 +53,10 @@ class Comparison(Result, Pytree):
         [['days', 'higher in old', 1.0]]
     """
 
-    _plain = "method groups pvalue names adjusted_pvalue change effect low high n_used between is_label classes"
+    _plain = (
+        "method groups pvalue names adjusted_pvalue change effect low high n_used n_dropped between is_label classes"
+    )
+    n_dropped = 0
     _static = ("names", "groups", "between", "classes")
 
     def __init__(
@@ -101,7 +107,7 @@ class Comparison(Result, Pytree):
     def _display(self) -> Display:
         groups, count = list(map(shown_group, self.groups)), len(self.names)
         title = " against ".join(groups) if len(groups) == 2 else f"{len(groups)} groups ({listed(groups, 6)})"
-        title += f", on {count} column{'s' * (count > 1)}: {stated_pvalue(self.pvalue)}"
+        title += f", on {count} column{'s' * (count > 1)}: {stated_pvalue(self.pvalue)}{left_out(self.n_dropped)}"
         rows = []
         for at, (name, pvalue, _, effect, low, high, n_used, *pair) in zip(
             self._order(), zip(*self._columns().values(), strict=True), strict=True
@@ -179,7 +185,7 @@ def compare(
     target = len(table.names) - len(table.adjusting) - 1
     tested, (groups, group_names) = list(range(target)), _groups(table, target, by)
     if table.adjusting or (weights is None and table.present is not None and not table.gaps_are_values):
-        method, pvalue, pvalues = _by_conditional_tests(table, tested, target, key)
+        method, pvalue, pvalues = _by_conditional_tests(table, tested, target, groups, key)
     else:
         method, pvalue, pvalues = _by_resampling(table, tested, groups, group_names, key, n_resamples)
 
@@ -187,7 +193,8 @@ def compare(
     effects = [between.of(table.values[at], table.has_value(at), at in labels, table.gaps_are_values) for at in tested]
     rows = {at: table.original_rows[effects[at].row_of_class] for at in tested if at in labels}
     classes = {at: value_at(raw[table.names[at]], row) for at, row in rows.items()}
-    return Comparison(table.names[:target], group_names, method, pvalue, pvalues, effects, classes)
+    found = Comparison(table.names[:target], group_names, method, pvalue, pvalues, effects, classes)
+    return found._replace(n_dropped=table.n_dropped)
 
 
 def _words_if_clear(words: str, adjusted_pvalue: np.float32) -> str:
@@ -204,16 +211,10 @@ def _groups(table: Table, column: int, by: Data) -> tuple[np.ndarray, tuple[Any,
             f"by must make from 2 to {_MOST_GROUPS} groups, but has {len(first):,} distinct values. "
             "For dependence on a number, use pairwise_dependence."
         )
-    has_value = table.has_value(column)[first]
-    names = [
-        value_at(by, row) if known else "(missing)"
-        for row, known in zip(table.original_rows[first], has_value, strict=True)
-    ]
-    declared = list(getattr(getattr(by, "dtype", None), "categories", ()))
+    names = [value_at(by, row) for row in table.original_rows[first]]
+    declared = list(map(cleaned, getattr(getattr(by, "dtype", None), "categories", ())))
     places = [declared.index(name) if name in declared else 0 for name in names]
-    order = sorted(
-        range(len(names)), key=lambda at: (not has_value[at], places[at], isinstance(names[at], str), names[at])
-    )
+    order = sorted(range(len(names)), key=lambda at: (places[at], isinstance(names[at], str), names[at]))
     return np.argsort(order)[groups], tuple(names[at] for at in order)
 
 
@@ -243,10 +244,15 @@ def _family_wise(scores: Array, is_used: Array | None, marked: Any) -> Array:
     return stepped_down(of_columns.at[:, marked].max(of_gaps) if len(marked) else of_columns, is_used)
 
 
-def _by_conditional_tests(table: Table, tested: list[int], target: int, key: Array) -> tuple[str, Array, Array]:
+def _by_conditional_tests(
+    table: Table, tested: list[int], target: int, groups: np.ndarray, key: Array
+) -> tuple[str, Array, Array]:
+    """A column is not tested if only one group has it, or too few rows do."""
     warn_of_few_clusters(table.sampling)
-    queries = [Query(column, target, tuple(table.adjusting)) for column in tested]
-    pvalues = ColumnTests(table, key).in_order(queries)
+    each = [table.complete_rows([column]) for column in tested]
+    chosen = [at for at, rows in enumerate(each) if len(rows) >= min(FEWEST_ROWS, len(groups)) and np.ptp(groups[rows])]
+    pvalues = np.full(len(tested), np.nan, table.sample.dtype)
+    pvalues[chosen] = ColumnTests(table, key).in_order([Query(at, target, tuple(table.adjusting)) for at in chosen])
     return "Residual covariance tests, Holm and Simes", *_holm_and_simes(pvalues)
 
 

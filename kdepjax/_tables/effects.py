@@ -71,7 +71,6 @@ class Effects:
         self.basis, self.is_usable = None, self.weights > 0
         if table and table.adjusting:
             self.basis = np.hstack([_basis(table, at) for at in table.adjusting])
-            self.is_usable &= np.isin(np.arange(len(groups)), table.complete_rows(table.adjusting))
 
     def of(self, values: np.ndarray, present: np.ndarray, is_label: bool, gaps_count: bool) -> Effect:
         rows, slopes = np.flatnonzero(present & self.is_usable), {}
@@ -233,10 +232,10 @@ def _means(values: np.ndarray, classes: np.ndarray, weights: np.ndarray) -> np.n
 
 
 def _basis(table: Table, column: int) -> np.ndarray:
-    """Shape (n, k): indicators of a label's commonest classes, or curves in a number's normal scores; and its gaps."""
+    """Shape (n, k): indicators of a label's commonest classes, or curves in a number's normal scores."""
     _, codes, counts = np.unique(table.values[column], return_inverse=True, return_counts=True)
     if column in table.sample.label_columns:
         return (codes[:, None] == np.argsort(-counts)[:_MOST_INDICATORS]).astype(float)
     scores = scipy.special.ndtri((counts.cumsum() - counts / 2) / len(codes))[codes]
     bends = np.maximum(scores[:, None] - np.array([-1.2, -0.4, 0.4, 1.2]), 0)
-    return np.column_stack([scores, bends, ~table.has_value(column)])
+    return np.column_stack([scores, bends])

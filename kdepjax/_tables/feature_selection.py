@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from kdepjax._diagnostics.designs import warn_of_few_clusters
-from kdepjax._display import Display, Result, format_pvalue, progress_bar, to_frame
+from kdepjax._display import Display, Result, format_pvalue, left_out, progress_bar, to_frame
 from kdepjax._inputs.options import as_count, as_key, as_static_probability
 from kdepjax._inputs.sampling import Keywords
 from kdepjax._inputs.types import Data, Key, NanPolicy
@@ -28,6 +28,7 @@ class FeatureSelection(Result, Pytree):
         explained: the cross-validated share of variance that the columns up to each one explain: of the target's normal
             scores, or for a label of its commonest class's indicator.
         n_columns: how many there were to choose from.
+        n_dropped: the rows that were left out of the last tests, since they lack a selected column.
 
     Example:
         >>> import numpy as np, kdepjax as kd
@@ -36,7 +37,8 @@ class FeatureSelection(Result, Pytree):
         ['column', 'pvalue', 'explained']
     """
 
-    _plain = "selected pvalues explained n_columns"
+    _plain = "selected pvalues explained n_columns n_dropped"
+    n_dropped = 0
     _static = ("selected",)
 
     def __init__(self, selected: tuple[Any, ...], pvalues: Array, explained: Array, n_columns: int) -> None:
@@ -50,7 +52,7 @@ class FeatureSelection(Result, Pytree):
     def _display(self) -> Display:
         columns = zip(self.selected, np.asarray(self.pvalues), np.asarray(self.explained), strict=True)
         rows = [[str(name), format_pvalue(pvalue, 2), f"{share:.2f}"] for name, pvalue, share in columns]
-        title = f"Selected {len(self.selected)} of {self.n_columns} columns"
+        title = f"Selected {len(self.selected)} of {self.n_columns} columns{left_out(self.n_dropped)}"
         return Display(title, rows, ["column", "pvalue", "explained so far"])
 
 
@@ -101,7 +103,8 @@ def select_features(
         selected, pvalues = _search(tests, at_target, columns, alpha / len(columns), most, bar)
     explained = np.maximum.accumulate([tests.explained(at_target, selected[: at + 1]) for at in range(len(selected))])
     arrays = (jax.device_put(np.asarray(values, table.sample.dtype)) for values in (pvalues, explained))
-    return FeatureSelection(tuple(table.names[at] for at in selected), *arrays, len(columns))  # type: ignore[call-arg]
+    found = FeatureSelection(tuple(table.names[at] for at in selected), *arrays, len(columns))  # type: ignore[call-arg]
+    return found._replace(n_dropped=table.n_dropped + len(table.sample) - len(table.rows_given([at_target], selected)))
 
 
 def _search(

@@ -180,7 +180,7 @@ def _given_others(
     queries, is_test = [Query(x, y, tuple(table.adjusting)) for x, y in pairs.tolist()], pairs[:, 0] != pairs[:, 1]
     pvalue = np.full(len(pairs), np.finfo(table.sample.dtype).tiny)
     pvalue[is_test] = tests.in_order(list(itertools.compress(queries, is_test)))
-    n_used = np.array([len(table.complete_rows([*query[:2], *query.given])) for query in queries], np.int32)
+    n_used = np.array([len(tests.rows_of(query)) for query in queries], np.int32)
     return strength, explained, jax.device_put(pvalue), jax.device_put(n_used)
 
 

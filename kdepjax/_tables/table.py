@@ -30,10 +30,10 @@ class Table(NamedTuple):
     present: np.ndarray | None
     values: list[np.ndarray]  # each column before rounding
     gaps_are_values: bool
-    filled_columns: list[int]  # those with gaps that are read as values
     sampling: Sampling
     adjusting: list[int]  # the columns of given=, which come last
     original_rows: np.ndarray
+    n_dropped: int  # the rows that were blank, or lacked a group or a given value
 
     def position(self, name: Any, argument: str) -> int:
         return position_of(name, self.names, argument)
@@ -50,6 +50,11 @@ class Table(NamedTuple):
         if self.present is None or self.gaps_are_values:
             return np.arange(len(self.sample))
         return np.flatnonzero(self.present[list(columns)].all(axis=0))
+
+    def rows_given(self, columns: Sequence[int], given: Sequence[int]) -> np.ndarray:
+        """Those on which some columns can be adjusted for others. A gap is never a value to adjust for."""
+        rows = self.complete_rows(columns)
+        return rows[np.all([self.has_value(column)[rows] for column in given], axis=0)] if given else rows
 
     def variable(self, columns: Sequence[int]) -> Sample:
         """Some columns, and if gaps are values, a label column for the gaps of each that has any."""
@@ -125,12 +130,11 @@ def read_table(
         raise ValueError(
             f"data needs shape (rows, columns), with two columns in all{wanted}; but {describe_shapes(variables)}"
         )
-    rows = read_rows([*variables, *by_row.values()], minimum, nan_policy, keeps_gaps=True)
+    rows = read_rows([*variables, *by_row.values()], minimum, nan_policy, keeps_gaps=True, in_time=keywords.series)
     variables, by_row = (
         rows.variables[: len(variables)],
         dict(zip(by_row, rows.variables[len(variables) :], strict=True)),
     )
-    filled_columns = np.flatnonzero(variables[0].gaps().any(axis=0)).tolist() if nan_policy == "indicator" else []
     variables = [marked(variable, marks=()) for variable in variables] if nan_policy == "indicator" else variables
 
     present, dtype = np.vstack([_present(variable, nan_policy) for variable in variables]), working_dtype(variables)
@@ -152,10 +156,10 @@ def read_table(
         None if present.all() else present,
         [column for part in variables if part.is_concrete for block in part.blocks for column in block.values.T],
         nan_policy == "indicator",
-        filled_columns,
         sampling,
         list(range(columns.width + len(targets), len(names))),
         rows.kept,
+        len(whole) - len(rows.kept),
     )
 
 

@@ -43,6 +43,17 @@ class Adapter:
         ((_, pvalue),) = self.tests.pvalues([query])
         return if_untested if pvalue is None else pvalue
 
+    def require_table(self, data: Data) -> None:
+        """Refuses data other than that which is tested."""
+        if data is not self._arguments[0]:
+            other = _restored(data, *self._arguments[1:]).table
+            own = dict(zip(self.table.names, self.table.values, strict=True))
+            if not all(
+                np.array_equal(own.get(name, ()), values)
+                for name, values in zip(other.names, other.values, strict=True)
+            ):
+                raise ValueError("data= is not the table that this test was made for: make a new test from it")
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _restored, self._arguments
 

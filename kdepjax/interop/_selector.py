@@ -1,5 +1,6 @@
 """`select_features` as a scikit-learn transformer. Importing this file imports scikit-learn, and pickles name it."""
 
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -9,6 +10,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from kdepjax._inputs.names import as_classes
+from kdepjax._inputs.variable import Role, read_variable
 from kdepjax._tables.feature_selection import select_features
 from kdepjax._tests.conditional.test import FEWEST_ROWS
 
@@ -16,7 +18,7 @@ _MOST_CLASSES = 20  # a target of whole numbers with more values is a count
 
 
 class DependenceSelector(SelectorMixin, BaseEstimator):
-    """Keeps the columns that `select_features` takes, for numbers X of shape (n, p) and a target y of shape (n,).
+    """Keeps the columns that `select_features` takes, for an array or table X, (n, p), and a target y, (n,).
 
     A gap in X is read as a value. y is read as classes if it is text, or whole numbers of up to 20 values. After `fit`,
     `selection_` holds the `FeatureSelection`, with the columns' places as their names.
@@ -35,11 +37,23 @@ class DependenceSelector(SelectorMixin, BaseEstimator):
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any) -> Self:
-        X, y = validate_data(self, X, y, ensure_all_finite="allow-nan", ensure_min_samples=FEWEST_ROWS)
-        are_classes = y.dtype.kind in "iu" and len(np.unique(y)) <= _MOST_CLASSES
+        is_table = hasattr(X, "columns")  # a table keeps its types, which scikit-learn would turn into floats
+        target = read_variable("y", y) if hasattr(y, "dtype") and not isinstance(y, np.ndarray) else None
+        if is_table:
+            validate_data(self, X, y, skip_check_array=True)
+            X = replace(read_variable("X", X), column_names=tuple(range(X.shape[1])))
+        else:
+            X, y = validate_data(self, X, y, ensure_all_finite="allow-nan", ensure_min_samples=FEWEST_ROWS)
+        target = (target or read_variable("y", y)).acting_as(Role.GIVEN)  # so that a row without one is left out
+        values = target.blocks[0].values
+        are_classes = (
+            values.dtype.kind in "iu"
+            and not target.grades
+            and len(np.unique(values[~target.blocks[0].gaps()])) <= _MOST_CLASSES
+        )
         self.selection_ = select_features(
             X,
-            as_classes("y", y) if are_classes else y,
+            as_classes("y", target) if are_classes else target,
             key=int(check_random_state(self.random_state).randint(2**31)),
             alpha=self.alpha,
             max_features=self.max_features,

@@ -43,9 +43,9 @@ class ConditionalTest(CondIndTest):
         array, xyz, data_type = self.dataframe.construct_array(
             [(j, 0)], [(j, 0)], parents, tau_max, mask_type=self.mask_type
         )
-        (series,), _, given = _sides(array, xyz, data_type)
+        components, _, given = _sides(array, xyz, data_type)
         with unchecked():
-            return unexplained_share(series, given, self.key)
+            return float(np.mean([unexplained_share(series, given, self.key) for series in components]))
 
     def get_analytic_significance(self, value: float, T: int, dim: int, xyz: np.ndarray) -> float:
         return pvalue_at(value, T)

@@ -1,9 +1,11 @@
 """Our conditional independence test inside pgmpy's PC."""
 
+import math
 import threading
 from collections.abc import Iterable
 from typing import Any
 
+from kdepjax._display import USUAL_LEVEL
 from kdepjax._inputs.types import Data, Key, NanPolicy
 from kdepjax.interop._adapter import Adapter, strength_of
 
@@ -11,7 +13,9 @@ __all__ = ["ci_test"]
 
 
 def ci_test(data: Data, *, key: Key, categorical: Any = None, nan_policy: NanPolicy = "raise") -> "_Test":
-    """A test for PC's `ci_test=`. Fit PC on the same table.
+    """A test for the `ci_test=` of PC, of the metrics and of `edge_strength`.
+
+    It tests this table, so give pgmpy the same one: pgmpy does not show its own to the test.
 
     Called as `test(x, y, given, significance_level=0.05)` with the names of columns, it returns True for independence.
     `p_value_` and `effect_size_` are then those of this thread's last call. The effect size is the correlation that
@@ -33,12 +37,38 @@ class _Test(threading.local):
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
 
-    def __call__(self, X: Any, Y: Any, Z: Iterable[Any] = (), significance_level: float = 0.05, **_: Any) -> bool:
+    def __call__(
+        self,
+        X: Any,
+        Y: Any,
+        Z: Iterable[Any] = (),
+        significance_level: float | None = None,
+        data: Data = None,
+        **_: Any,
+    ) -> bool:
+        """If Z determines X or Y it is False, so that the edge stays.
+
+        A search, which passes a level, then reads a p-value of 0. A check of a graph passes none, and reads 1.
+        """
+        if data is not None:
+            self._adapter.require_table(data)
+        is_tested = self._run(X, Y, Z, if_untested=float(significance_level is None))
+        return is_tested and self.p_value_ > (USUAL_LEVEL if significance_level is None else significance_level)
+
+    is_independent = __call__
+
+    def run_test(self, X: Any, Y: Any, Z: Iterable[Any] = ()) -> tuple[float, float]:
+        """The effect size and the p-value."""
+        self._run(X, Y, Z, if_untested=1.0)
+        return self.effect_size_, self.p_value_
+
+    def _run(self, X: Any, Y: Any, Z: Iterable[Any], if_untested: float) -> bool:
         table = self._adapter.table
         x, y, *given = (table.position(name, "the test") for name in (X, Y, *Z))
-        self.p_value_ = self._adapter.pvalue(x, y, given)
-        self.effect_size_ = strength_of(self.p_value_, len(table.complete_rows([x, y, *given])))
-        return self.p_value_ > significance_level
+        pvalue = self._adapter.pvalue(x, y, given, math.nan)
+        self.p_value_ = if_untested if math.isnan(pvalue) else pvalue
+        self.statistic_ = self.effect_size_ = strength_of(self.p_value_, len(table.rows_given([x, y], given)) or 1)
+        return not math.isnan(pvalue)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Test, (self._adapter,)

@@ -11,11 +11,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from kdepjax._inputs.blank_rows import without_blanks
 from kdepjax._inputs.options import log_of_positive
 from kdepjax._inputs.reading import read_unpaired
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.types import Data, Names
-from kdepjax._inputs.variable import as_array
+from kdepjax._inputs.variable import as_array, read_variable
 from kdepjax._numerics.arithmetic import cast_floats, epsilon_of, nan_unless
 from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.pairs import Entries, Pairs, Tile
@@ -59,7 +60,8 @@ class Kernel(Pytree):
 
     def __call__(self, x: Data, y: Data = None) -> Array:
         """The Gram matrix k(x_i, y_j), of shape (len(x), len(y)). An unset bandwidth is fitted to all rows given."""
-        samples, names = read_unpaired({"x": x} if y is None else {"x": x, "y": y}, minimum=1)
+        data = {"x": x} if y is None else {"x": x, "y": y}
+        samples, names = read_unpaired({k: without_blanks(read_variable(k, v)) for k, v in data.items()}, minimum=1)
         if len(samples[0]) * len(samples[-1]) > _MOST_ENTRIES:
             raise ValueError(
                 f"a {len(samples[0])} × {len(samples[-1])} matrix is beyond the limit of {_MOST_ENTRIES:,} entries. "

@@ -15,7 +15,7 @@ from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.pairs import Entries, Pairs
 from kdepjax.kernels._base import BlockKernel
 
-_ASYMMETRY = 1e-5  # of the largest entry: what computing a symmetric matrix in float32 may leave
+ROUNDING = 1e-5  # of the largest entry: what computing a symmetric matrix in float32 may leave
 
 
 class Delta(BlockKernel):
@@ -39,7 +39,7 @@ class Precomputed(BlockKernel):
     """k(a, b) = matrix[a, b]: the data are row numbers. For graphs, strings and trees.
 
     Args:
-        matrix: square and symmetric.
+        matrix: of similarities: square and symmetric. For distances, see `dcov2`.
 
     Example:
         >>> import kdepjax as kd
@@ -58,8 +58,16 @@ class Precomputed(BlockKernel):
             if not np.isfinite(self.matrix).all():
                 row, column = np.argwhere(~np.isfinite(self.matrix))[0]
                 raise ValueError(f"the Precomputed matrix is NaN or infinite at row {row}, column {column}")
-            if not _is_symmetric(self.matrix):
+            if not is_symmetric(self.matrix):
                 raise ValueError("a Precomputed matrix must be symmetric; (matrix + matrix.T) / 2 is")
+            if _holds_distances(self.matrix):
+                raise ValueError(
+                    "a Precomputed matrix holds similarities, but this one is 0 on its diagonal and positive "
+                    "elsewhere, as "
+                    'distances are. Pass distances to dcov2, dcor2 or dcov_test, with metric_x="precomputed".'
+                )
+        else:
+            self.matrix = nan_unless(~_holds_distances(jax.lax.stop_gradient(self.matrix)), self.matrix)
 
     def _checked(self, samples: Sequence[Sample], column_names: Names) -> Self:
         for sample in samples:
@@ -77,10 +85,15 @@ class Precomputed(BlockKernel):
         return (rows >= 0) & (rows < len(self.matrix)) & (rows == rows.round())
 
     def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
-        valid = jnp.all(self._are_row_numbers(sample)) & _is_symmetric(jax.lax.stop_gradient(self.matrix))
+        valid = jnp.all(self._are_row_numbers(sample)) & is_symmetric(jax.lax.stop_gradient(self.matrix))
         matrix = nan_unless(valid, (self.matrix + self.matrix.T) / 2)
         return Entries.of_matrix(matrix, sample.parts[0][:, 0].astype(jnp.int32))
 
 
-def _is_symmetric(matrix: Any) -> Any:
-    return abs(matrix - matrix.T).max() <= _ASYMMETRY * abs(matrix).max()
+def is_symmetric(matrix: Any) -> Any:
+    return abs(matrix - matrix.T).max() <= ROUNDING * abs(matrix).max()
+
+
+def _holds_distances(matrix: Any) -> Any:
+    """Then it is no kernel: none is larger off its diagonal than on it."""
+    return (abs(matrix.diagonal()).max() < 100 * ROUNDING * matrix.max()) & (matrix.min() >= -ROUNDING * matrix.max())

@@ -1,9 +1,9 @@
 """The kernel that turns HSIC into distance covariance, and MMD into energy distance."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,11 @@ from jax.tree_util import Partial
 
 from kdepjax._inputs.options import as_static_number
 from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.types import Names
 from kdepjax._numerics.arithmetic import safe_power
+from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.pairs import Entries, Pairs
+from kdepjax._runtime.dispatch import core
 from kdepjax.kernels._base import BlockKernel
 from kdepjax.kernels._geometry import Profile, safe_scale
 
@@ -42,8 +45,22 @@ class Distance(BlockKernel):
         if not 0 < self.exponent <= 2:
             raise ValueError(f"exponent must lie in (0, 2], got {exponent!r}")
         if metric is not None and not callable(metric):
-            raise TypeError(f"metric must be a function of two rows, or None for the Euclidean one; got {metric!r}")
+            raise TypeError(
+                f"metric must be a function of two rows, or None for the Euclidean one; got {metric!r}. "
+                "dcov2, dcor2 and dcov_test also take names."
+            )
         self.metric = metric
+
+    def _checked(self, samples: Sequence[Sample], column_names: Names) -> Self:
+        for sample in samples if self.metric is not None else ():
+            if (
+                is_concrete(sample.parts[0])
+                and len(sample)
+                and is_concrete(row := _undefined_row(self, sample))
+                and int(row) >= 0
+            ):
+                raise ValueError(undefined_at(int(row)))
+        return super()._checked(samples, column_names)
 
     def _gets_rounded_rows(self) -> bool:
         return self.metric is not None
@@ -83,3 +100,21 @@ class Distance(BlockKernel):
 
 def _halved_metrics(pairs: Pairs, kernel: Distance, rows: Array, dtype: Any) -> Array:
     return -0.5 * pairs.map(partial(kernel._powered_metric, dtype=dtype), rows)
+
+
+def undefined_at(row: int) -> str:
+    return (
+        f"the metric gives no finite distance from row {row}, as the cosine does from a row of zeros. "
+        "Leave such rows out, or take another metric."
+    )
+
+
+@core
+def _undefined_row(kernel: Distance, sample: Sample) -> Array:
+    """A row with no distance from the next, or else −1. Of the two, it is one that has none from itself."""
+    assert kernel.metric is not None
+    rows, between = sample.for_user(), jax.vmap(partial(kernel._powered_metric, dtype=sample.dtype))
+    fails = ~jnp.isfinite(between(rows, jnp.roll(rows, 1, axis=0)))
+    fails_alone = ~jnp.isfinite(jax.vmap(kernel.metric)(rows, rows).reshape(len(rows)))
+    blame = (1 * fails + jnp.roll(fails, -1)) * (1 + 2 * fails_alone)
+    return jnp.where(fails.any() & sample.is_finite(), jnp.argmax(blame), -1)

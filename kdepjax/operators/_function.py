@@ -9,21 +9,26 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from kdepjax._inputs.blank_rows import without_blanks
 from kdepjax._inputs.options import as_number
-from kdepjax._inputs.reading import read_points
+from kdepjax._inputs.reading import read_paired, read_points
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.types import Data, Names
+from kdepjax._inputs.variable import read_variable
 from kdepjax._numerics.arithmetic import cast_floats, einsum, nan_unless, safe_sqrt
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.host import is_concrete, library_of, to_host
 from kdepjax._numerics.pairs import Tile
 from kdepjax._numerics.pytree import Pytree, layout_of
 from kdepjax._runtime import core
-from kdepjax.kernels._base import Kernel
+from kdepjax.kernels._base import Kernel, fit_kernel
+from kdepjax.kernels._defaults import resolve_kernel
 
 
 class RKHSFunction(Pytree):
-    """f = Σ_i weights_i · k(·, x_i), as `mean_embedding` and `mmd_witness` return it.
+    """f = Σ_i weights_i · k(·, x_i), for `points` x of shape (n, ...) and `weights` of shape (n,).
+
+    `mean_embedding` and `mmd_witness` return such functions.
 
     `f(points)` has shape (len(points),). `f + g`, `f - g`, `c * f`, `f.inner(g)` and `f.norm()` need one `f.kernel`.
 
@@ -37,9 +42,19 @@ class RKHSFunction(Pytree):
     __array_ufunc__ = None  # makes NumPy leave `number * f` to __rmul__
     _projected_from: str | None = None  # "mean" or "witness", if `rank=` replaced the rows by landmarks
 
-    def __init__(self, kernel: Kernel, sample: Sample, weights: Array, column_names: Names = None) -> None:
+    def __init__(self, kernel: Kernel, points: Data, weights: ArrayLike, column_names: Names = None) -> None:
+        sample = points
+        if not isinstance(points, Sample):
+            data = {"points": without_blanks(read_variable("points", points)), "weights": weights}
+            (sample, numbers), (column_names, _) = read_paired(data, minimum=1)
+            if numbers.width != 1 or numbers.label_columns:
+                raise ValueError(
+                    f"weights must be one number for each point; got labels, or the shape {np.shape(weights)}"
+                )
+            kernel = _fitted(resolve_kernel("kernel", kernel, [sample], column_names), sample)
+            weights = jax.device_put(numbers.parts[0][:, 0])
         self.kernel = kernel
-        self.weights = weights
+        self.weights: Any = weights
         self._sample = sample
         self._column_names = column_names
 
@@ -128,6 +143,7 @@ def scaled(values: Array, factor: ArrayLike) -> Array:
 
 
 _root = core(safe_sqrt)
+_fitted = core(fit_kernel)
 
 
 def kernel_rows(kernel: Kernel, sample: Sample, points: Sample) -> Callable[[Array], Array]:

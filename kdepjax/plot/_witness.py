@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kdepjax._inputs.columns import label_code
 from kdepjax._inputs.options import as_key
 from kdepjax._inputs.reading import read_points
 from kdepjax._inputs.sample import Sample, join_columns
+from kdepjax._inputs.text import cleaned, label_code
 from kdepjax._inputs.types import Data, Key
 from kdepjax._measures.embeddings import HSICWitness
 from kdepjax._numerics.host import to_host
@@ -117,7 +117,7 @@ def _class_names(column: int, originals: list[Data]) -> dict[float, str]:
     for data in (data for data in originals if data is not None):
         texts = np.asarray(getattr(data, "codes", data), object).reshape(len(data), -1)[:, column]
         for text in set(filter(lambda text: isinstance(text, str), texts)):
-            names[float(label_code(text))] = plain(text)
+            names[float(label_code(cleaned(text)))] = plain(text)
     return names
 
 

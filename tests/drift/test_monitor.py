@@ -280,16 +280,7 @@ def test_a_check_gives_the_answer_that_compare_gives(rng):
     reference, batch = rows([300, 294, 6], 0), rows([114, 156, 30], 1)
     checked = kd.Monitor.fit(reference, key=0, run_length=10).check(batch)
     compared = kd.compare(pd.concat([reference, batch], ignore_index=True), np.arange(900) >= 600, key=0)
-    assert checked.classes == compared.classes == ("a", None, None)
+    assert checked.classes == compared.classes == ("c", None, None)
     assert checked.change == ("more 'a' in reference", "higher in batch", "wider in batch")
     assert compared.change == ("more 'a' in False", "higher in True", "wider in True")
     np.testing.assert_allclose([checked.effect, checked.low], [compared.effect, compared.low], atol=2e-3)
-
-
-def test_check_and_compare_name_the_class_that_moved_by_the_most_standard_errors():
-    before, now = np.repeat(list("abc"), [300, 294, 6]), np.repeat(list("abc"), [114, 156, 30])
-    checked = kd.Monitor.fit({"kind": before}, key=0).check({"kind": now})
-    compared = kd.compare({"kind": np.r_[before, now]}, np.repeat(["before", "now"], [600, 300]), key=0)
-    assert checked.classes == compared.classes == ("c",)
-    np.testing.assert_allclose([checked.effect, compared.effect], 0.09, atol=1e-6)
-    np.testing.assert_allclose([checked.low, checked.high], [compared.low, compared.high], atol=1e-4)

@@ -80,18 +80,8 @@ def test_tables_find_what_the_gaps_depend_on():
     assert kd.pc(table, key=0, alpha=0.01, nan_policy="indicator").edges == [("a", "b")]
 
 
-def test_fisher_z_takes_gaps_in_z_alone():
-    expected = kd.fisher_z_test(B, B + E, by_hand(GAPPY, GAPPY).astype(float)).statistic
-    with pytest.warns(kd.AssumptionWarning, match="z has gaps"):
-        assert kd.fisher_z_test(B, B + E, GAPPY, nan_policy="indicator").statistic == near(expected)
+def test_fisher_z_leaves_out_gaps_in_z_and_takes_no_others():
+    expected = kd.fisher_z_test(B, B + E, GAPPY, nan_policy="omit").statistic
+    assert kd.fisher_z_test(B, B + E, GAPPY, nan_policy="indicator").statistic == near(expected)
     with pytest.raises(TypeError, match="x holds labels or gaps"):
         kd.fisher_z_test(GAPPY, B, nan_policy="indicator")
-
-
-@pytest.mark.slow
-def test_dependence_that_gaps_in_z_may_explain_is_flagged():
-    x, y, z = A + B / 3, A + E / 3, np.where(np.random.default_rng(1).random(150) < 0.3, np.nan, A)
-    with pytest.warns(kd.AssumptionWarning, match="z has gaps"):
-        kd.conditional_independence_test(x, y, z, key=0, nan_policy="indicator")
-    graph = kd.pc({"x": x, "y": y, "z": z}, key=0, nan_policy="indicator")
-    assert (("x", "y"), "may come from z, on the rows that lack it") in graph.conflicts

@@ -193,7 +193,7 @@ def test_gaps_in_labels_and_groups_are_named_and_left_out():
     assert kd.hsic_test(table.number, table.number, strata=table.word, key=0, nan_policy="omit").n_used == 12
 
 
-@pytest.mark.parametrize(("text", "message"), [([f"{v},5" for v in X], "as text"), (list("abcdefghijkl"), "distinct")])
+@pytest.mark.parametrize(("text", "message"), [(list("121212121212"), "as text"), (list("abcdefghijkl"), "distinct")])
 def test_suspicious_text_gets_a_warning(text, message):
     with pytest.warns(UserWarning, match=f"'price'.*{message}") as caught:
         kd.hsic(pd.DataFrame({"price": text}), Y)

@@ -86,10 +86,14 @@ def test_labels_that_most_rows_have_to_themselves_warn(form):
 
 
 def test_text_that_is_hardly_meant_as_classes_warns():
-    for form in ("{}.5 mm", "2021-03-{:02}"):
-        with warns("dates or measurements as text"):
+    with warns("dates as text"):
+        kd.hsic([f"2021-03-{1 + row % 20:02}" for row in range(N)], B)
+    with warns("numbers as text.*If it holds labels"):
+        kd.hsic(["1", "2", "3"] * 40, B)
+    for form in ("{}.5 mm", "{}", "${}", "{},000"):
+        with pytest.raises(TypeError, match="numbers as text.* at row 0"):
             kd.hsic([form.format(1 + row % 20) for row in range(N)], B)
-    with warns("'male' and 'Male '"):
+    with warns("'male' and 'Male'"):
         kd.hsic(["male", "female", "Male "] * 40, B)
     assert kd.hsic(["Aa", "AA", "aa"] * 40, ["5 mg", "10 mg"] * 60) < 1e-6
 
@@ -110,12 +114,8 @@ def test_likely_mistakes_in_the_arguments_warn():
         with warns("'mass' makes nearly all the distance"):
             measure(table[:60], table[60:])
     assert kd.mmd2(table[:60], table[60:], kernel=Gaussian("per_column")) > 0
-    with warns("share labels at different positions"):
-        kd.hsic(pd.Series(A).drop(3), pd.Series(B).drop(90))
-    with warns("share no column name"):
-        kd.mmd2(pd.DataFrame({"a": A, "b": B}), pd.DataFrame({"c": E, "d": F}))
     with warns("share no class"):
-        kd.mmd2(["male", "female"] * 5, [" male", " female"] * 5)
+        kd.mmd2(["male", "female"] * 5, ["m", "f"] * 5)
     with warns("looks transposed"):
         kd.hsic_test([A, B], [E, F], key=0)
     with warns("classes of 6 or fewer"):

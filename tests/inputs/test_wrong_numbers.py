@@ -174,7 +174,7 @@ def test_the_classifier_takes_optimisers_that_need_the_loss(optimizer):
 def test_errors_name_the_remedy():
     with pytest.raises(TypeError, match=r"eqx\.partition"):
         kd.kernels.Deep(lambda params, rows: rows, {"weight": jnp.ones(2), "activation": jax.nn.relu}, Gaussian())
-    with pytest.raises(TypeError, match="astype"):
+    with pytest.raises(TypeError, match="make it a categorical"):
         kd.mmd2(pd.DataFrame({"ward": ["1", "a", "a"]}), pd.DataFrame({"ward": [1, 2, 2]}))
     with pytest.raises(ValueError, match="one column's name"):
         kd.pairwise_dependence({"a": A, "b": B}, ("a", "b"), key=0)

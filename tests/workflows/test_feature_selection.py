@@ -38,3 +38,20 @@ def test_the_selector_passes_scikit_learns_checks():
     results = check_estimator(kd.interop.sklearn.DependenceSelector(), on_fail=None)
     assert len(results) > 30
     assert [(own["check_name"], own["exception"]) for own in results if own["status"] == "failed"] == []
+
+
+@pytest.mark.slow
+def test_the_selector_reads_a_table_as_select_features_does(rng):
+    noise, ward = rng.normal(size=200), rng.choice(["east", "west", "north"], 200)
+    table = pd.DataFrame(
+        {"noise": noise, "ward": pd.array(ward, "string"), "visits": pd.array(rng.poisson(2, 200), "Int64")}
+    )
+    table.loc[3, ["ward", "visits"]] = pd.NA
+    classes = np.where(ward == "east", rng.choice([1, 3], 200), rng.choice([1, 2, 3], 200))
+    selector = kd.interop.sklearn.DependenceSelector(random_state=0)
+    expected = selector.fit(table, classes.astype(str).astype(object) + "th").selection_.pvalues
+    np.testing.assert_allclose(
+        selector.fit(table, pd.Series(classes, dtype="Int64")).selection_.pvalues, expected, rtol=1e-3
+    )
+    assert selector.get_feature_names_out().tolist() == ["ward"]
+    assert selector.transform(table)[0].tolist() == [ward[0]]

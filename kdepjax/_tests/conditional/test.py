@@ -27,7 +27,7 @@ from kdepjax._tests.conditional.residuals import Conditioner, Residuals
 from kdepjax.kernels._base import describe
 
 FEWEST_ROWS = 10
-_MOST_Z_COLUMNS = 2000  # the regression holds square matrices with six rows for each
+MOST_Z_COLUMNS = 2000  # the regression holds square matrices with six rows for each
 
 
 class ConditionalResult(TestResult):
@@ -86,9 +86,9 @@ def conditional_independence_test(
     reading = read_conditional(x, y, z, minimum=FEWEST_ROWS, nan_policy=nan_policy, keywords=keywords)
     (x, y, z), sampling = reading.samples, reading.sampling
     warn_of_few_clusters(sampling)
-    if z.width > _MOST_Z_COLUMNS:
+    if z.width > MOST_Z_COLUMNS:
         raise ValueError(
-            f"the regression on z has a limit of {_MOST_Z_COLUMNS:,} columns; got {z.width:,}. "
+            f"the regression on z has a limit of {MOST_Z_COLUMNS:,} columns; got {z.width:,}. "
             "Reduce z first, as to its leading principal components."
         )
     # In stages: each compiles once for many shapes of the others, and compiling all at once takes twice the memory.

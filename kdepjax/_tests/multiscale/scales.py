@@ -29,6 +29,7 @@ from kdepjax._tests.multiscale.single_columns import Scanned
 from kdepjax._tests.multiscale.tuning import TUNED
 
 _MOST_RESAMPLES = 10**7  # each takes some hundreds of bytes, over all kernels
+_MOST_SCORES = 2**26  # one for each resample and column. They take about a gigabyte
 
 _NOTABLE = 0.05  # a column or pair is named if its own p-value is this small
 
@@ -45,8 +46,9 @@ class AllScales(Choice):
     ) -> TestResult:
         reading = read_samples(data, is_pooled=self.is_pooled, minimum=2, nan_policy=nan_policy, keywords=keywords)
         key = as_key(key, "two_sample_test" if self.is_pooled else "independence_test")
-        result = self.run(reading, key, "permutation", as_resamples(n_resamples, limit=_MOST_RESAMPLES), mesh)
         wide = max(reading.variables, key=lambda variable: variable.width)
+        limit = min(_MOST_RESAMPLES, max(_MOST_SCORES // wide.width, 999))
+        result = self.run(reading, key, "permutation", as_resamples(n_resamples, limit=limit), mesh)
         names = wide.column_names and tuple(map(repr, wide.column_names))
         return (
             result._replace(_scanned_names=("" if self.is_pooled else wide.name, names)) if wide.width > 1 else result

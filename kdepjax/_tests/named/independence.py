@@ -5,10 +5,10 @@ from typing import Literal
 
 from jax.sharding import Mesh
 
+from kdepjax._arguments.metrics import under_metric
 from kdepjax._gram.centred import Estimator
 from kdepjax._inputs.sampling import Keywords
 from kdepjax._inputs.types import Data, Key, NanPolicy
-from kdepjax._measures.distance import distance_kernels
 from kdepjax._measures.scalar_distance import DCOV_PER_HSIC
 from kdepjax._nulls.result import TestResult
 from kdepjax._tests.named.given import Given
@@ -69,8 +69,8 @@ def dcov_test(
     *,
     key: Key | None = None,
     exponent: float | Sequence[float] = 1.0,
-    metric_x: Metric | None = None,
-    metric_y: Metric | None = None,
+    metric_x: Metric | str | None = None,
+    metric_y: Metric | str | None = None,
     estimator: Estimator = "biased",
     null: str = "permutation",
     n_resamples: int = 999,
@@ -94,7 +94,9 @@ def dcov_test(
         >>> print(f"{kd.dcov_test(x, x**2, key=0).pvalue:.3f}")
         0.001
     """
-    kernels = [distance_kernels(exponent, metric) for metric in (metric_x, metric_y)]
-    choice = Given("Distance covariance", kernels, estimator, aggregate, DCOV_PER_HSIC, zipped=True)
+    (x, of_x), (y, of_y) = (
+        under_metric(*side, exponent, nan_policy) for side in (("x", x, metric_x), ("y", y, metric_y))
+    )
+    choice = Given("Distance covariance", [of_x, of_y], estimator, aggregate, DCOV_PER_HSIC, zipped=True)
     keywords = Keywords(strata, clusters, series=series)
     return choice.test(x, y, keywords, key, null, n_resamples, rank, mesh, nan_policy)

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, Literal
 
 import jax
@@ -35,7 +35,7 @@ def power_divergence_test(
     key: Key | None = None,
     lambda_: ArrayLike = 1.0,
     bins: Bins = None,
-    null: Literal["chi2", "permutation"] = "chi2",
+    null: Literal["chi2", "permutation"] | None = None,
     n_resamples: int = 999,
     nan_policy: NanPolicy = "raise",
 ) -> TestResult:
@@ -49,8 +49,9 @@ def power_divergence_test(
         bins: a number of equal-count bins per number column, or one list of cuts per column; a value on a cut goes in
             the upper bin. By default as many as keep expected counts at 5 or more; on many rows, unless λ is
             near 1 or 2/3, the χ² limit needs more. Labels are their own bins.
-        null: "chi2" has Πc − Σc + d − 1 degrees of freedom, for d variables with c occupied cells each, and warns if
-            the cells are too sparse for it. "permutation" is exact.
+        null: "chi2" has Πc − Σc + d − 1 degrees of freedom, for d variables with c occupied cells each.
+            "permutation" is exact. By default it is "chi2", unless there is a key and the cells are too sparse for
+            that; traced labels count as sparse. Sparse cells under "chi2" give a warning.
 
     Example:
         >>> import kdepjax as kd
@@ -58,17 +59,24 @@ def power_divergence_test(
         >>> print(f"{result.statistic:.1f}, {result.pvalue:.4f}")
         10.0, 0.0016
     """
-    check_choice("null", null, ("chi2", "permutation"))
-    samples, _ = reading = read_paired(numbered(variables), minimum=2, nan_policy=nan_policy)
+    check_choice("null", "chi2" if null is None else null, ("chi2", "permutation"))
+    reading = read_paired(numbered(variables), minimum=2, nan_policy=nan_policy)
+    samples = [sample.with_grades_as_labels() for sample in reading.samples]
     if is_concrete(lambda_) and not math.isfinite(as_static_number("lambda_", lambda_)):
         raise ValueError(f"lambda_ must be finite, got {lambda_}")
-    key, n_resamples = as_key(key, None if null == "chi2" else f"null={null!r}"), as_resamples(n_resamples)
-    power, draws = to_host(lambda_).astype(samples[0].dtype), (None, 0) if null == "chi2" else (key, n_resamples)
-    result, sizes = _compiled_test(samples, read_bins(bins, samples), power, *draws)
+    key, n_resamples = as_key(key, f"null={null!r}" if null == "permutation" else None), as_resamples(n_resamples)
+    power = to_host(lambda_).astype(samples[0].dtype)
+    test = partial(_compiled_test, samples, read_bins(bins, samples), power)
+    result, sizes = test(key, n_resamples) if null == "permutation" else test(None, 0)
     if is_concrete(result.statistic) and np.isinf(result.statistic):
         raise ValueError("an empty cell makes the statistic infinite: take fewer bins, or a lambda_ above −1")
-    if null == "chi2" and _are_sparse(sizes, power, samples, bins):
-        caution("the cells are too sparse for the chi2 null, so its p-value may be far off: use null='permutation'")
+    are_sparse = null != "permutation" and _are_sparse(sizes, power, samples, bins)
+    are_unknown = not is_concrete(sizes) and any(sample.label_columns for sample in samples)
+    if null is None and key is not None and (are_sparse or are_unknown):
+        result, _ = test(key, n_resamples)
+    elif are_sparse:
+        remedy = "pass a key, for a permutation test" if null is None else "use null='permutation'"
+        caution(f"the cells are too sparse for the chi2 null, so its p-value may be far off: {remedy}")
     return result._of(reading)
 
 

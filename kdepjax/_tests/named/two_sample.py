@@ -9,6 +9,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from kdepjax._arguments.kernels import is_list, read_two_samples
+from kdepjax._arguments.metrics import distance_kernels
 from kdepjax._designs.base import resample
 from kdepjax._designs.independent import Exchangeable
 from kdepjax._gram.centred import Estimator
@@ -17,7 +18,7 @@ from kdepjax._inputs.options import as_key, as_resamples, check_choice
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.sampling import Keywords
 from kdepjax._inputs.types import Data, Key, NanPolicy
-from kdepjax._measures.distance import ENERGY_PER_MMD, distance_kernels
+from kdepjax._measures.distance import ENERGY_PER_MMD
 from kdepjax._measures.mmd import MMDEstimator, check_linear_rows, linear_terms, refuse_options_of_linear, shuffled_rows
 from kdepjax._nulls.laws import Normal, Verdict
 from kdepjax._nulls.pvalues import rank_observed
