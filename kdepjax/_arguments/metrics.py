@@ -43,16 +43,20 @@ def under_metric(
     refuse_numbers_as_text(variable)
     dtype = working_dtype([variable])
     matrix, with_gaps = (
-        (_as_given(variable), []) if metric == "precomputed" else _by_name(variable, metric, nan_policy, mask)
+        (_as_given(variable), np.zeros(0, int))
+        if metric == "precomputed"
+        else _by_name(variable, metric, nan_policy, mask)
     )
     numbers = _first_equal(matrix).astype(dtype)
     numbers[with_gaps] = np.nan  # for the reader to leave out
-    rows = Variable(name, (len(variable),), [Columns(numbers[:, None])], index=variable.index, role=Role.LABELS)
-    rows = replace(rows, column_names=variable.column_names and ("row",))
+    rows = replace(
+        variable, shape=numbers.shape, blocks=[Columns(numbers[:, None])], column_names=None, role=Role.LABELS
+    )
 
     def kernel(distance: Distance) -> Precomputed:
         powered = matrix**distance.exponent if isinstance(matrix, np.ndarray) else safe_power(matrix, distance.exponent)
-        return Precomputed((-0.5 * powered).astype(dtype))
+        halved_means = powered.mean(axis=0) - powered.mean() / 2  # centred, it is a kernel, which rank= needs
+        return Precomputed((0.5 * (halved_means[:, None] + halved_means[None] - powered)).astype(dtype))
 
     return rows, list(map(kernel, plain)) if is_list(exponent) else kernel(plain)
 
@@ -118,7 +122,7 @@ def _by_name(variable: Variable, metric: str, nan_policy: NanPolicy, mask: Any) 
         )
     gaps, is_used = variable.gaps(), np.asarray(mask) if np.shape(mask) == (n,) else np.ones(n, bool)
     if nan_policy != "omit":
-        is_blank = gaps.all(axis=1) & (nan_policy == "raise")  # the reader judges those
+        is_blank = gaps.all(axis=1)  # the reader judges those
         refuse_gaps(variable.acting_as(Role.LABELS), gaps & (is_used.astype(bool) & ~is_blank)[:, None])
     rows = np.flatnonzero(~gaps.any(axis=1) & is_used)
     values = np.hstack([block.values[rows] for block in variable.blocks], dtype=float)

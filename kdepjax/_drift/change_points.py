@@ -105,7 +105,9 @@ def change_points(
     min_size = _MIN_SIZE if min_size is None else as_count("min_size", min_size)
     if not isinstance(series, bool | np.bool_):
         raise TypeError(f"series must be True or False, got {series!r}")
-    schema, rows, kept, _, n_rows = read_reference("x", x, categorical, nan_policy, max(2 * min_size, 4), as_ranks=True)
+    schema, rows, kept, _, n_rows = read_reference(
+        "x", x, categorical, nan_policy, max(2 * min_size, 4), is_series=True
+    )
     features = fit_features(rows[generator.choice(len(rows), min(len(rows), MOST_FITTED), replace=False)], schema)
     search = _Segmentation(features, rows, generator, alpha, min_size)
     pvalue, cuts = search.with_memory() if series else search.run()
@@ -164,6 +166,8 @@ class _Segmentation:
                 continue
             edges[at] = self._placed(edges[at - 1 : at + 2], start, end)
             at += 1
+        for at in range(1, len(edges) - 1):  # again, now that the cut after each has been placed
+            edges[at] = self._placed(edges[at - 1 : at + 2], edges[at - 1], edges[at + 1])
         whole = evidence(0, n)
         return whole.pvalue if whole.pvalue <= self.alpha or not cuts else whole.extrapolated, edges[1:-1]
 

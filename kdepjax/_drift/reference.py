@@ -28,15 +28,17 @@ def read_reference(
     minimum: int,
     periods: Data = None,
     thinning: tuple[np.random.Generator, int] | None = None,
-    as_ranks: bool = False,
+    is_series: bool = False,
 ) -> Reference:
-    """`thinning` is a generator, and the most rows to keep. `as_ranks` ranks the numbers before they are rounded."""
+    """`thinning` is a generator, and the most rows to keep. A series' numbers are ranked before rounding."""
     whole = with_declared_text(read_columns(name, data), categorical)
     table, design = split_off(whole, {} if periods is None else {"periods": periods})
     variables = [table, *design.values()]
     if not all(variable.is_concrete for variable in variables):
         raise TypeError(f"{name} needs concrete values: it cannot be read under jit or vmap")
-    (_, *labels), kept, *_ = read_rows(variables, minimum, nan_policy, keeps_gaps=nan_policy == "indicator")
+    (_, *labels), kept, *_ = read_rows(
+        variables, minimum, nan_policy, keeps_gaps=nan_policy == "indicator", in_time=is_series
+    )
     warn_of_row_numbers(table)
     chosen: Any = slice(None)
     if thinning and len(kept) > thinning[1]:
@@ -50,7 +52,7 @@ def read_reference(
             "will always drift: drop it. If it is meant, turn it into an age or a duration."
         )
     rows = schema.encoded(values, np.isin(range(table.width), table.label_columns).tolist())
-    for at in range(schema.n_numbers if as_ranks else 0):
+    for at in range(schema.n_numbers if is_series else 0):
         rows[:, at] = _ranks(values[:, schema.order[at]])
     numbers = np.unique(as_floats(labels[0], chosen), axis=0, return_inverse=True)[1].ravel() if labels else None
     return Reference(schema, rows, kept, numbers, len(table))

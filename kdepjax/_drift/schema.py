@@ -102,7 +102,7 @@ class Schema:
         places, is_kept = self._places(table), ~np.asarray(table.blank)
         if (n_blank := np.sum(~is_kept)) > max(_FEW_BLANKS, len(table) / 10):
             caution(
-                f"{n_blank:,} rows of {name} are wholly empty, and are left out as the blank lines of a file. If they "
+                f"{n_blank:,} of the new rows are wholly empty, and are left out as the blank lines of a file. If they "
                 "are observations that failed, watch a column that always has a value too, or pass an array."
             )
         if any(block.texts for block in table.blocks):

@@ -5,10 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from kdepjax._inputs.text import label_code
+from kdepjax._inputs.columns import EMPTY_TEXT
 from kdepjax._inputs.variable import Variable
-
-_EMPTY_TEXT = label_code("")
 
 
 def with_blanks_found(variables: Sequence[Variable], in_time: bool = False) -> list[Variable]:
@@ -24,27 +22,26 @@ def without_blanks(variable: Variable) -> Variable:
     return replace(variable, blank=np.zeros(len(variable), bool))
 
 
-def at_ends(flags: np.ndarray) -> np.ndarray:
+def _at_ends(flags: np.ndarray) -> np.ndarray:
     """The runs of true flags that start and end an array."""
     return np.logical_and.accumulate(flags) | np.logical_and.accumulate(flags[::-1])[::-1]
 
 
 def _blank_rows(variables: Sequence[Variable], in_time: bool) -> np.ndarray:
     none = np.zeros(len(variables[0]), bool)
-    is_table = any(variable.column_names or variable.index is not None for variable in variables)
+    is_table = any(variable.is_table for variable in variables)
     if not (is_table and all(variable.is_concrete for variable in variables)):
         return none
     empty, each = ~none, []
     for block in (block for variable in variables for block in variable.blocks):
-        each.append(
-            (block.gaps() & ~np.isinf(block.values)) | (block.texts is not None and block.values == _EMPTY_TEXT)
-        )
+        is_empty_text = block.values == EMPTY_TEXT if block.texts else False
+        each.append((block.gaps() & ~np.isinf(block.values)) | is_empty_text)
         if not (empty := empty & each[-1].all(axis=1)).any():
             return none
     if empty.all() or sum(gaps.shape[1] for gaps in each) < 2:
         return none
     # Where gaps are common, some rows lack everything by chance, and dropping those would make the gaps look related.
-    expected, ends = _empty_by_chance(np.hstack(each)[~empty]), at_ends(empty)
+    expected, ends = _empty_by_chance(np.hstack(each)[~empty]), _at_ends(empty)
     if expected < 1:
         return ends if in_time else empty
     were_sorted_last = np.sum(empty & ~ends) < expected / 2 and empty.sum() < expected + 4 * np.sqrt(expected)

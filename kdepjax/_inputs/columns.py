@@ -12,6 +12,9 @@ import numpy as np
 from kdepjax._inputs.text import cleaned, label_code
 from kdepjax._numerics.host import library_of
 
+EMPTY_TEXT = label_code("")
+_LARGEST_GRADE = 2**31  # the codes of text are larger
+
 
 class Columns(NamedTuple):
     """Columns of one dtype. `values` has shape (n, k); `missing` marks gaps that `values` cannot show as NaN."""
@@ -20,14 +23,14 @@ class Columns(NamedTuple):
     are_labels: bool = False
     missing: np.ndarray | None = None
     times: str = ""  # "dates" or "durations", if the values are those in seconds
-    grades: tuple[int, ...] = ()  # the codes of an ordered categorical's classes, if the values are places among those
+    grades: tuple[int, ...] = ()  # the codes of an ordered categorical's classes, if it is one
     texts: dict[int, str] | None = None  # how each class is written, by its code
     is_declared: bool = False  # whether the user has said that the text is labels
-    uncleaned: np.ndarray | None = None  # the codes of the text as it was written, if that has stray spaces
+    uncleaned: np.ndarray | None = None  # the codes of the text as it was written, if that is empty or untidy
 
     @property
     def kind(self) -> str:
-        return "labels" if self.are_labels else "grades" if self.grades else self.times or "numbers"
+        return "labels" if self.are_labels else "grades" if are_named(self.grades) else self.times or "numbers"
 
     def select(self, index: Any) -> "Columns":
         arrays = {name: getattr(self, name) for name in ("values", "missing", "uncleaned")}
@@ -57,7 +60,8 @@ def read_series(series: nw.Series, place: str) -> Columns:
     if values.ndim != 1:
         raise TypeError(f"{place} holds arrays ({series.dtype}); pass them as one array of shape (n, d)")
     if not (is_categorical or (series.dtype == nw.String and not len(values))):
-        return _with_gaps(read_column(values, place), missing)
+        column = _with_gaps(read_column(values, place), missing)
+        return _with_empty_text_missing(column) if is_arrow else column
     column = _with_gaps(_read_labels(values)._replace(is_declared=True), missing)
     return as_grades(column, _grades_of(series)) or column
 
@@ -132,7 +136,11 @@ def _read_objects(items: list[Any], place: str) -> Columns:
         return read_column(np.array([_without_zone(item) for item in items], "datetime64[us]"), place)
     if not all_are(str, bytes, numbers.Real, np.bool_):
         names = ", ".join(sorted(found.__name__ for found in types))
-        raise TypeError(f"{place} holds values of type {names}; only real numbers, dates and labels are supported")
+        odd = next((f", such as {item!r}" for item in items if isinstance(item, str)), "")
+        raise TypeError(
+            f"{place} holds values of type {names}{odd}; "
+            "only real numbers, dates and labels are supported, one kind in a column"
+        )
     return _read_labels(np.array(items, object))
 
 
@@ -155,6 +163,17 @@ def _read_labels(values: np.ndarray) -> Columns:
     return column._replace(texts={codes[item]: str(label) for item, label in labels.items()})
 
 
+def _with_empty_text_missing(column: Columns) -> Columns:
+    """Arrow reads an empty cell of a text column as empty text, where pandas and polars read a gap."""
+    if not column.texts or EMPTY_TEXT not in column.texts:
+        return column
+    return column._replace(
+        missing=column.gaps() | (column.values == EMPTY_TEXT),
+        texts={code: text for code, text in column.texts.items() if text},
+        uncleaned=column.values if column.uncleaned is None else column.uncleaned,
+    )
+
+
 def in_native_order(array: Any) -> Any:
     """Of bytes. Files such as FITS tables have the other order, which neither JAX nor a check of the dtype knows."""
     return (
@@ -164,13 +183,19 @@ def in_native_order(array: Any) -> Any:
     )
 
 
+def are_named(grades: tuple[int, ...]) -> bool:
+    """Such grades count 0, 1, 2 and so on. Those that are rising whole numbers keep their own values."""
+    return any(abs(code) >= _LARGEST_GRADE for code in grades) or list(grades) != sorted(grades)
+
+
 def as_grades(column: Columns, grades: tuple[int, ...]) -> Columns | None:
-    """Labels or grades as their places among these grades. It is None if a class is not among them."""
+    """Labels or grades as numbers on the scale of these grades. It is None if a class is not among them."""
     column, order = as_labels(column), np.argsort(grades)
     if not grades or not np.all(np.isin(column.values, grades) | column.gaps()):
         return None
     places = order[np.searchsorted(np.take(grades, order), column.values).clip(max=len(grades) - 1)]
-    return column._replace(values=places.astype(np.int32), are_labels=False, missing=column.gaps(), grades=grades)
+    values = places if are_named(grades) else np.take(grades, places)
+    return column._replace(values=values.astype(np.int32), are_labels=False, missing=column.gaps(), grades=grades)
 
 
 def as_known_labels(column: Columns, known: Any) -> Columns:
@@ -178,12 +203,14 @@ def as_known_labels(column: Columns, known: Any) -> Columns:
     column = as_labels(column) if column.grades else column
     if column.uncleaned is None:
         return column
-    return column._replace(values=np.where(np.isin(column.uncleaned, known), column.uncleaned, column.values))
+    is_known = np.isin(column.uncleaned, known)
+    missing = column.gaps() & ~(is_known & (column.values == EMPTY_TEXT))
+    return column._replace(values=np.where(is_known, column.uncleaned, column.values), missing=missing)
 
 
 def as_labels(columns: Columns) -> Columns:
     """Numbers as labels. Codes must be whole, so other numbers are replaced by their ranks."""
-    values = np.take(columns.grades, columns.values) if columns.grades else columns.values
+    values = np.take(columns.grades, columns.values) if are_named(columns.grades) else columns.values
     if columns.are_labels or not jnp.issubdtype(values.dtype, jnp.floating):
         return columns._replace(values=values, are_labels=True, grades=(), is_declared=True)
     library = library_of(values)

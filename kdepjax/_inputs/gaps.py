@@ -116,8 +116,8 @@ def warn_of_losses(names: Sequence[str], kept: Sequence[int], dropped: Sequence[
     if shares[most] - shares[least] > max(_UNEQUAL_LOSS, _STANDARD_ERRORS * error):
         caution(
             f"gaps dropped {shares[most]:.0%} of {names[most]} but {shares[least]:.0%} of {names[least]}. "
-            "If that has nothing to do with the values, the result holds. Otherwise the rest is biased: "
-            "nan_policy='indicator' compares the gaps too, in rows that have some value."
+            "If they are blank lines, or have nothing to do with the values, the result holds. Otherwise the rest is "
+            "biased: compare the gaps too, with nan_policy='indicator'. That keeps wholly empty rows only in arrays."
         )
     elif overall > 0.5:
         caution(

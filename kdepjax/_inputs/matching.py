@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from kdepjax._inputs.columns import Columns, as_grades, as_known_labels, as_labels
+from kdepjax._inputs.columns import Columns, are_named, as_grades, as_known_labels, as_labels
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.text_mistakes import refuse_numbers_as_text
 from kdepjax._inputs.variable import Role, Variable, describe_shapes
@@ -73,7 +73,8 @@ def _in_order(variable: Variable, first: Variable) -> Variable:
 def _on_one_scale(columns: Sequence[Columns]) -> Sequence[Columns]:
     """Grades in the order of the sample that lists most. If the others do not fit into that, all are plain labels."""
     grades = max((column.grades for column in columns), key=len)
-    if not grades or not all(column.grades or column.are_labels for column in columns):
+    are_numbers = all(column.kind == "numbers" for column in columns)
+    if are_numbers or not grades or not all(column.grades or column.are_labels for column in columns):
         return columns
     are_alike = all(
         [code for code in grades if code in column.grades] == [code for code in column.grades if code in grades]
@@ -84,22 +85,25 @@ def _on_one_scale(columns: Sequence[Columns]) -> Sequence[Columns]:
 
 
 def _as_fitted(variable: Variable, fitted: Sample) -> Variable:
-    if not variable.is_concrete or not any(block.texts for block in variable.blocks):
-        return variable
-    columns = variable.single_columns()
-    for at in fitted.label_columns:
-        is_needed = columns[at].uncleaned is not None and is_concrete(fitted.parts[0])
-        known = sum(np.asarray(part, float)[:, at] for part in fitted.parts) if is_needed else ()
-        columns[at] = as_known_labels(columns[at], known)
-    for at, grades in fitted.grades:
-        columns[at] = in_known_grades(columns[at], grades, variable.place(at))
-    return replace(variable, blocks=columns)
+    if any(block.texts for block in variable.blocks):
+        columns = variable.single_columns()
+        for at in fitted.label_columns:
+            is_needed = columns[at].uncleaned is not None and is_concrete(fitted.parts[0])
+            known = sum(np.asarray(part, float)[:, at] for part in fitted.parts) if is_needed else ()
+            columns[at] = as_known_labels(columns[at], known)
+        for at, grades in fitted.grades:
+            columns[at] = in_known_grades(columns[at], grades, variable.place(at))
+        variable = replace(variable, blocks=columns)
+    for at, grades in variable.grades.items():
+        if are_named(grades) and grades != dict(fitted.grades).get(at):
+            raise TypeError(f"{variable.place(at)} is an ordered categorical with other classes than were fitted on")
+    return variable
 
 
 def in_known_grades(column: Columns, grades: tuple[int, ...], place: str) -> Columns:
-    """Numbers stay as they are, and stand for places among the grades."""
-    if not (graded := as_grades(column, grades) if column.texts else column):
-        unknown = [text for code, text in (column.texts or {}).items() if code not in grades]
+    """Numbers stay as they are."""
+    if not (graded := column if column.kind == "numbers" else as_grades(column, grades)):
+        unknown = [text for code, text in (column.texts or {}).items() if code not in grades] or ["a class"]
         raise ValueError(
             f"{place} holds {unknown[0]!r}, which has no place in the ordered categorical that was fitted on"
         )

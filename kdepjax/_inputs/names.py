@@ -102,4 +102,5 @@ def read_columns(name: str, data: Data) -> Variable:
         raise ValueError(f"{name} needs concrete columns of one length, but {describe_shapes(columns) or 'has none'}")
     check_same_row_order(columns)
     index = next((column.index for column in columns if column.index is not None), None)
-    return Variable(name, (len(columns[0]), len(columns)), [column.blocks[0] for column in columns], tuple(data), index)
+    blocks = [column.blocks[0] for column in columns]
+    return Variable(name, (len(columns[0]), len(columns)), blocks, tuple(data), index, is_table=True)

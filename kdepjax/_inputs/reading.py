@@ -138,7 +138,7 @@ def read_unpaired(
         reading = _rounded(samples, rows, keywords, minimum)
     for variables in [reading.variables, *by_row] if minimum > 1 and same_columns else ():
         warn_of_mistakes(variables)
-    warn_of_losses(list(data), [len(part.kept) for part in reading.rows], [part.n_lost for part in reading.rows])
+    warn_of_losses(list(data), [len(part.kept) for part in reading.rows], reading.n_dropped)
     return replace(reading, is_pooled=True)
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kdepjax._inputs.blank_rows import at_ends, with_blanks_found
+from kdepjax._inputs.blank_rows import with_blanks_found
 from kdepjax._inputs.gaps import check_nan_policy, refuse_gaps, warn_of_losses, with_indicators
 from kdepjax._inputs.mistakes import check_same_row_order, warn_of_mistakes
 from kdepjax._inputs.text_mistakes import refuse_numbers_as_text
@@ -19,7 +19,6 @@ class Rows(NamedTuple):
     variables: list[Variable]
     kept: np.ndarray  # their numbers among the user's rows
     mask: Any
-    n_lost: int  # of the rows that were left out, those that are not blank lines at either end
 
 
 NO_MASK: Any = object()  # for a function that takes none
@@ -66,16 +65,16 @@ def read_rows(
         variables, mask = [variable.rows(complete) for variable in variables], None if mask is None else mask[complete]
     if nan_policy == "indicator" and not keeps_gaps:
         variables = [with_indicators([variable])[0] for variable in variables]
-    first, n_lost = variables[0], int(np.sum(~complete & ~at_ends(blank)))
+    first = variables[0]
     if (count := int(mask.sum()) if isinstance(mask, np.ndarray) else len(first)) < minimum:
-        is_turned = first.width > 1 and all(len(sample) == 1 for sample in among or [complete])
+        is_turned = first.width > 1 and max(map(len, among), default=len(complete)) == 1
         hint = " Observations go in rows: is it transposed?" if is_turned else ""
         raise ValueError(f"at least {minimum} rows are needed, but {first.name} has {count} usable; {shapes}.{hint}")
     if not among:
         for variable in variables if minimum > 1 else ():
             warn_of_mistakes([variable])
         warn_of_losses([first.name], [len(first)], [int(np.sum(~complete & ~blank))])
-    return Rows(variables, np.flatnonzero(complete), mask, n_lost)
+    return Rows(variables, np.flatnonzero(complete), mask)
 
 
 def _rows_with_gaps(variable: Variable, nan_policy: NanPolicy, mask: Any, blank: np.ndarray) -> np.ndarray:

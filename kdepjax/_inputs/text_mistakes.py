@@ -10,10 +10,10 @@ from kdepjax._inputs.cautions import caution
 from kdepjax._inputs.columns import Columns
 from kdepjax._inputs.variable import Variable
 
-_WHOLE = re.compile(r"[-+]?\d+(\.0)?")
+_WHOLE = re.compile(r"[-+]?\d+(\.0|\+)?")  # also an open class, such as "3+"
 _PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _NUMBER = re.compile(r"\(?[-+−]?[$€£]? ?[-−]?[.,]?\d[\d.,'’ ]*([eE][-+]?\d+)? ?[%$€£-]?\)?")
-_WITH_UNIT = re.compile(r"[-+−]?([\d.,]+ |\d+[.,]\d+)[^\d\s]{1,6}")
+_WITH_UNIT = re.compile(r"[-+−]?([\d.,]+ |\d+[.,]\d+)[^\d\s]{1,6}|\d+[a-zA-Z]{2,6}")
 _DATE = re.compile(r"\d{1,4}[-/.]\w{1,3}[-/.]\d{1,4}([ T].*)?")
 _GENOTYPE = re.compile(r"((\w)\2)+")  # such as "AaBb" in small letters, where capitals matter
 _FEW_CLASSES = 12  # so few codes, doses or dates may well be meant as labels

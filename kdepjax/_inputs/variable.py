@@ -43,6 +43,7 @@ class Variable:
     device: Any = None  # the one device that the user committed the data to, unless that is the default
     widened_from: str = ""  # the half precision in which an array came
     checked: Sample | None = None  # stands in for the blocks when a sample comes back through a user's statistic
+    is_table: bool = False  # whether it came as a table or a column of one, and so perhaps from a file
     blank: np.ndarray | None = None  # the rows that are blank lines of a file, once they have been looked for
 
     def __len__(self) -> int:
@@ -184,7 +185,9 @@ def _read_table(name: str, table: Any) -> Variable:
     are_placed = name.endswith(",")  # as the columns of a dict are
     blocks = [read_series(c, f"{name}, column {c.name!r}," if c.name and not are_placed else name) for c in series]
     index = nw.maybe_get_index(series[0]) if series else None
-    return Variable(name, tuple(table.shape), blocks, None if names in ((None,), ("",)) else names, index)
+    return Variable(
+        name, tuple(table.shape), blocks, None if names in ((None,), ("",)) else names, index, is_table=True
+    )
 
 
 def _read_array(name: str, data: Any) -> Variable:

@@ -33,6 +33,9 @@ from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
 from kdepjax._tests.multiscale.grams import smooth_grams
 
+# Exact matrices take a time in proportion to rows times lags: a second at this many.
+# Features take as long as 300 rows do, on any number.
+_EXACT_WORK, _EXACT_ROWS = 50_000, (300, 3000)
 _FEWEST_ROWS = 16
 _N_PIECES = 11  # more would cut into y's memory, and fewer would leave much of it lined up with x
 
@@ -149,7 +152,8 @@ def _with_gaps_filled(series: dict[str, Variable]) -> tuple[list[Sample], np.nda
 
 @core(static="lags n_resamples")
 def _profile(samples: list[Sample], present: Any, key: Array, lags: tuple[int, ...], n_resamples: int) -> LagProfile:
-    x, y = (gram.whitened() for gram in smooth_grams(samples, key))
+    is_exact = len(samples[0]) <= np.clip(_EXACT_WORK // len(lags), *_EXACT_ROWS)
+    x, y = (gram.whitened() for gram in smooth_grams(samples, key, bool(is_exact)))
     if present is not None:
         x, y = map(of_present_rows, (x, y), present)
     a, b = Centred.both(x.stored(), y.stored(), "biased")

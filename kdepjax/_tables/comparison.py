@@ -184,10 +184,18 @@ def compare(
 
     target = len(table.names) - len(table.adjusting) - 1
     tested, (groups, group_names) = list(range(target)), _groups(table, target, by)
-    if table.adjusting or (weights is None and table.present is not None and not table.gaps_are_values):
-        method, pvalue, pvalues = _by_conditional_tests(table, tested, target, groups, key)
+    omits = table.present is not None and not table.gaps_are_values
+    by_tests = table.adjusting or (omits and weights is None)
+    usable = [at for at in tested if _can_be_tested(table, at, groups, 2 if by_tests else len(group_names))]
+    if not usable:
+        raise ValueError("no column has enough values in the groups to compare them")
+    if by_tests:
+        method, pvalue, pvalues = _by_conditional_tests(table, usable, target, key)
     else:
-        method, pvalue, pvalues = _by_resampling(table, tested, groups, group_names, key, n_resamples)
+        method, pvalue, pvalues = _by_resampling(table, usable, groups, group_names, key, n_resamples)
+    if usable != tested:
+        known = dict(zip(usable, np.asarray(pvalues), strict=True))
+        pvalues = jax.device_put(np.array([known.get(at, np.nan) for at in tested], pvalue.dtype))
 
     labels, between = set(table.sample.label_columns), Effects(groups, table)
     effects = [between.of(table.values[at], table.has_value(at), at in labels, table.gaps_are_values) for at in tested]
@@ -244,15 +252,15 @@ def _family_wise(scores: Array, is_used: Array | None, marked: Any) -> Array:
     return stepped_down(of_columns.at[:, marked].max(of_gaps) if len(marked) else of_columns, is_used)
 
 
-def _by_conditional_tests(
-    table: Table, tested: list[int], target: int, groups: np.ndarray, key: Array
-) -> tuple[str, Array, Array]:
-    """A column is not tested if only one group has it, or too few rows do."""
+def _can_be_tested(table: Table, column: int, groups: np.ndarray, fewest_groups: int) -> bool:
+    rows = table.complete_rows([column])
+    return len(rows) == len(groups) or (len(rows) >= FEWEST_ROWS and len(np.unique(groups[rows])) >= fewest_groups)
+
+
+def _by_conditional_tests(table: Table, tested: list[int], target: int, key: Array) -> tuple[str, Array, Array]:
     warn_of_few_clusters(table.sampling)
-    each = [table.complete_rows([column]) for column in tested]
-    chosen = [at for at, rows in enumerate(each) if len(rows) >= min(FEWEST_ROWS, len(groups)) and np.ptp(groups[rows])]
-    pvalues = np.full(len(tested), np.nan, table.sample.dtype)
-    pvalues[chosen] = ColumnTests(table, key).in_order([Query(at, target, tuple(table.adjusting)) for at in chosen])
+    queries = [Query(column, target, tuple(table.adjusting)) for column in tested]
+    pvalues = ColumnTests(table, key).in_order(queries)
     return "Residual covariance tests, Holm and Simes", *_holm_and_simes(pvalues)
 
 

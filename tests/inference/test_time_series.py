@@ -138,3 +138,12 @@ def test_granger_takes_a_z_that_is_empty_or_traced(rng):
     plain = kd.granger_test(x, y, lags=1, key=0).pvalue
     assert kd.granger_test(x, y, z=np.zeros((60, 0)), lags=1, key=0).pvalue == plain
     assert jax.eval_shape(lambda z: kd.granger_test(x, y, z=z, lags=1, key=0).pvalue, z).shape == ()
+
+
+@pytest.mark.slow
+def test_a_scan_of_many_lags_by_features_agrees_with_the_exact_one(rng):
+    x, noise = rng.normal(size=(2, 400))
+    y = np.roll(x, 3) ** 2 + noise
+    few, many = (kd.lagged_dependence(x, y, key=0, lags=range(count), n_resamples=99) for count in (5, 150))
+    np.testing.assert_allclose(many.strength[:5], few.strength, atol=0.01)
+    assert many.lags[many.strength > many.threshold].tolist() == [3]

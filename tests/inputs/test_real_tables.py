@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pyarrow.csv
 import pytest
 
 import kdepjax as kd
@@ -37,7 +38,11 @@ FUNCTIONS = {
     "pairwise_dependence": lambda t, _: kd.pairwise_dependence(t, key=0).pvalue,
     "select_features": lambda t, _: kd.select_features(t, "pain", key=0, alpha=0.9).pvalues,
     "pc": lambda t, _: kd.pc(t, key=0, max_conditioning=0).adjacency,
-    "independence_test": lambda t, _: kd.independence_test(t[["dose", "city"]], t["pain"], **TEST).statistic,
+    "independence_test": lambda t, _: (
+        kd.independence_test(
+            t.select(["dose", "city"]) if hasattr(t, "select") else t[["dose", "city"]], t["pain"], **TEST
+        ).statistic
+    ),
     "two_sample_test": lambda t, _: kd.two_sample_test(t, OTHER, **TEST).statistic,
     "conditional": lambda t, _: kd.conditional_independence_test(t["city"], t["pain"], t["dose"], key=0).pvalue,
     "hsic": lambda t, _: kd.hsic(t["dose"], t["city"]),
@@ -50,7 +55,11 @@ FUNCTIONS = {
     "update": lambda t, monitor: monitor.update(t)[1].statistics,
 }
 every_function = pytest.mark.parametrize("name", FUNCTIONS)
-READERS = {"pandas": lambda text: pd.read_csv(io.StringIO(text)), "polars": lambda text: pl.read_csv(text.encode())}
+READERS = {
+    "arrow": lambda text: pyarrow.csv.read_csv(io.BytesIO(text.encode())),
+    "pandas": lambda text: pd.read_csv(io.StringIO(text)),
+    "polars": lambda text: pl.read_csv(text.encode()),
+}
 
 
 def with_cell(column, row, cell):
@@ -77,7 +86,7 @@ def test_a_cell_that_is_no_number_is_pointed_at(name, monitor):
     commas = TABLE.to_csv(index=False, decimal=",")
     for read in READERS.values():
         for cell in ("#DIV/0!", "n.d.", "<0.1"):
-            with pytest.raises(TypeError, match=f"column 'dose', holds numbers as text: '{cell}' at row 17 "):
+            with pytest.raises(TypeError, match=f"(column 'dose',|^[xyz]) holds numbers as text: '{cell}' at row 17 "):
                 FUNCTIONS[name](read(with_cell("dose", 17, cell).to_csv(index=False)), monitor)
         with pytest.raises(TypeError, match=r"'-?\d,\d+' at row 0 is not a plain number"):
             FUNCTIONS[name](read(commas), monitor)
@@ -151,9 +160,10 @@ def test_gaps_in_a_common_cause_are_no_effect():
 
 
 @pytest.mark.slow
-def test_a_column_that_one_group_lacks_is_not_tested():
+@pytest.mark.parametrize("weights", [None, np.exp(E / 9)])
+def test_a_column_that_one_group_lacks_is_not_tested(weights):
     table = TABLE.assign(dose=TABLE.dose.where(ARM == "new"), rare=np.where(np.arange(N) < 4, A, np.nan))
-    found = kd.compare(table, "arm", nan_policy="omit", key=0)
+    found = kd.compare(table, "arm", nan_policy="omit", weights=weights, key=0)
     assert [found.change[at] for at in (0, 3)] == ["not tested"] * 2
     assert np.isnan(found.adjusted_pvalue).tolist() == [True, False, False, True]
 
@@ -237,3 +247,29 @@ def test_gaps_in_arrow_text():
     ]
     for form in forms:
         assert kd.hsic(form, A, nan_policy="omit") == kd.hsic(CITY[1:], A[1:])
+
+
+def test_empty_text_is_a_gap_in_arrow():
+    texts = pa.array(["", " ", *CITY[2:]])
+    assert kd.hsic(texts, A, nan_policy="omit") == kd.hsic(CITY[2:], A[2:])
+    stored = kd.mean_embedding(kd.labels([label_code(""), label_code("Oslo")]), kernel=kd.kernels.Delta())
+    np.testing.assert_allclose(stored(pa.array(["", "Paris"])), [0.5, 0])
+
+
+def test_grades_that_are_whole_numbers_keep_their_values():
+    values = 1 + 2 * PLACES
+    ordered = pd.Series(pd.Categorical(values, ordered=True))
+    for fitted, new in ((ordered, values), (values, ordered), (ordered, pd.Categorical(values[:2], ordered=True))):
+        np.testing.assert_allclose(embedding(fitted)(new), embedding(values)(values[: len(new)]), rtol=1e-5)
+    assert kd.mmd2(ordered, values + 1) == kd.mmd2(values, values + 1)
+    with pytest.raises(TypeError, match="other classes than were fitted on"):
+        embedding(values)(ORDERED["pandas"](PLACES))
+
+
+@pytest.mark.slow
+def test_an_outage_is_no_blank_line():
+    table = TABLE[["dose", "pain"]].copy()
+    table.iloc[30:55] = np.nan
+    assert kd.change_points(table, key=0, nan_policy="indicator").locations.tolist() == [30, 55]
+    with pytest.warns(kd.AssumptionWarning, match="gaps dropped 31% of x"):
+        kd.mmd2(table.sort_values("dose"), OTHER[["dose", "pain"]], nan_policy="indicator")

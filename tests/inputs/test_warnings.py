@@ -91,7 +91,7 @@ def test_text_that_is_hardly_meant_as_classes_warns():
     with warns("numbers as text.*If it holds labels"):
         kd.hsic(["1", "2", "3"] * 40, B)
     for form in ("{}.5 mm", "{}", "${}", "{},000"):
-        with pytest.raises(TypeError, match="numbers as text.* at row 0"):
+        with pytest.raises(TypeError, match=r"numbers as text.* at row 0"):
             kd.hsic([form.format(1 + row % 20) for row in range(N)], B)
     with warns("'male' and 'Male'"):
         kd.hsic(["male", "female", "Male "] * 40, B)

@@ -119,3 +119,11 @@ def test_what_is_no_distance_matrix_is_refused(matrix, text):
 def test_distances_are_no_kernel():
     with pytest.raises(ValueError, match='metric_x="precomputed"'):
         kd.kernels.Precomputed(BRAY)
+
+
+@pytest.mark.slow
+def test_a_named_metric_takes_a_rank_and_has_its_rows_checked(rng):
+    options = {"metric_x": "euclidean", "key": 0}
+    assert kd.dcov_test(COUNTS, COUNTS[:, 0] + Y, rank=20, **options).pvalue < 0.01
+    with pytest.warns(kd.AssumptionWarning, match="autocorrelation"):
+        kd.dcov_test(*rng.normal(size=(2, 120)).cumsum(axis=1), **options)

@@ -25,13 +25,12 @@ from kdepjax.kernels._geometry import label_mismatches
 _PAIR_STREAM, _ROW_STREAM = 1, 2
 
 _SMOOTH, _SMOOTH_RANK = ("normal", 0.8, False), 24
-_SMOOTH_EXACT_ROWS = 1000  # beyond about so many, a scan of the features takes less time than one of the matrices
 
 
-def smooth_grams(samples: list[Sample], key: Array) -> list[Gram]:
+def smooth_grams(samples: list[Sample], key: Array, is_exact: bool) -> list[Gram]:
     """For paired variables, a stack of one matrix each, under a kernel that sees both trends and curves."""
     sides = [[jax.lax.stop_gradient(sample.columns(range(sample.width)))] for sample in samples]
-    return kernels_and_grams(sides, key, [_SMOOTH], None if len(samples[0]) <= _SMOOTH_EXACT_ROWS else _SMOOTH_RANK)[1]
+    return kernels_and_grams(sides, key, [_SMOOTH], None if is_exact else _SMOOTH_RANK)[1]
 
 
 class _ScoredRows(NamedTuple):

@@ -6,10 +6,14 @@ from typing import Literal
 from jax.sharding import Mesh
 
 from kdepjax._arguments.metrics import under_metric
+from kdepjax._diagnostics.rows import check_rows
 from kdepjax._gram.centred import Estimator
+from kdepjax._inputs.cautions import unchecked
+from kdepjax._inputs.reading import read_paired
 from kdepjax._inputs.sampling import Keywords
 from kdepjax._inputs.types import Data, Key, NanPolicy
 from kdepjax._measures.scalar_distance import DCOV_PER_HSIC
+from kdepjax._nulls.problem import NULLS
 from kdepjax._nulls.result import TestResult
 from kdepjax._tests.named.given import Given
 from kdepjax.kernels import Kernel
@@ -94,9 +98,14 @@ def dcov_test(
         >>> print(f"{kd.dcov_test(x, x**2, key=0).pvalue:.3f}")
         0.001
     """
+    data, metrics, keywords = {"x": x, "y": y}, (metric_x, metric_y), Keywords(strata, clusters, series=series)
     (x, of_x), (y, of_y) = (
-        under_metric(*side, exponent, nan_policy) for side in (("x", x, metric_x), ("y", y, metric_y))
+        under_metric(*side, metric, exponent, nan_policy) for side, metric in zip(data.items(), metrics, strict=True)
     )
     choice = Given("Distance covariance", [of_x, of_y], estimator, aggregate, DCOV_PER_HSIC, zipped=True)
-    keywords = Keywords(strata, clusters, series=series)
-    return choice.test(x, y, keywords, key, null, n_resamples, rank, mesh, nan_policy)
+    result = choice.test(x, y, keywords, key, null, n_resamples, rank, mesh, nan_policy)
+    if any(isinstance(metric, str) for metric in metrics) and "precomputed" not in metrics:  # it saw only row numbers
+        with unchecked():
+            reading = read_paired(data, minimum=2, nan_policy=nan_policy, keywords=keywords)
+        check_rows(reading, are_series=NULLS[null].is_for_series, takes_designs=True)
+    return result
