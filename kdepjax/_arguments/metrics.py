@@ -133,6 +133,7 @@ def _by_name(variable: Variable, metric: str, nan_policy: NanPolicy, mask: Any) 
         between[fails] = 0  # between equal rows, such as two sites where nothing was found
         if (fails := fails & (numbers[:, None] != numbers)).any():
             raise ValueError(f"in {variable.name}, {undefined_at(rows[fails.sum(axis=1).argmax()])}")
-    matrix = np.zeros((n, n))
+    matrix = np.full((n, n), between.max())  # rows that are left out must not pass for copies of others
+    np.fill_diagonal(matrix, 0)
     matrix[np.ix_(rows, rows)] = np.maximum(between, 0, out=between)
     return matrix, np.flatnonzero(gaps.any(axis=1))

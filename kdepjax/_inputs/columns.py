@@ -41,15 +41,12 @@ class Columns(NamedTuple):
 
 
 def read_series(series: nw.Series, place: str) -> Columns:
-    is_categorical = series.dtype in (nw.Categorical, nw.Enum)
-    is_arrow = series.implementation.is_pyarrow() or hasattr(
-        getattr(series.to_native(), "dtype", None), "pyarrow_dtype"
-    )
+    is_categorical, native = series.dtype in (nw.Categorical, nw.Enum), series.to_native()
+    is_arrow_in_pandas = hasattr(getattr(native, "dtype", None), "pyarrow_dtype")
+    is_arrow = is_arrow_in_pandas or series.implementation.is_pyarrow()
     if is_arrow and (is_categorical or series.dtype in (nw.String, nw.Unknown)):
         # Arrow cannot filter every kind of text, and does not count the gaps among a dictionary's own values.
-        items = np.fromiter(
-            series.to_native().tolist() if hasattr(series.to_native(), "iloc") else series.to_list(), object
-        )
+        items = np.fromiter(native.tolist() if is_arrow_in_pandas else series.to_list(), object)
         values = items[~(missing := np.array(list(map(_is_missing, items)), bool))]
     else:
         # Without its gaps, a nullable integer column converts exactly.
@@ -176,11 +173,8 @@ def _with_empty_text_missing(column: Columns) -> Columns:
 
 def in_native_order(array: Any) -> Any:
     """Of bytes. Files such as FITS tables have the other order, which neither JAX nor a check of the dtype knows."""
-    return (
-        array.astype(array.dtype.newbyteorder("="))
-        if isinstance(array, np.ndarray) and not array.dtype.isnative
-        else array
-    )
+    is_swapped = isinstance(array, np.ndarray) and not array.dtype.isnative
+    return array.astype(array.dtype.newbyteorder("=")) if is_swapped else array
 
 
 def are_named(grades: tuple[int, ...]) -> bool:

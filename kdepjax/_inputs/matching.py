@@ -119,11 +119,8 @@ def _check_kinds(variable: Variable, first: Variable) -> None:
             "numbers in the other. Give it one type in both: for labels, make it a categorical, "
             "or wrap integer codes in kd.labels."
         )
-    if (
-        first.is_concrete
-        and variable.is_concrete
-        and any(b.times or b.grades for b in (*first.blocks, *variable.blocks))
-    ):
+    has_units = any(block.times or block.grades for block in (*first.blocks, *variable.blocks))
+    if has_units and first.is_concrete and variable.is_concrete:
         for at, columns in enumerate(zip(first.single_columns(), variable.single_columns(), strict=True)):
             kinds = [column.kind for column in columns]
             if kinds[0] != kinds[1] and not any(column.gaps().all() for column in columns):

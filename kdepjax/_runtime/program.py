@@ -23,6 +23,7 @@ from kdepjax._runtime.rules import (
     to_numpy,
     without_denormals,
 )
+from kdepjax._runtime.threefry import has_default_layout
 
 # The costs were fitted on two CPU cores. Only their ratios matter, and they are constants so that every run of a
 # script makes the same choices.
@@ -178,7 +179,8 @@ class _Flattened:
         dtypes = list(map(dtype_of, equation.outvars))
         if is_known and name == "convert_element_type" and dtype_of(equation.invars[0]) == dtypes[0]:
             return operands
-        key = (equation.primitive, equation.ctx.threefry_partitionable, *operands, *params.values())
+        layout = name.startswith("random_") and has_default_layout(equation)
+        key = (equation.primitive, layout, *operands, *params.values())
         if (results := self._seen.get(key)) is None:
             results = self._seen[key] = self._new(equation, operands, is_known)
         return results

@@ -53,10 +53,10 @@ def _bits(keys: np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarr
     return a.astype(dtype) << 32 | b if dtype.itemsize == 8 else (a ^ b).astype(dtype, copy=False)
 
 
-def _require_default_layout(equation: JaxprEqn) -> None:
+def has_default_layout(equation: JaxprEqn) -> bool:
     """JAX's older layout of the counters gives other numbers."""
     with equation.ctx.manager:
-        require(jax.config.jax_threefry_partitionable)  # type: ignore[attr-defined]
+        return bool(jax.config.jax_threefry_partitionable)  # type: ignore[attr-defined]
 
 
 @rule("random_seed", calls=8)
@@ -83,11 +83,11 @@ def _random_fold_in(equation: JaxprEqn) -> Function:
 
 @rule("random_split", nanoseconds=30, calls=_CALLS)
 def _random_split(equation: JaxprEqn, shape: tuple[int, ...]) -> Function:
-    _require_default_layout(equation)
+    require(has_default_layout(equation))
     return lambda keys: _key(*_counted(keys, shape))
 
 
 @rule("random_bits", nanoseconds=30, calls=_CALLS)
 def _random_bits(equation: JaxprEqn, bit_width: int, shape: tuple[int, ...]) -> Function:
-    _require_default_layout(equation)
+    require(has_default_layout(equation))
     return lambda keys: _bits(keys, shape, dtype_of(equation.outvars[0]))
