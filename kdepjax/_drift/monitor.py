@@ -163,7 +163,7 @@ class Monitor(Displayed, Pytree):
 
     def check(self, batch: Data) -> Comparison:
         """Compares a batch of any size with the reference, as `compare` would. It does not change the monitor."""
-        rows = self._schema.read("batch", batch, in_time=False)
+        rows = self._schema.read("batch", batch)
         if not is_concrete(rows) or not is_concrete(self._key):
             raise TypeError("check needs concrete values: under jit or vmap, use update")
         rows = rows[~np.isnan(rows).any(axis=1)] if self._schema.nan_policy == "omit" else rows

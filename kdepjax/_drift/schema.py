@@ -95,7 +95,7 @@ class Schema:
         """The names of the encoded columns where `flags` holds, in the user's order."""
         return tuple(self.names[at] for at in np.sort(self.order[np.asarray(flags)]))
 
-    def read(self, name: str, data: Data, in_time: bool) -> Any:
+    def read(self, name: str, data: Data, in_time: bool = False) -> Any:
         """One row or many, checked against the reference and encoded: shape (n, columns)."""
         data = self._as_rows(name, data)
         (table,) = with_blanks_found([read_columns(name, data)], in_time)

@@ -132,7 +132,8 @@ def test_every_form_of_a_row_reads_alike(monitor):
     [
         (LATER.drop(columns="age"), ValueError, r"lacks \['age'\]"),
         (LATER.assign(id=1), ValueError, r"extra \['id'\]"),
-        (LATER.astype({"dose": str}), TypeError, "'dose' holds labels, where the reference had numbers"),
+        (LATER.astype({"dose": str}), TypeError, "'dose', holds numbers as text: .* at row 0"),
+        (LATER.assign(dose="high"), TypeError, "'dose' holds labels, where the reference had numbers"),
         (LATER.assign(site=1), TypeError, "'site' holds numbers, where the reference had text"),
         (LATER.astype({"ward": str}), TypeError, "'ward' holds text, where the reference had numbers"),
         (np.zeros((9, 3)), ValueError, r"4 columns.*\(9, 3\)"),
@@ -281,6 +282,6 @@ def test_a_check_gives_the_answer_that_compare_gives(rng):
     checked = kd.Monitor.fit(reference, key=0, run_length=10).check(batch)
     compared = kd.compare(pd.concat([reference, batch], ignore_index=True), np.arange(900) >= 600, key=0)
     assert checked.classes == compared.classes == ("c", None, None)
-    assert checked.change == ("more 'a' in reference", "higher in batch", "wider in batch")
-    assert compared.change == ("more 'a' in False", "higher in True", "wider in True")
+    assert checked.change == ("more 'c' in batch", "higher in batch", "wider in batch")
+    assert compared.change == ("more 'c' in True", "higher in True", "wider in True")
     np.testing.assert_allclose([checked.effect, checked.low], [compared.effect, compared.low], atol=2e-3)

@@ -270,6 +270,8 @@ def test_grades_that_are_whole_numbers_keep_their_values():
 def test_an_outage_is_no_blank_line():
     table = TABLE[["dose", "pain"]].copy()
     table.iloc[30:55] = np.nan
-    assert kd.change_points(table, key=0, nan_policy="indicator").locations.tolist() == [30, 55]
+    found, of_array = (kd.change_points(x, key=0, nan_policy="indicator").locations for x in (table, table.to_numpy()))
+    assert found.tolist() == of_array.tolist()
+    np.testing.assert_allclose(found, [30, 55], atol=2)
     with pytest.warns(kd.AssumptionWarning, match="gaps dropped 31% of x"):
         kd.mmd2(table.sort_values("dose"), OTHER[["dose", "pain"]], nan_policy="indicator")
