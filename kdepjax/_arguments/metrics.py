@@ -15,7 +15,7 @@ from kdepjax._inputs.types import Data, NanPolicy
 from kdepjax._inputs.variable import Role, Variable, read_variable, working_dtype
 from kdepjax._numerics.arithmetic import nan_unless, safe_power
 from kdepjax._numerics.host import is_concrete
-from kdepjax.kernels._discrete import ROUNDING, Precomputed, is_symmetric
+from kdepjax.kernels._discrete import Precomputed, has_diagonal, has_negatives, is_symmetric
 from kdepjax.kernels._distance import Distance, Metric, undefined_at
 
 _MOST_ROWS = 10_000  # for SciPy's metrics, whose matrix then takes 800 MB
@@ -80,32 +80,24 @@ def _as_given(variable: Variable) -> Any:
         )
     if not variable.is_concrete:
         matrix = variable.blocks[0].values.astype(working_dtype([variable]))
-        return nan_unless(~_is_negative(matrix) & ~_has_diagonal(matrix) & is_symmetric(matrix), matrix)
+        return nan_unless(~has_negatives(matrix) & ~has_diagonal(matrix) & is_symmetric(matrix), matrix)
     if (gaps := variable.gaps()).any():
         row, column = np.argwhere(gaps)[0]
         raise ValueError(
             f"the distances in {name} need to be complete, but lack row {row}, {variable.describe_column(column)}"
         )
     matrix = np.hstack([block.values for block in variable.blocks], dtype=float)
-    if _has_diagonal(matrix):
+    if has_diagonal(matrix):
         raise ValueError(
             f"the distances in {name} must be 0 on the diagonal, with rows and columns in one order. "
             "For similarities, take hsic with kernels.Precomputed."
         )
-    if _is_negative(matrix):
+    if has_negatives(matrix):
         raise ValueError(f"the distances in {name} must not be negative, but one is {matrix.min():g}")
     if not is_symmetric(matrix):
         raise ValueError(f"the distances in {name} must be symmetric; fill in both triangles")
     np.fill_diagonal(matrix, 0)
     return np.maximum(matrix, 0, out=matrix)
-
-
-def _has_diagonal(matrix: Any) -> Any:
-    return abs(matrix.diagonal()).max() > 100 * ROUNDING * matrix.max()  # the root of a rounded square is larger
-
-
-def _is_negative(matrix: Any) -> Any:
-    return matrix.min() < -ROUNDING * matrix.max()
 
 
 def _by_name(variable: Variable, metric: str, nan_policy: NanPolicy, mask: Any) -> tuple[np.ndarray, np.ndarray]:

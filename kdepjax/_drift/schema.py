@@ -128,10 +128,9 @@ class Schema:
             else:
                 blocks[at] = as_known_labels(blocks[at], column.codes)
                 known = {name.casefold(): name for name in column.classes if isinstance(name, str)}
-                new = [text for text in texts.values() if text not in column.classes and text.casefold() in known]
-                warn_if_alike(
-                    f"{table.place(at)} beside the reference,", [*new[:1], *(known[t.casefold()] for t in new[:1])]
-                )
+                new = (text for text in texts.values() if text not in column.classes and text.casefold() in known)
+                if (text := next(new, None)) is not None:
+                    warn_if_alike(f"{table.place(at)} beside the reference,", [text, known[text.casefold()]])
         return blocks
 
     def encoded(self, values: Any, are_codes: list[bool]) -> Any:

@@ -66,7 +66,7 @@ class ColumnTests:
     def pvalues(self, queries: Sequence[Query]) -> Iterator[tuple[Query, float | None]]:
         """In no particular order. The p-value is None if the given columns, or their gaps, left nothing to test."""
         are_enough = [
-            not self.table.gaps_are_values or len(self.rows_of(query)) >= FEWEST_ROWS or not query.given
+            not self.table.gaps_are_values or not query.given or len(self.rows_of(query)) >= FEWEST_ROWS
             for query in queries
         ]
         yield from ((query, None) for query, is_enough in zip(queries, are_enough, strict=True) if not is_enough)

@@ -95,8 +95,9 @@ class Effects:
             low, high = np.quantile(
                 values[rows].astype(float), [0.25, 0.75], weights=self.weights[rows], method="inverted_cdf"
             )
-            wild = self._largest(rows, np.abs(values[rows] - (low + high) / 2) > _WILD_RANGES * (high - low))
-            slopes |= {"more outliers in {group}": wild} if high > low and wild.score >= _CLEAR_WILD_SCORE else {}
+            is_wild = np.abs(values[rows] - (low + high) / 2) > _WILD_RANGES * (high - low)
+            if high > low and is_wild.any() and (wild := self._largest(rows, is_wild)).score >= _CLEAR_WILD_SCORE:
+                slopes["more outliers in {group}"] = wild
         best = max(slopes.values(), key=lambda slope: slope.score)
         pair = best if np.isin([best.a, best.b], self.groups[rows]).all() else level
         return _effect(slopes, pair, 0, self._superiority(rows, codes, pair), len(rows))

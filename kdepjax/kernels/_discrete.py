@@ -15,7 +15,7 @@ from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.pairs import Entries, Pairs
 from kdepjax.kernels._base import BlockKernel
 
-ROUNDING = 1e-5  # of the largest entry: what computing a symmetric matrix in float32 may leave
+_ROUNDING = 1e-5  # of the largest entry: what computing a symmetric matrix in float32 may leave
 
 
 class Delta(BlockKernel):
@@ -63,8 +63,8 @@ class Precomputed(BlockKernel):
             if _holds_distances(self.matrix):
                 raise ValueError(
                     "a Precomputed matrix holds similarities, but this one is 0 on its diagonal and positive "
-                    "elsewhere, as "
-                    'distances are. Pass distances to dcov2, dcor2 or dcov_test, with metric_x="precomputed".'
+                    "elsewhere, as distances are. "
+                    'Pass distances to dcov2, dcor2 or dcov_test, with metric_x="precomputed".'
                 )
         else:
             self.matrix = nan_unless(~_holds_distances(jax.lax.stop_gradient(self.matrix)), self.matrix)
@@ -91,9 +91,17 @@ class Precomputed(BlockKernel):
 
 
 def is_symmetric(matrix: Any) -> Any:
-    return abs(matrix - matrix.T).max() <= ROUNDING * abs(matrix).max()
+    return abs(matrix - matrix.T).max() <= _ROUNDING * abs(matrix).max()
+
+
+def has_diagonal(matrix: Any) -> Any:
+    return abs(matrix.diagonal()).max() > 100 * _ROUNDING * matrix.max()  # the root of a rounded square is larger
+
+
+def has_negatives(matrix: Any) -> Any:
+    return matrix.min() < -_ROUNDING * matrix.max()
 
 
 def _holds_distances(matrix: Any) -> Any:
     """Then it is no kernel: none is larger off its diagonal than on it."""
-    return (abs(matrix.diagonal()).max() < 100 * ROUNDING * matrix.max()) & (matrix.min() >= -ROUNDING * matrix.max())
+    return (matrix.max() > 0) & ~has_diagonal(matrix) & ~has_negatives(matrix)
