@@ -24,7 +24,7 @@ from bench.measure import (
 )
 
 NULLS = ["null1", "null2", "null3", "null4", "index", "spread", "product", "warped", "tight"]
-POWER = {"alt1": 0.25, "alt2": 0.75, "alt3": 0.68, "flip": 0.95}
+POWER = {"alt1": 0.27, "alt2": 0.84, "alt3": 0.76, "flip": 0.95}
 HEADER = ["problem", "kdepjax", "KCI", "RCIT", "target"]
 PEER_RUNS = 40
 
@@ -51,7 +51,7 @@ def _level_row(problem: str, rates: list[float], limit: float) -> list[str]:
 def level_and_power() -> Table:
     yield HEADER
     for problem in NULLS:
-        yield _level_row(problem, _rates(kd.datasets.conditional, problem, 500, 1000, ("kci", "rcit")), 0.075)
+        yield _level_row(problem, _rates(kd.datasets.conditional, problem, 500, 1000, ("kci", "rcit")), 0.07)
     for problem, target in POWER.items():
         rates = _rates(kd.datasets.conditional, problem, 500, 1000, ("kci", "rcit"))
         yield [problem, *(f"{rate:.3f}" for rate in rates), at_least(rates[0], target)]
@@ -66,7 +66,7 @@ def level_at_5000() -> Table:
 def level_held_out() -> Table:
     yield HEADER
     for problem, n in HELD_OUT.items():
-        yield _level_row(problem, _rates(held_out, problem, n, 1000, ("kci", "rcit")), 0.1)
+        yield _level_row(problem, _rates(held_out, problem, n, 1000, ("kci", "rcit")), 0.07)
 
 
 def speed() -> Table:

@@ -7,6 +7,7 @@ from functools import partial
 
 import dcor
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, random
 
 import kdepjax as kd
@@ -115,11 +116,17 @@ def power() -> Table:
 
 
 def switch() -> Table:
-    yield ["problem", "8,192 rows, exact", "8,194 rows, low rank"]
+    """On the same draws, less their last rows."""
+    yield ["problem", "8,192 rows, exact", "8,194 rows, low rank", "target"]
     for name, test, sampler, point, n_samples in (
         ("linear", kd.independence_test, _diluted, {"problem": 0.0, "share": 0.16}, 1),
         ("10 columns", kd.independence_test, _ten_columns, {"share": 0.16}, 1),
         ("mixture, σ = 1.15", kd.two_sample_test, kd.datasets.mixture, {"sigma": 1.15}, 2),
         ("blobs, ε = 1.5", kd.two_sample_test, kd.datasets.blobs, {"epsilon": 1.5}, 2),
     ):
-        yield [name, *(f"{rate(test, sampler, 50, n=n // n_samples, **point):.2f}" for n in (SWITCH, SWITCH + 2))]
+        draws = [sampler(random.key(seed), n=(SWITCH + 2) // n_samples, **point) for seed in range(100)]
+        rates = [
+            np.mean([test(x[:n], y[:n], key=key, n_resamples=199).pvalue <= 0.05 for key, (x, y) in enumerate(draws)])
+            for n in (SWITCH // n_samples, None)
+        ]
+        yield [name, *(f"{value:.2f}" for value in rates), at_least(rates[1], rates[0] - 0.05)]

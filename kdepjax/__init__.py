@@ -19,7 +19,8 @@ from kdepjax._nulls.result import TestResult
 from kdepjax._series.granger import granger_test
 from kdepjax._series.lags import LagProfile, lagged_dependence
 from kdepjax._simulation import Study, simulate
-from kdepjax._tables.comparison import Comparison, compare
+from kdepjax._tables.compare import compare
+from kdepjax._tables.comparison import Comparison
 from kdepjax._tables.feature_selection import FeatureSelection, select_features
 from kdepjax._tables.pairwise import DependenceTable, pairwise_dependence
 from kdepjax._tests.any_statistic import bootstrap, permutation_test

@@ -1,6 +1,8 @@
 """Simulation studies of a test's level and power."""
 
+import inspect
 import itertools
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -26,6 +28,7 @@ from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
 
 _LARGEST_BATCH = 32  # a test may batch its own resamples too, and the two multiply
+_MOST_EQUAL_RUNS = 19  # more do not come by chance
 
 
 class Study(Result, Pytree):
@@ -104,6 +107,7 @@ def simulate(
     key: Key,
     n_runs: int,
     grid: Mapping[str, Sequence[Any]] | None = None,
+    vectorize: bool = True,
     batch_size: int | None = None,
     mesh: Mesh | None = None,
     progress: bool | None = None,
@@ -111,9 +115,11 @@ def simulate(
     """Runs `test(*sampler(key, **point), key=another_key)` n_runs times at each point of a grid, in vmapped batches.
 
     Args:
-        test: returns a `TestResult` or a p-value.
-        sampler: a JAX function of a key that returns the test's data, as a tuple of arrays.
+        test: returns a p-value, or a result that has one as `pvalue`.
+        sampler: a function of a key that returns the test's data, as a tuple.
         grid: lists of values for the sampler's keywords. Every combination is run, on the same keys.
+        vectorize: if false, the runs go one at a time in plain Python. The sampler may then be NumPy code that starts
+            with `np.random.default_rng(key)`, and the test any function, such as `compare` or one of SciPy's.
         batch_size: the runs that share one vmap. By default it bounds memory; the results do not depend on it.
         mesh: gives each of its devices a batch at a time.
         progress: shows a bar; by default only at a terminal or in a notebook.
@@ -125,14 +131,23 @@ def simulate(
         >>> print(study.pvalues.shape, study.rejection_rate(0.05).estimate[0] > 0.5)
         (1, 2, 50) [False  True]
     """
-    test, sampler = as_callable("test", test), as_callable("sampler", sampler)
+    compiled = as_callable("test", test), as_callable("sampler", sampler)
     key, n_runs, axes = as_key(key, "simulate"), as_count("n_runs", n_runs), _read_grid(grid or {})
     batch_size = None if batch_size is None else as_count("batch_size", batch_size)
     check_mesh(mesh)
+    if not vectorize and (mesh is not None or batch_size is not None):
+        raise ValueError("batch_size= and mesh= need vectorize=True: a plain loop makes one run at a time")
     points, pvalues = _points(axes), []
     with progress_bar(len(points) * n_runs, "simulate", progress, concrete=is_concrete(key)) as bar:
         for point in points:
-            pvalues.append(_run_point(test, sampler, point, key, n_runs, batch_size, mesh, bar))
+            if not vectorize:
+                pvalues.append(_loop(test, partial(sampler, **point), key, n_runs, bar))
+                continue
+            try:
+                pvalues.append(_run_point(*compiled, point, key, n_runs, batch_size, mesh, bar))
+            except TypeError as error:
+                error.add_note("If the sampler or the test cannot run under jax.vmap, pass vectorize=False.")
+                raise
     study = Study(_on_grid(pvalues, (*map(len, axes.values()), n_runs)), axes)
     if is_concrete(study.pvalues) and (n_nan := np.isnan(study.pvalues).sum()):
         warn(f"{n_nan} of {study.pvalues.size} runs gave a NaN p-value, and are left out of the rejection rates")
@@ -164,18 +179,50 @@ class _Run(Pytree):
         self.test, self.sampler, self.fixed, self.traced = test, sampler, fixed, traced
 
     def sample(self, key: Array) -> tuple[Any, ...]:
-        data = self.sampler(key, **self.fixed, **self.traced)
-        if not isinstance(data, tuple | list) and np.ndim(data) < 2:
-            raise ValueError("the sampler must return the test's data as a tuple of arrays")
-        return tuple(data)
+        return _as_arguments(self.sampler(key, **self.fixed, **self.traced))
 
     def pvalue(self, key: Array) -> Array:
         sampler_key, test_key = jax.random.split(key)
-        result = self.test(*self.sample(sampler_key), key=test_key)
-        pvalue = jnp.asarray(getattr(result, "pvalue", result))
-        if pvalue.shape != ():
-            raise ValueError(f"the test must return a TestResult or one p-value, got shape {pvalue.shape}")
-        return pvalue
+        return jnp.asarray(_pvalue_in(self.test(*self.sample(sampler_key), key=test_key)))
+
+
+def _as_arguments(data: Any) -> tuple[Any, ...]:
+    if isinstance(data, Mapping) or hasattr(data, "columns"):
+        return (data,)
+    if not isinstance(data, tuple | list) and np.ndim(data) < 2:
+        raise ValueError("the sampler must return the test's data as a tuple of arrays")
+    return tuple(data)
+
+
+def _pvalue_in(result: Any) -> Any:
+    pvalue = getattr(result, "pvalue", result)
+    if shape := (len(pvalue),) if isinstance(pvalue, tuple | list) else np.shape(pvalue):
+        raise ValueError(f"the test must return a TestResult or one p-value, got shape {shape}")
+    return pvalue
+
+
+def _loop(test: Any, sampler: Any, key: Array, n_runs: int, bar: Any) -> Any:
+    """On the keys that vmapped runs would get. They are plain arrays here, which NumPy takes as seeds too."""
+    parameters = inspect.signature(test).parameters.values()
+    takes_key = any(own.name == "key" or own.kind is own.VAR_KEYWORD for own in parameters)
+    pvalues, samples = np.empty(n_runs), set[bytes]()
+    for run, (sampler_key, test_key) in enumerate(np.asarray(_plain_keys(key, n_runs))):
+        data = _as_arguments(sampler(sampler_key))
+        if len(samples) < 2:
+            samples.add(pickle.dumps(data))
+        if len(samples) == 1 and run == _MOST_EQUAL_RUNS:
+            raise ValueError("the sampler gives the same data in every run: draw with np.random.default_rng(key)")
+        pvalues[run] = float(_pvalue_in(test(*data, key=test_key) if takes_key else test(*data)))
+        if pvalues[run] < 0 or pvalues[run] > 1:
+            raise ValueError(f"the test must return a TestResult or one p-value, got {pvalues[run]}")
+        bar.update()
+    return pvalues
+
+
+@core(static="n_runs")
+def _plain_keys(key: Array, n_runs: int) -> Array:
+    runs = jnp.arange(n_runs, dtype=jnp.int32)
+    return jax.random.key_data(jax.vmap(lambda number: jax.random.split(jax.random.fold_in(key, number)))(runs))
 
 
 def _run_point(

@@ -20,6 +20,7 @@ from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
 from kdepjax._tables.comparison import Comparison
 from kdepjax._tables.effects import CONFIDENCE, Effect, Effects, chance_interval
+from kdepjax._tables.layout import Layout
 
 _N_RESAMPLES = 999
 _N_QUANTILES = 512
@@ -86,7 +87,7 @@ def _effect(
     n_gaps = max(copies.sum(), 1) * gap_share / max(1 - gap_share, 1 / POOL)
     batch, counts = np.unique(batch, return_counts=True)
     values, groups = np.r_[known, np.nan, batch], np.repeat([0, 1], [len(known) + 1, len(batch)])
-    effect = Effects(groups, copies=np.r_[copies, n_gaps, counts]).of(values, ~np.isnan(values), is_label, True)
+    effect = Effects(Layout(groups, copies=np.r_[copies, n_gaps, counts])).of(values, ~np.isnan(values), is_label, True)
     return effect, values[effect.row_of_class]
 
 

@@ -66,8 +66,24 @@ def with_declared_text(table: Variable, categorical: Any) -> Variable:
 
 
 def value_at(column: Data, row: int) -> Any:
-    """As the user wrote it, in Python's own types."""
-    value = np.asarray(getattr(column, "codes", column) if isinstance(column, Labels) else column).ravel()[row]
+    return values_at(column, [row])[0]
+
+
+def values_at(column: Data, rows: Any) -> list[Any]:
+    """As the user wrote them, in Python's own types."""
+    values = np.asarray(getattr(column, "codes", column) if isinstance(column, Labels) else column).ravel()
+    return list(map(_as_written, values[rows]))
+
+
+def in_declared_order(classes: list[Any], column: Data) -> list[int]:
+    """The places of a column's classes, in the order of a pandas categorical or a polars Enum, or else sorted."""
+    declared = getattr(getattr(column, "dtype", None), "categories", ())
+    places = {cleaned(name): at for at, name in enumerate(declared if isinstance(declared, Iterable) else ())}
+    keys = [(places.get(name, 0), isinstance(name, str), name) for name in classes]
+    return sorted(range(len(keys)), key=keys.__getitem__)
+
+
+def _as_written(value: Any) -> Any:
     if isinstance(value, np.datetime64):
         return str(np.datetime_as_string(value, unit="auto"))
     value = value.item() if isinstance(value, np.generic) and value.dtype.kind != "m" else value

@@ -10,9 +10,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kdepjax._numerics.arithmetic import einsum, safe_divide
+
+_BLOCK = 24  # rows of a triangle, which OpenBLAS still solves on one thread
 
 
 def _unbatched(function: Callable[..., Any], *arrays: Array) -> Any:
@@ -95,6 +98,27 @@ def whitener(matrix: Array, ridge: float) -> Array:
     """L⁻¹, for LLᵀ = matrix + ridge·I. It makes features with this matrix of products nearly orthonormal."""
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
     return solve_lower(cholesky(matrix + ridge * identity), identity)
+
+
+def quick_whitener(matrix: Array, ridge: float) -> Array:
+    """The same with no gradient. BLAS would invert a large triangle on threads of its own, which fight with XLA's."""
+
+    def of_one(square: Array) -> Array:
+        identity = jnp.eye(len(square) + -len(square) % _BLOCK, dtype=square.dtype)
+        padded = jnp.pad(square, (0, len(identity) - len(square))) + ridge * identity
+        factor = jax.lax.linalg.cholesky(padded, symmetrize_input=False)
+
+        def next_rows(inverse: Array, start: Any) -> tuple[Array, None]:
+            rows, ones = (jax.lax.dynamic_slice_in_dim(whole, start, _BLOCK) for whole in (factor, identity))
+            corner = jax.lax.dynamic_slice_in_dim(rows, start, _BLOCK, axis=1)
+            corner = jax.lax.linalg.triangular_solve(corner, identity[:_BLOCK, :_BLOCK], left_side=True, lower=True)
+            rows = einsum("ab,bc->ac", corner, ones - einsum("ab,bc->ac", rows, inverse))
+            return jax.lax.dynamic_update_slice_in_dim(inverse, rows, start, 0), None
+
+        starts = np.arange(0, len(identity), _BLOCK, dtype=np.uint32)
+        return jax.lax.scan(next_rows, jnp.zeros_like(identity), starts)[0][: len(square), : len(square)]
+
+    return _unbatched(of_one, jax.lax.stop_gradient(matrix))
 
 
 def principal_whitener(matrix: Array, floor: float) -> tuple[Array, Array]:

@@ -13,6 +13,7 @@ from kdepjax._inputs.sample import Sample
 from kdepjax._numerics.arithmetic import positive_or_one, safe_divide, safe_sqrt
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._numerics.sorting import count_below_and_up_to, sort_floats
+from kdepjax._runtime import core
 from kdepjax._scores.classes import classes
 
 _INTERPOLATED_KNOTS = 24  # each costs a pass over the rows
@@ -67,6 +68,7 @@ def standardised(columns: Array, axis: int = -2) -> Array:
     return columns / positive_or_one(jnp.sqrt(jnp.mean(columns**2, axis, keepdims=True)))
 
 
+@core
 def orthonormal(columns: Array, least: float = 1e-5) -> Array:
     """Gram-Schmidt, to mean 0 and variance 1. A column that adds a share below `least` becomes exactly 0."""
     columns = standardised(columns / positive_or_one(jnp.abs(columns).max(axis=0)))
@@ -77,7 +79,7 @@ def orthonormal(columns: Array, least: float = 1e-5) -> Array:
         overlaps = jnp.where(jnp.arange(columns.shape[1]) > at, jnp.mean(unit[:, None] * columns, axis=0), 0)
         return (columns - unit[:, None] * overlaps).at[:, at].set(unit)
 
-    return jax.lax.fori_loop(0, columns.shape[1], next_column, columns)
+    return jax.lax.fori_loop(0, columns.shape[1], next_column, columns) if columns.shape[1] > 1 else columns
 
 
 def smooth_scores(sample: Sample) -> Array:
@@ -87,22 +89,24 @@ def smooth_scores(sample: Sample) -> Array:
         columns = columns.at[np.array(sample.number_columns)].set(precise_numbers(sample).T)
     for column in sample.label_columns:
         columns = columns.at[column].set(classes(sample.columns([column])).astype(sample.dtype))
-    return standardised(jax.vmap(smooth_score)(jax.lax.stop_gradient(columns)).T).T
+    return blurred_ranks(jax.lax.stop_gradient(columns))
 
 
-def smooth_score(column: Array) -> Array:
-    """A staircase through the column's normal quantiles, with each step blurred to the width of its neighbours.
+@core
+def blurred_ranks(columns: Array) -> Array:
+    """For each row, (d, n), a staircase through its normal quantiles, each step as blurred as its neighbours are far.
 
     Ranks would do too, but they are a rough function of the values, and no smooth regression could follow it.
     """
-    n = len(column)
+    n = columns.shape[1]
     edge = NormalDist().inv_cdf(0.5 / n)
     lower = np.floor(n * normal_cdf(np.linspace(edge, -edge, _KNOTS)[: _KNOTS // 2]) + 1e-6).astype(int)
-    knots = sort_floats(column)[np.append(lower, n - 1 - lower[::-1])]
-    gaps = jnp.diff(knots)
-    widths = (jnp.append(gaps[0], gaps) + jnp.append(gaps, gaps[-1]))[:, None] / 2
-    offsets = column - knots[:, None]
-    return jnp.where(widths > 0, jnp.tanh(offsets / (1.5 * widths)), jnp.sign(offsets)).sum(axis=0)
+    knots = sort_floats(columns).T[np.append(lower, n - 1 - lower[::-1]), :, None]
+    gaps = jnp.diff(knots, axis=0)
+    widths = (jnp.vstack([gaps[:1], gaps]) + jnp.vstack([gaps, gaps[-1:]])) / 2
+    offsets = columns - knots
+    steps = jnp.where(widths > 0, jnp.tanh(offsets / (1.5 * widths)), jnp.sign(offsets))
+    return standardised(steps.sum(axis=0), axis=1)
 
 
 class InterpolatedScores(Pytree):

@@ -16,10 +16,12 @@ from jax import Array
 from kdepjax._inputs.sample import Sample, join_columns
 from kdepjax._numerics.host import to_host
 from kdepjax._runtime import core
+from kdepjax._tables.differences import Adjustment
 from kdepjax._tables.table import Table
 from kdepjax._tests.conditional.evidence import Regressed, pvalue_of
 from kdepjax._tests.conditional.features import Features, features_of
 from kdepjax._tests.conditional.residuals import Conditioner
+from kdepjax._tests.conditional.slopes import adjusted
 from kdepjax._tests.conditional.test import FEWEST_ROWS, plain_side, residual_sides
 
 _PADDED_ROWS = 4000  # a program for each width of z costs more than padding does. Beyond this, there is less of it
@@ -86,11 +88,21 @@ class ColumnTests:
         """The share of the column's variance that the given ones explain."""
         rows = self.table.complete_rows([column, *given])
         conditioner, (_, features) = self._regression_on(given, rows), self._features(column, rows.tobytes())
-        return float(conditioner.residuals(features.blocks[0], np.asarray(features.priors)[0]).explained)
+        return float(conditioner.residuals(features.blocks[0], np.asarray(features.priors)[0]).explained[0])
 
     def less_given(self, features: Any, given: Sequence[int]) -> Any:
         """What the given columns leave of some features of all rows, of shape (n, k), by one regression."""
         return self._regression_on(given, np.arange(len(self.table.sample))).rough_residuals(features)
+
+    def adjustment(self, rows: np.ndarray, indicators: np.ndarray, outcome: np.ndarray) -> Adjustment | None:
+        """Of columns of size 1 on these rows, by the partly linear model on the table's given columns."""
+        if len(rows) < FEWEST_ROWS:
+            return None
+        conditioner = self._regression_on(self.table.adjusting, rows)
+        x, y = (Sample.of(side.astype(self.table.sample.dtype)) for side in (indicators.T, outcome - outcome.mean()))
+        fit, lines = to_host((adjusted(x, y, conditioner), conditioner.lines))
+        left = np.asarray(fit.residuals, float) * fit.units[..., None]
+        return Adjustment(left[0], left[1, 0], 1 - fit.freedom, lines / len(rows) ** 0.5)
 
     def _outcomes(self, queries: Sequence[Query]) -> Iterator[tuple[Query, float, bool]]:
         """Tests with the same z share its preparation, and each column's regression on it."""
@@ -110,10 +122,12 @@ class ColumnTests:
             for column in {column for query in batch for column in query[:2]}:
                 fit = partial(self._side, column, packed, conditioner)
                 sides[column] = self._regressions.get((name, self._contents[column]), fit)
-            pairs = [[sides[column] for column in sorted(query[:2], key=self.order)] for query in batch]
-            outcomes = [pvalue_of(x[0], y[0], scores, sampling) for x, y in pairs]
-            for query, (x, y), (pvalue, tested) in zip(batch, pairs, outcomes, strict=True):
-                yield query, float(pvalue), bool(tested) and not (x[1] or y[1])
+            outcomes = []
+            for x, y in (sorted(query[:2], key=self.order) for query in batch):
+                linear = adjusted(self._features(x, packed)[0], self._features(y, packed)[0], conditioner)
+                outcomes.append(pvalue_of(sides[x][0], sides[y][0], linear, scores, sampling))
+            for query, (pvalue, tested, _) in zip(batch, outcomes, strict=True):
+                yield query, float(pvalue), bool(tested) and not (sides[query.x][1] or sides[query.y][1])
 
     def _regression_on(self, given: Iterable[int], rows: np.ndarray) -> Conditioner:
         """On the given columns and the strata."""

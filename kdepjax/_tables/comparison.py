@@ -1,45 +1,38 @@
-"""What differs between the groups of a table."""
+"""What `compare` and `Monitor.check` return."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kdepjax._diagnostics.designs import warn_of_few_clusters
-from kdepjax._display import USUAL_LEVEL, Display, Result, format_pvalue, left_out, listed, stated_pvalue, to_frame
-from kdepjax._inputs.labels import Labels
-from kdepjax._inputs.names import as_classes, as_names, columns_by_name, is_name, position_of, value_at
-from kdepjax._inputs.options import as_key
-from kdepjax._inputs.sampling import Keywords
-from kdepjax._inputs.text import cleaned
-from kdepjax._inputs.types import Data, Key, NanPolicy
-from kdepjax._inputs.variable import Role
-from kdepjax._nulls.pvalues import adjusted, stepped_down
+from kdepjax._display import USUAL_LEVEL, Display, Result, left_out, listed, stated_pvalue, to_frame
+from kdepjax._inputs.options import check_choice
 from kdepjax._numerics.pytree import Pytree
-from kdepjax._runtime import core
-from kdepjax._tables.column_tests import ColumnTests, Query
-from kdepjax._tables.effects import Effect, Effects
-from kdepjax._tables.table import Table, read_table
-from kdepjax._tests.conditional.test import FEWEST_ROWS
-from kdepjax._tests.multiscale.scales import AllScales
+from kdepjax._tables import paper
+from kdepjax._tables.effects import Effect
 
-_MOST_GROUPS = 50
 _FIELDS = "adjusted_pvalue", "change", "effect", "low", "high", "n_used"
+DIFFERENCE_FIELDS = "difference", "difference_low", "difference_high", "difference_pvalue"
+NO_CHANGE = "no clear change"
 
 
 class Comparison(Result, Pytree):
-    """What `compare` returns. All but `pvalue`, `method`, `groups` and `n_dropped` have one entry for each column.
+    """What `compare` returns. All but `pvalue`, `method`, `groups`, `reference` and `n_dropped` are per column.
 
     Attributes:
         pvalue: of no difference in all columns together.
         names: of the columns. `groups` are those of the groups, in order.
         adjusted_pvalue: family-wise, so that with a chance of at least 95% no unchanged column gets 0.05 or less.
-        change: in a few words, such as "higher in b"; "no clear change" if the adjusted p-value is above 0.05, and
-            "not tested" if it is NaN.
-        between: the two groups, (a, b), that the effect compares. Of more than two, they are those that differ most.
+        change: in a few words, such as "higher in b". If the adjusted p-value is above 0.05 it is "no clear change",
+            or starts with "perhaps" beside an interval that is far from none. It is "not tested" if that is NaN.
+        note: why the words and an interval seem to disagree, if they do; otherwise empty.
+        difference: the mean in the group `other` less that in `reference`, in the column's units. For yes or no it is
+            the difference in the share of yes, and for other labels NaN. A monitor's check has none.
+        difference_low, difference_high, difference_pvalue: its 95% interval and its p-value, for this column alone.
+        between: the two groups, (a, b), that the effect compares. Of more than two, they are those that differ most,
+            or if `reference=` was given, that group and the one that differs most from it.
         effect: for numbers P(b > a) + P(b = a)/2, and for labels b's share less a's of the class that moved most.
         low, high: its 95% interval, which is not corrected for the other columns.
         is_label: whether the column holds labels. `classes` has the class that moved most, or else None.
@@ -49,15 +42,30 @@ class Comparison(Result, Pytree):
     Example:
         >>> import kdepjax as kd
         >>> data = {"arm": ["old", "new"] * 10, "days": [9, 4, 7, 5, 8, 3, 6, 2, 9, 1] * 2}
-        >>> kd.compare(data, "arm", key=0).to_frame()[["column", "change", "effect"]].values.tolist()
-        [['days', 'higher in old', 1.0]]
+        >>> kd.compare(data, "arm", key=0).to_frame().round(2).iloc[0][["change", "effect", "difference"]].tolist()
+        ['higher in old', 1.0, 4.8]
     """
 
     _plain = (
-        "method groups pvalue names adjusted_pvalue change effect low high n_used n_dropped between is_label classes"
+        "method groups pvalue names adjusted_pvalue change effect low high n_used n_dropped between is_label classes "
+        f"reference other {' '.join(DIFFERENCE_FIELDS)} note"
     )
+    _static = ("names", "groups", "between", "classes", "reference", "other", "_by")
     n_dropped = 0
-    _static = ("names", "groups", "between", "classes")
+    # A monitor's check lacks these, and so does a result that an earlier release stored.
+    reference: Any = None
+    other: Any = None
+    note: Any = None
+    difference: Any = None
+    difference_low: Any = None
+    difference_high: Any = None
+    difference_pvalue: Any = None
+    _by: Any = None  # the name of the groups' column
+    _is_adjusted = False
+    _sizes: Any = None  # of the groups
+    _outcomes: Any = None  # each column's kind, and the names of its classes
+    _figures: Any = None  # each column's, as in `Outcome`
+    _contrasts: Any = None  # (columns, groups, 4): the differences of every group
 
     def __init__(
         self,
@@ -89,181 +97,102 @@ class Comparison(Result, Pytree):
         """One row per column, the clearest change first, as a pandas table, or a polars one if only that is there."""
         return to_frame(self._columns())
 
+    def to_table(self, *, summary: str = "auto") -> Any:
+        """A table of text for a paper, with a row for each column or class, and a column for each group.
+
+        Each other group also gets its standardised difference from the reference, and its difference with the interval
+        and the p-value. The last column has the adjusted p-values.
+
+        Args:
+            summary: of numbers: "mean" with the standard deviation, "median" with the quartiles, or "auto" for the
+                median where a column is skewed.
+
+        Example:
+            >>> import kdepjax as kd
+            >>> found = kd.compare({"days": [9, 4, 7, 5, 8, 3, 6, 2, 9, 1] * 2}, ["old", "new"] * 10, key=0)
+            >>> found.to_table().iloc[1].tolist()[:6]
+            ['days', 'mean (SD)', '3.0 (1.5)', '7.8 (1.2)', '3.51', '4.8 (3.5 to 6.1)']
+        """
+        check_choice("summary", summary, paper.SUMMARIES)
+        self._require_differences("to_table")
+        reference, groups = self.groups.index(self.reference), list(map(self._shown, self.groups))
+        others = [at for at in range(len(groups)) if at != reference]
+        header = ["column", "summary", *groups]
+        for at in others:
+            pair, whose = f"{groups[at]} less {groups[reference]}", f", {groups[at]}" * (len(others) > 1)
+            difference = "adjusted " * self._is_adjusted + f"difference, {pair} (95% interval)"
+            header += [f"standardised difference{whose}", difference, f"p-value{whose}"]
+        header.append("adjusted p-value, any change")
+        rows = [["rows", "count", *(f"{count:.0f}" for count in self._sizes)]]
+        for at, (name, (kind, classes)) in enumerate(zip(self.names, self._outcomes, strict=True)):
+            lines = paper.lines_of(kind, classes, self._figures[at], self._contrasts[at], reference, summary)
+            lines[0].append(paper.pvalue_text(float(self.adjusted_pvalue[at])))
+            rows += [[str(name), *line] for line in lines]
+        header = [title + " " * header[:at].count(title) for at, title in enumerate(header)]  # a group may share one
+        return to_frame({title: [row[at] if at < len(row) else "" for row in rows] for at, title in enumerate(header)})
+
+    def _require_differences(self, needed_by: str) -> None:
+        if self.difference is None:
+            raise ValueError(
+                f"{needed_by} needs the groups' means, which neither a monitor's check nor a comparison that an "
+                "earlier release stored has. Call compare on the data."
+            )
+
     def _order(self) -> np.ndarray:
         sizes = np.abs(np.asarray(self.effect) - 0.5 * ~np.array(self.is_label))
         return np.lexsort([-sizes, np.asarray(self.adjusted_pvalue)])
 
     def _columns(self) -> dict[str, Any]:
+        columns = {"column": self.names} | {field: np.asarray(getattr(self, field)).tolist() for field in _FIELDS}
+        columns |= {side: [pair[end] for pair in self.between] for end, side in enumerate("ab")}
+        if self.difference is not None:
+            columns |= {field: np.asarray(getattr(self, field)).tolist() for field in DIFFERENCE_FIELDS}
+            columns |= {"other": self.other, "note": self.note}
         order = self._order()
-        columns = {"column": [self.names[at] for at in order]}
-        columns |= {field: np.asarray(getattr(self, field))[order].tolist() for field in _FIELDS}
-        return columns | {side: [self.between[at][end] for at in order] for end, side in enumerate("ab")}
+        return {title: [values[at] for at in order] for title, values in columns.items()}
+
+    def _shown(self, group: Any) -> str:
+        """A bare number would read as a value, as in P(1 > 0)."""
+        return group if isinstance(group, str) else f"{self._by}={group}" if self._by else f"group {group}"
 
     def _shown_change(self, column: int) -> str:
         words, _, group = self.change[column].rpartition(" in ")
-        shown = {str(group): shown_group(group) for group in self.groups}
+        shown = {str(group): self._shown(group) for group in self.groups}
         return f"{words} in {shown[group]}" if group in shown else self.change[column]
 
+    def _shown_difference(self, column: int) -> str:
+        (kind, classes), other = self._outcomes[column], self.groups.index(self.other[column])
+        text = paper.interval_text(np.asarray(self._contrasts)[column, other], kind)
+        about = [f"of {classes[-1]}"] if kind == "shares" else []
+        about += [f"in {self._shown(self.other[column])}"] * (len(self.groups) > 2)
+        return text and " ".join([text, *about])
+
     def _display(self) -> Display:
-        groups, count = list(map(shown_group, self.groups)), len(self.names)
+        groups, count, order = list(map(self._shown, self.groups)), len(self.names), self._order()
         title = " against ".join(groups) if len(groups) == 2 else f"{len(groups)} groups ({listed(groups, 6)})"
         title += f", on {count} column{'s' * (count > 1)}: {stated_pvalue(self.pvalue)}{left_out(self.n_dropped)}"
-        rows = []
-        for at, (name, pvalue, _, effect, low, high, n_used, *pair) in zip(
-            self._order(), zip(*self._columns().values(), strict=True), strict=True
-        ):
-            (a, b), estimate = map(shown_group, pair), f"{effect:.2f} ({low:.2f} to {high:.2f})"
-            meaning = f"share of {self.classes[at]!r}, {b} less {a}" if self.is_label[at] else f"P({b} > {a})"
-            rows.append([str(name), format_pvalue(pvalue, 2), self._shown_change(at), estimate, meaning, str(n_used)])
-        return Display(title, rows, ["column", "adjusted_pvalue", "change", "effect (95% interval)", "of", "n_used"])
-
-
-def shown_group(group: Any) -> str:
-    """A bare number would read as a value, as in P(1 > 0)."""
-    return group if isinstance(group, str) else f"group {group}"
-
-
-def compare(
-    data: Data,
-    by: Data,
-    *,
-    key: Key,
-    columns: Any = None,
-    given: Data = None,
-    strata: Data = None,
-    clusters: Data = None,
-    series: bool = False,
-    weights: Data = None,
-    categorical: Any = None,
-    n_resamples: int = 999,
-    nan_policy: NanPolicy = "indicator",
-) -> Comparison:
-    """Whether the groups of a table differ, in which columns, in what way and by how much.
-
-    The overall p-value is `two_sample_test`'s. Each column is ranked by Westfall and Young's step-down among the same
-    resamples. With `given`, or if gaps are omitted, each column has its own `conditional_independence_test` instead,
-    and Holm's and Simes' rules join them.
-
-    Args:
-        data: a table, a dict of columns or an array, of shape (n, p).
-        by: the name of the column that holds each row's group, or those labels, of shape (n,).
-        key: a JAX key or a seed.
-        columns: the names of those to compare. By default they are all that no other argument names.
-        given: columns to adjust for, by name or as data.
-        strata, clusters, weights: by name or as data. They and `series` are as in `independence_test`.
-        categorical: the names of number columns to read as labels.
-        n_resamples: the fewest to draw. No p-value is below one over their number.
-        nan_policy: "indicator" compares the gaps too; "omit" leaves them out, column by column; or "raise".
-
-    Example:
-        >>> import numpy as np, kdepjax as kd
-        >>> age, dose, weight = np.random.default_rng(0).normal(size=(3, 300))
-        >>> arm = np.repeat(["control", "treated"], 150)
-        >>> data = {"age": age, "dose": dose + (arm == "treated"), "weight": weight * np.where(arm == "treated", 2, 1)}
-        >>> kd.compare(data, arm, key=0).change
-        ('no clear change', 'higher in treated', 'wider in treated')
-    """
-    key, raw = as_key(key, "compare"), columns_by_name(data)
-    if given is not None and weights is not None:
-        raise ValueError("given= has no valid null together with weights=, since its regressions are not weighted")
-    if is_name(by, raw):
-        for argument, value in {"columns": columns, "given": given, "strata": strata, "clusters": clusters}.items():
-            if by in (as_names(value, raw) or ()):
-                raise ValueError(f"the column {by!r} is named both by by= and by {argument}=")
-        by = raw.pop(list(raw)[position_of(by, tuple(raw), "by")])
-    if columns is not None:
-        named = [name for value in (given, strata, clusters, weights) for name in as_names(value, raw) or ()]
-        wanted = list(columns) if isinstance(columns, Iterable) and not is_name(columns, raw) else [columns]
-        categorical = [
-            name for name in as_names(categorical, raw) or () if name in (*wanted, *named) or name not in raw
+        pvalues, *ends = np.array([self.adjusted_pvalue, self.effect, self.low, self.high])
+        table = {
+            "column": list(map(str, self.names)),
+            "adjusted_pvalue": [paper.pvalue_text(pvalue) or "nan" for pvalue in pvalues],
+            "change": list(map(self._shown_change, range(count))),
+        }
+        if self.difference is not None and any(texts := list(map(self._shown_difference, range(count)))):
+            other = self._shown(self.other[0]) if len(groups) == 2 else "mean"
+            table[f"{other} less {self._shown(self.reference)} (95% interval)"] = texts
+        table["effect (95% interval)"] = list(map("{:.2f} ({:.2f} to {:.2f})".format, *ends))
+        table["of"] = [
+            f"share of {moved!r}, {b} less {a}" if is_label else f"P({b} > {a})"
+            for moved, is_label, (a, b) in zip(
+                self.classes, self.is_label, (map(self._shown, pair) for pair in self.between), strict=True
+            )
         ]
-        raw = {name: raw[list(raw)[position_of(name, tuple(raw), "columns")]] for name in (*wanted, *named)}
-    keywords = Keywords(strata, clusters, weights, series=series)
-    table = read_table(raw, categorical, nan_policy, 4, as_classes("by", by).acting_as(Role.LABELS), keywords, given)
-    table.require_concrete(key, "compare")
-
-    target = len(table.names) - len(table.adjusting) - 1
-    tested, (groups, group_names) = list(range(target)), _groups(table, target, by)
-    omits = table.present is not None and not table.gaps_are_values
-    by_tests = table.adjusting or (omits and weights is None)
-    usable = [at for at in tested if _can_be_tested(table, at, groups, 2 if by_tests else len(group_names))]
-    if not usable:
-        raise ValueError("no column has enough values in the groups to compare them")
-    if by_tests:
-        method, pvalue, pvalues = _by_conditional_tests(table, usable, target, key)
-    else:
-        method, pvalue, pvalues = _by_resampling(table, usable, groups, group_names, key, n_resamples)
-    if usable != tested:
-        known = dict(zip(usable, np.asarray(pvalues), strict=True))
-        pvalues = jax.device_put(np.array([known.get(at, np.nan) for at in tested], pvalue.dtype))
-
-    labels, between = set(table.sample.label_columns), Effects(groups, table)
-    effects = [between.of(table.values[at], table.has_value(at), at in labels, table.gaps_are_values) for at in tested]
-    rows = {at: table.original_rows[effects[at].row_of_class] for at in tested if at in labels}
-    classes = {at: value_at(raw[table.names[at]], row) for at, row in rows.items()}
-    found = Comparison(table.names[:target], group_names, method, pvalue, pvalues, effects, classes)
-    return found._replace(n_dropped=table.n_dropped)
+        table["n_used"] = list(map(str, np.asarray(self.n_used)))
+        table |= {"note": list(self.note)} if any(self.note or ()) else {}
+        return Display(title, [[cells[at] for cells in table.values()] for at in order], list(table))
 
 
 def _words_if_clear(words: str, adjusted_pvalue: np.float32) -> str:
     if np.isnan(adjusted_pvalue):
         return "not tested"
-    return words if adjusted_pvalue <= np.float32(USUAL_LEVEL) else "no clear change"
-
-
-def _groups(table: Table, column: int, by: Data) -> tuple[np.ndarray, tuple[Any, ...]]:
-    """Each row's group, and the groups' names: in the order of an ordered categorical, or else sorted."""
-    _, first, groups = np.unique(table.values[column], return_index=True, return_inverse=True)
-    if not 2 <= len(first) <= _MOST_GROUPS:
-        raise ValueError(
-            f"by must make from 2 to {_MOST_GROUPS} groups, but has {len(first):,} distinct values. "
-            "For dependence on a number, use pairwise_dependence."
-        )
-    names = [value_at(by, row) for row in table.original_rows[first]]
-    declared = list(map(cleaned, getattr(getattr(by, "dtype", None), "categories", ())))
-    places = [declared.index(name) if name in declared else 0 for name in names]
-    order = sorted(range(len(names)), key=lambda at: (places[at], isinstance(names[at], str), names[at]))
-    return np.argsort(order)[groups], tuple(names[at] for at in order)
-
-
-def _by_resampling(
-    table: Table, tested: list[int], groups: np.ndarray, names: Sequence[Any], key: Array, n_resamples: int
-) -> tuple[str, Array, Array]:
-    rows, sampling = table.complete_rows(tested), table.sampling
-    # Groups that take turns in time are no separate series, and are shifted against the columns instead.
-    is_pooled = not (sampling.series and np.count_nonzero(np.diff(groups)) >= len(names))
-    rows, sample = rows[np.argsort(groups[rows], kind="stable")] if is_pooled else rows, table.variable(tested)
-    if is_pooled:
-        data: dict[str, Data] = {f"group {name!r}": sample[rows[groups[rows] == at]] for at, name in enumerate(names)}
-    else:
-        data = {"x": sample[rows], "y": Labels(groups[rows], None)}
-    result = AllScales(is_pooled, tests_columns=True).test(
-        data, table.keywords_for(rows), key, n_resamples, None, "raise"
-    )
-    marked = [at for at in tested if sample.width > len(tested) and not table.present[at].all()]  # type: ignore[index]
-    scores, is_used = result._column_scores
-    return result.method, result.pvalue, _family_wise(scores, is_used, np.array(marked, np.int32))
-
-
-@core
-def _family_wise(scores: Array, is_used: Array | None, marked: Any) -> Array:
-    """The last columns of the scores are those of the gaps of the `marked` ones."""
-    of_columns, of_gaps = jnp.split(scores, [scores.shape[1] - len(marked)], axis=1)
-    return stepped_down(of_columns.at[:, marked].max(of_gaps) if len(marked) else of_columns, is_used)
-
-
-def _can_be_tested(table: Table, column: int, groups: np.ndarray, fewest_groups: int) -> bool:
-    rows = table.complete_rows([column])
-    return len(rows) == len(groups) or (len(rows) >= FEWEST_ROWS and len(np.unique(groups[rows])) >= fewest_groups)
-
-
-def _by_conditional_tests(table: Table, tested: list[int], target: int, key: Array) -> tuple[str, Array, Array]:
-    warn_of_few_clusters(table.sampling)
-    queries = [Query(column, target, tuple(table.adjusting)) for column in tested]
-    pvalues = ColumnTests(table, key).in_order(queries)
-    return "Residual covariance tests, Holm and Simes", *_holm_and_simes(pvalues)
-
-
-@core
-def _holm_and_simes(pvalues: Any) -> tuple[Array, Array]:
-    return jnp.nanmin(adjusted(pvalues, "bh")), adjusted(pvalues, "holm")
+    return words if adjusted_pvalue <= np.float32(USUAL_LEVEL) else NO_CHANGE

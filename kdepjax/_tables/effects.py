@@ -6,13 +6,13 @@ place in its column's distribution, whose slope is P(b > a) + P(b = a)/2 − 1/2
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
 
-from kdepjax._inputs.sampling import NO_KEYWORDS, Sampling
-from kdepjax._memory.estimators import independent_stretches
+from kdepjax._tables.layout import Layout, class_means
 from kdepjax._tables.table import Table
 
 CONFIDENCE = 0.95
@@ -21,13 +21,12 @@ CONFIDENCE = 0.95
 _CLEAR_SCORE = 2.5  # in standard errors. If no named kind of change reaches it, the change is of another shape
 _CLEAR_WILD_SCORE = 2  # that of four outliers against none
 _WILD_RANGES = 3.5  # interquartile ranges from the middle: Tukey's "far out"
-_CLOSE_RIVAL = 2  # so many standard errors behind the largest change, another might as well have been chosen
+CLOSE_RIVAL = 2  # so many standard errors behind the largest change, another might as well have been chosen
 _SPREAD_OVER_LEVEL = 2.5  # a shift in a skewed column also widens it, with up to about twice the shift's score
-_UNSEEN_ROWS = 2  # a group with one value only is given the variance of so many others, as in the rule of three
+UNSEEN_ROWS = 2  # a group with one value only is given the variance of so many others, as in the rule of three
 _MOST_CLASSES = 8  # those that moved most are looked at more closely
 _MOST_INDICATORS = 200  # for a label that is adjusted for
-_MEMORIES_PER_STRETCH = 8
-_SMALL_STRATUM = 16  # rows
+_ROWS_PER_CURVE = 40  # with fewer for each column that is adjusted for, a number gets only a line
 
 
 class Effect(NamedTuple):
@@ -58,17 +57,12 @@ class _Slope(NamedTuple):
 
 
 class Effects:
-    """For rows in `groups`, which are numbered from 0: those of a table, or plain ones of which each has `copies`."""
+    """Of a `table`'s rows, which may have columns to adjust for, or of plain ones. All pairs have the `reference`."""
 
-    def __init__(self, groups: np.ndarray, table: Table | None = None, copies: np.ndarray | None = None) -> None:
-        self.sampling = sampling = table.sampling if table else Sampling(NO_KEYWORDS, {})
-        self.groups, self.n_groups = groups, int(groups.max()) + 1
-        self.weights = self.copies = np.ones(len(groups)) if copies is None else copies
-        if sampling.weights is not None:
-            weights = np.asarray(sampling.weights, float)
-            self.weights = weights * (np.bincount(groups, weights) / np.bincount(groups, weights**2))[groups]
-        self.strata = sampling.strata.numbers if sampling.strata else None
-        self.basis, self.is_usable = None, self.weights > 0
+    def __init__(self, layout: Layout, table: Table | None = None, reference: int | None = None) -> None:
+        self.layout, self.reference, self.basis, self.is_usable = layout, reference, None, layout.is_usable
+        self.groups, self.weights, self.copies = layout.groups, layout.weights, layout.copies
+        self._first_pair = (reference, 0) if reference else (0, 1)
         if table and table.adjusting:
             self.basis = np.hstack([_basis(table, at) for at in table.adjusting])
 
@@ -76,8 +70,9 @@ class Effects:
         rows, slopes = np.flatnonzero(present & self.is_usable), {}
         if gaps_count and not present[self.is_usable].all():
             slopes["more gaps in {group}"] = self._largest(np.flatnonzero(self.is_usable), ~present[self.is_usable])
-        if len(np.unique(self.groups[rows])) < 2:
-            return _effect(slopes, None, 0, (np.nan,) * 3, len(rows))
+        if len(there := np.unique(self.groups[rows])) < 2 or self.reference not in (None, *there):
+            pair = next(iter(slopes.values()), _Slope(*self._first_pair, np.nan, np.nan, 1))
+            return _effect(slopes, pair, 0, (np.nan,) * 3, len(rows))
         codes = np.unique(values[rows], return_inverse=True)[1]
         if is_label:
             chosen, slope = self._class_that_moved(rows, codes)
@@ -87,7 +82,7 @@ class Effects:
 
         places = self._places(rows, codes, self.weights[rows])
         level = self._largest(rows, places)
-        distances = np.abs(places - _means(places, self.groups[rows], self.weights[rows]))
+        distances = np.abs(places - class_means(places, self.groups[rows], self.weights[rows]))
         slopes["higher in {group}"], spread = level, self._largest(rows, distances)
         if codes.max() > 1 and (level.score < _CLEAR_SCORE or spread.score > _SPREAD_OVER_LEVEL * level.score):
             slopes["wider in {group}"] = spread
@@ -104,7 +99,7 @@ class Effects:
 
     def _class_that_moved(self, rows: np.ndarray, codes: np.ndarray) -> tuple[int, _Slope]:
         """By the most standard errors. The largest change of share is mostly noise in a common class."""
-        sizes = np.zeros((self.n_groups, codes.max() + 1))
+        sizes = np.zeros((self.layout.n_groups, codes.max() + 1))
         np.add.at(sizes, (self.groups[rows], codes), self.weights[rows])
         sizes = sizes[sizes.any(axis=1)]
         ranges = np.ptp(np.arcsin(np.sqrt(sizes / sizes.sum(axis=1, keepdims=True))), axis=0)
@@ -112,7 +107,7 @@ class Effects:
         # Of two classes that moved equally far, it is the one that b has more of.
         chosen = max(slopes, key=lambda code: (round(slopes[code].score, 6), slopes[code].estimate))
         best = slopes[chosen]
-        n_rivals = sum(rival.n_rivals for rival in slopes.values() if rival.score >= best.score - _CLOSE_RIVAL)
+        n_rivals = sum(rival.n_rivals for rival in slopes.values() if rival.score >= best.score - CLOSE_RIVAL)
         return chosen, best._replace(n_rivals=n_rivals if len(slopes) > 2 else best.n_rivals)
 
     def _superiority(self, rows: np.ndarray, codes: np.ndarray, pair: _Slope) -> tuple[float, float, float]:
@@ -121,7 +116,9 @@ class Effects:
         rows, codes = rows[is_in], codes[is_in]
         weights, in_b = self.weights[rows], self.groups[rows] == pair.b
         places = noise = self._places(rows, codes, weights)
-        if self.strata is None and self.basis is None:  # DeLong's variance, which is right under large effects too
+        if (
+            self.layout.strata is None and self.basis is None
+        ):  # DeLong's variance, which is right under large effects too
             noise = np.where(in_b, *(self._places(rows, codes, weights * is_in_group) for is_in_group in (~in_b, in_b)))
         slope = self._slope(rows, places, pair.a, pair.b, noise)._replace(n_rivals=pair.n_rivals)
         n_fewer = min(*np.bincount(in_b, self.copies[rows], 2), slope.degrees + 2)
@@ -129,8 +126,8 @@ class Effects:
 
     def _places(self, rows: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """For each row, the share of its stratum's weight that lies below it, with ties counted half."""
-        strata = np.zeros_like(codes) if self.strata is None else self.strata[rows].astype(codes.dtype)
-        if self.strata is not None:
+        strata = np.zeros_like(codes) if self.layout.strata is None else self.layout.strata[rows].astype(codes.dtype)
+        if self.layout.strata is not None:
             codes = np.unique(strata * (codes.max() + 1) + codes, return_inverse=True)[1]
         masses, totals = np.bincount(codes, weights), np.bincount(strata, weights)
         return ((masses.cumsum() - masses / 2)[codes] - (totals.cumsum() - totals)[strata]) / totals[strata]
@@ -138,19 +135,22 @@ class Effects:
     def _largest(self, rows: np.ndarray, outcome: np.ndarray) -> _Slope:
         """The slope between the two groups whose adjusted means lie the most standard errors apart."""
         groups, outcome = self.groups[rows], outcome.astype(float)
-        there, first = np.unique(groups, return_index=True) if self.n_groups > 2 else (np.arange(2), None)
-        if first is None:
-            return self._slope(rows, outcome, 0, 1, outcome)
-        means = _means(self._adjuster(rows)(outcome), groups, self.weights[rows])[first]
+        if self.layout.n_groups == 2:
+            return self._slope(rows, outcome, *self._first_pair, outcome)
+        there, first = np.unique(groups, return_index=True)
+        means = class_means(self._adjuster(rows)(outcome), groups, self.weights[rows])[first]
         sizes, pairs = np.bincount(groups, self.weights[rows])[there], np.transpose(np.triu_indices(len(there), 1))
+        if self.reference is not None:
+            pairs = np.vstack([pairs, pairs[:, ::-1]])
+            pairs = pairs[there[pairs[:, 0]] == self.reference]
         if not len(pairs):
-            return _Slope(0, 1, np.nan, np.nan, 1)
+            return _Slope(*self._first_pair, np.nan, np.nan, 1)
         gaps, errors = np.abs(np.diff(means[pairs])[:, 0]), np.sqrt(np.sum(1 / sizes[pairs], axis=1))
         best = np.argmax(gaps / errors)
         a, b = there[pairs[best]].tolist()
         is_in = np.isin(groups, [a, b])
         slope = self._slope(rows[is_in], outcome[is_in], a, b, outcome[is_in])
-        least = (gaps[best] - _CLOSE_RIVAL * np.nan_to_num(slope.error)) / errors[best]
+        least = (gaps[best] - CLOSE_RIVAL * np.nan_to_num(slope.error)) / errors[best]
         return slope._replace(n_rivals=int(np.sum(gaps / errors >= least)))
 
     def _slope(self, rows: np.ndarray, outcome: np.ndarray, a: int, b: int, noise: np.ndarray) -> _Slope:
@@ -162,35 +162,19 @@ class Effects:
             return _Slope(a, b, np.nan, np.nan, 1)
         residuals = adjusted(noise)
         residuals -= in_b * (pulls @ residuals) / total
-        units, copies = self._units(rows, residuals), self.copies[rows]
+        units, copies = self.layout.units(rows, residuals), self.copies[rows]
         sizes, terms = pulls * in_b / np.sqrt(copies), pulls * residuals / np.sqrt(copies)
         count = max(total**2 / np.sum(np.bincount(units, sizes) ** 2), 3)
         variance = np.sum(np.bincount(units, terms) ** 2) * count / (count - 2)
         step = np.diff(np.unique(outcome)).max(initial=0)
         for is_in in filter(np.any, (self.groups[rows] == group for group in (a, b))):
-            least = _UNSEEN_ROWS * (step * pulls[is_in].sum() / copies[is_in].sum()) ** 2
+            least = UNSEEN_ROWS * (step * pulls[is_in].sum() / copies[is_in].sum()) ** 2
             variance += max(least - np.sum(terms[is_in] ** 2), 0)
         return _Slope(a, b, pulls @ outcome / total, math.sqrt(variance) / total, count - 2)
 
-    def _units(self, rows: np.ndarray, residuals: np.ndarray) -> np.ndarray:
-        """Parts of the rows that are independent of each other."""
-        sampling, n = self.sampling, len(rows)
-        if sampling.clusters:
-            return sampling.clusters.numbers[rows]
-        if sampling.series:
-            return independent_stretches(residuals[None], _MEMORIES_PER_STRETCH)
-        if self.strata is None:
-            return np.arange(n)
-        strata = self.strata[rows]  # taking out the mean of a small stratum ties its rows together
-        return np.where(np.bincount(strata)[strata] < _SMALL_STRATUM, strata, strata.max() + 1 + np.arange(n))
-
     def _adjuster(self, rows: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         """The function that takes the strata's means, and the fit on the given columns, out of a vector."""
-        weights, strata = self.weights[rows], None if self.strata is None else self.strata[rows]
-
-        def centred(values: np.ndarray) -> np.ndarray:
-            return values - (weights @ values / weights.sum() if strata is None else _means(values, strata, weights))
-
+        weights, centred = self.weights[rows], partial(self.layout.centred, rows)
         if self.basis is None:
             return centred
         basis = np.transpose([centred(column) for column in self.basis[rows].T])
@@ -212,24 +196,18 @@ def chance_interval(estimate: Any, margin: Any, n_fewer: Any) -> np.ndarray:
 
 
 def _effect(
-    slopes: dict[str, _Slope], pair: _Slope | None, row_of_class: int, ends: tuple[float, float, float], n_used: int
+    slopes: dict[str, _Slope], pair: _Slope, row_of_class: int, ends: tuple[float, float, float], n_used: int
 ) -> Effect:
     words = max(slopes, key=lambda kind: ("outliers" in kind, np.nan_to_num(slopes[kind].score)), default="")
     best = slopes.get(words, _Slope(0, 1, 0, 1, 1))
     is_clear = best.score >= _CLEAR_SCORE or words.startswith(("more {name}", "more outliers"))
-    a, b = (pair or best)[:2]
     more_in = best.b if best.estimate > 0 else best.a
-    return Effect(words if is_clear else "another shape", a, b, more_in, row_of_class, *ends, n_used)
+    return Effect(words if is_clear else "another shape", pair.a, pair.b, more_in, row_of_class, *ends, n_used)
 
 
 def _quantile(slope: _Slope) -> float:
     """Of Student's law, with Bonferroni's correction for having chosen the largest of several changes."""
     return float(scipy.special.stdtrit(slope.degrees, 1 - (1 - CONFIDENCE) / 2 / max(slope.n_rivals, 1)))
-
-
-def _means(values: np.ndarray, classes: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """For each row, the mean of its class."""
-    return np.bincount(classes, weights * values)[classes] / np.bincount(classes, weights)[classes]
 
 
 def _basis(table: Table, column: int) -> np.ndarray:
@@ -238,5 +216,7 @@ def _basis(table: Table, column: int) -> np.ndarray:
     if column in table.sample.label_columns:
         return (codes[:, None] == np.argsort(-counts)[:_MOST_INDICATORS]).astype(float)
     scores = scipy.special.ndtri((counts.cumsum() - counts / 2) / len(codes))[codes]
+    if len(codes) < _ROWS_PER_CURVE * len(table.adjusting):
+        return scores[:, None]
     bends = np.maximum(scores[:, None] - np.array([-1.2, -0.4, 0.4, 1.2]), 0)
     return np.column_stack([scores, bends])

@@ -29,6 +29,7 @@ class Table(NamedTuple):
     sample: Sample
     present: np.ndarray | None
     values: list[np.ndarray]  # each column before rounding
+    kinds: list[str]  # of each column, such as "labels" or "dates"
     gaps_are_values: bool
     sampling: Sampling
     adjusting: list[int]  # the columns of given=, which come last
@@ -143,6 +144,7 @@ def read_table(
     sampling = Sampling.of(keywords, {name: [values] for name, values in by_row.items()}, dtype)
     warn_of_row_numbers(variables[0])
     check_independence(variables, sampling, takes_designs=True, rows=np.flatnonzero(present.all(axis=0)))
+    kinds = [block.kind for part in variables for block in part.blocks for _ in range(block.values.shape[1])]
     if not present.all():
         variables = [replace(part, blocks=[filled(block, median_of) for block in part.blocks]) for part in variables]
     sample = reduce(join_columns, on_their_device([to_sample(variable, dtype) for variable in variables], variables))
@@ -155,6 +157,7 @@ def read_table(
         sample,
         None if present.all() else present,
         [column for part in variables if part.is_concrete for block in part.blocks for column in block.values.T],
+        kinds,
         nan_policy == "indicator",
         sampling,
         list(range(columns.width + len(targets), len(names))),

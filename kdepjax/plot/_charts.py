@@ -12,8 +12,9 @@ from kdepjax._nulls.result import TestResult
 from kdepjax._numerics.host import to_host
 from kdepjax._series.lags import LagProfile
 from kdepjax._simulation import Study
-from kdepjax._tables.comparison import Comparison, shown_group
+from kdepjax._tables.comparison import Comparison
 from kdepjax._tables.pairwise import DependenceTable
+from kdepjax._tables.paper import pooled_deviation
 from kdepjax.plot._style import BLUE, COLOURS, GREY, SKY, VERMILION, axes_for, check_type, plain
 from kdepjax.selection import Selection
 
@@ -124,10 +125,12 @@ def dependence_matrix(table: DependenceTable, *, alpha: float = 0.05, ax: Any = 
     return ax
 
 
-def comparison(comparison: Comparison, *, ax: Any = None) -> Any:
+def comparison(comparison: Comparison, *, differences: bool = False, ax: Any = None) -> Any:
     """A forest plot: each column's effect with its interval, and the clear changes in colour and in words.
 
-    So that all share one axis, a number's effect is drawn as P(b > a) − P(a > b), which is 0 for no change.
+    So that all share one axis, a number's effect is drawn as P(b > a) − P(a > b), which is 0 for no change. With
+    `differences` the plot shows those instead, and writes each in its own units. Several columns' differences are drawn
+    in their standard deviations. Labels of more than two classes have none, and are left out.
 
     Example:
         >>> import kdepjax as kd
@@ -136,30 +139,50 @@ def comparison(comparison: Comparison, *, ax: Any = None) -> Any:
         ['days']
     """
     check_type(comparison, Comparison, "compare")
-    shown, is_label = comparison._order()[:_MOST_NAMED], np.array(comparison.is_label)
-    ends = np.array([comparison.effect, comparison.low, comparison.high], float)
-    (effect, low, high), rows = np.where(is_label, ends, 2 * ends - 1)[:, shown], np.arange(len(shown))
+    ends, meaning, names = (_differences if differences else _effects)(comparison)
+    order = [at for at in comparison._order() if not (differences and np.isnan(ends[0, at]))]
+    shown = np.array(order[:_MOST_NAMED], int)
+    (effect, low, high), rows = ends[:, shown], np.arange(len(shown))
     is_clear = np.asarray(comparison.adjusted_pvalue, np.float32)[shown] <= np.float32(USUAL_LEVEL)
     ax, colours = axes_for(ax, (7, 1.6 + 0.26 * len(shown))), np.where(is_clear, BLUE, "#999999")
     ax.axvline(0, color=GREY, linewidth=0.8)
     ax.hlines(rows, low, high, colors=colours)
     ax.scatter(effect, rows, c=colours, s=22, zorder=3)
-    for row in rows[is_clear]:
-        words = plain(comparison._shown_change(shown[row]))
-        ax.text(1.01, row, words, va="center", size="small", color=BLUE, transform=ax.get_yaxis_transform())
-    names = [
-        f"{name}: {moved}" if moved is not None else name
-        for name, moved in zip(comparison.names, comparison.classes, strict=True)
-    ]
+    for row in rows[is_clear | differences]:
+        words = plain((comparison._shown_difference if differences else comparison._shown_change)(shown[row]))
+        ax.text(1.01, row, words, va="center", size="small", color=colours[row], transform=ax.get_yaxis_transform())
     ax.set_yticks(rows, [plain(names[at]) for at in shown])
-    a, b = (plain(shown_group(group)) for group in comparison.groups) if len(comparison.groups) == 2 else "ab"
-    meanings = [f"P({b} > {a}) − P({a} > {b})"] * (not is_label.all()) + [f"share in {b} less in {a}"] * bool(
-        is_label.any()
-    )
-    ax.set(xlabel="; ".join(meanings), ylim=(len(shown) - 0.4, -0.6))
-    some = f"the clearest {len(shown)} of {len(is_label)} columns, " * (len(shown) < len(is_label))
+    ax.set(xlabel=plain(meaning), ylim=(len(shown) - 0.4, -0.6))
+    some = f"the clearest {len(shown)} of {len(order)} columns, " * (len(shown) < len(order))
     ax.set_title(f"{some}overall {stated_pvalue(comparison.pvalue)}", fontsize="medium")
     return ax
+
+
+def _effects(found: Comparison) -> tuple[np.ndarray, str, list[Any]]:
+    """The estimates and their ends, (3, columns); what the axis means; and the columns' names."""
+    is_label, ends = np.array(found.is_label), np.array([found.effect, found.low, found.high], float)
+    a, b = map(found._shown, found.between[0]) if len(found.groups) == 2 else "ab"
+    meanings = [f"P({b} > {a}) − P({a} > {b})"] * (not is_label.all()) + [f"share in {b} less in {a}"] * any(is_label)
+    names = [
+        name if moved is None else f"{name}: {moved}" for name, moved in zip(found.names, found.classes, strict=True)
+    ]
+    return np.where(is_label, ends, 2 * ends - 1), "; ".join(meanings), names
+
+
+def _differences(found: Comparison) -> tuple[np.ndarray, str, list[Any]]:
+    found._require_differences("differences=True")
+    ends = np.array([found.difference, found.difference_low, found.difference_high], float)
+    if not (count := np.sum(~np.isnan(ends[0]))):
+        raise ValueError("no column of this comparison has a difference: labels need two classes for one")
+    other = found._shown(found.other[0]) if len(found.groups) == 2 else "mean"
+    meaning, reference = f"{other} less {found._shown(found.reference)}", found.groups.index(found.reference)
+    if count > 1:
+        others = map(found.groups.index, found.other)
+        sizes = np.array(
+            [pooled_deviation(own[0, 2], reference, at) for own, at in zip(found._figures, others, strict=True)]
+        )
+        ends, meaning = ends / np.where(sizes > 0, sizes, 1), f"{meaning}, in standard deviations"
+    return ends, meaning, list(found.names)
 
 
 def power_curve(

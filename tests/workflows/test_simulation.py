@@ -76,3 +76,29 @@ def test_a_sampler_sees_the_current_value_of_an_outer_variable():
     assert kd.simulate(z_test, moved, key=0, n_runs=4).rejection_rate().estimate == 0
     shift = 9.0
     assert kd.simulate(z_test, moved, key=0, n_runs=4).rejection_rate().estimate == 1
+
+
+def test_a_plain_loop_takes_numpy_and_scipy():
+    def two_arms(key, n, shift):
+        return np.random.default_rng(key).normal(size=(2, n)) + np.array([[0], [shift]])
+
+    study = kd.simulate(
+        stats.ttest_ind, two_arms, key=0, n_runs=800, grid={"n": [17], "shift": [0, 1]}, vectorize=False
+    )
+    dense.assert_level(study.pvalues[0, 0])
+    dense.assert_power(study.pvalues[0, 1], 0.8)  # from the noncentral t law
+    with pytest.raises(TypeError, match="vectorize=False"):
+        kd.simulate(stats.ttest_ind, two_arms, key=0, n_runs=5, grid={"n": [17], "shift": [0]})
+
+
+def test_a_plain_loop_makes_the_same_runs():
+    options = {"key": 3, "n_runs": 6, "grid": {"n": [5], "shift": [0.1]}}
+    looped, mapped = (kd.simulate(z_test, sampler, vectorize=choice, **options) for choice in (False, True))
+    np.testing.assert_allclose(looped.pvalues, mapped.pvalues, rtol=1e-5)
+
+
+def test_a_plain_loop_refuses_equal_runs_and_what_is_no_pvalue():
+    with pytest.raises(ValueError, match="same data in every run"):
+        kd.simulate(np.std, lambda key: (np.random.default_rng(0).random(5),), key=0, n_runs=30, vectorize=False)
+    with pytest.raises(ValueError, match="one p-value"):
+        kd.simulate(len, lambda key: (key,), key=0, n_runs=3, vectorize=False)

@@ -19,7 +19,9 @@ from kdepjax._scores.numbers import standardised
 from kdepjax._tests.conditional.features import CLASSES, Features
 from kdepjax._tests.conditional.related import Related
 from kdepjax._tests.conditional.residuals import Residuals
+from kdepjax._tests.conditional.slopes import Adjusted
 from kdepjax._tests.conditional.tuning import TUNED
+from kdepjax._tests.conditional.wald import slope_tests
 
 _LARGEST_PVALUE = 0.99  # in the Cauchy combination, one of 1 would outweigh all others
 
@@ -86,8 +88,10 @@ class _Inflation(NamedTuple):
 
 
 @core
-def pvalue_of(x: Regressed, y: Regressed, z_scores: Array, sampling: Sampling | None = None) -> tuple[Array, Array]:
-    """The p-value, and whether anything was left to test."""
+def pvalue_of(
+    x: Regressed, y: Regressed, linear: Adjusted | None, z_scores: Array, sampling: Sampling | None = None
+) -> tuple[Array, Array, Array | None]:
+    """The p-value, whether anything was left to test, and the slope with the ends of its interval."""
     a, b = _Left.of(x), _Left.of(y)
     inflation = _Inflation.of(a, b, Related.of(sampling, z_scores))
     weightings, shares = _weightings(z_scores)
@@ -96,10 +100,10 @@ def pvalue_of(x: Regressed, y: Regressed, z_scores: Array, sampling: Sampling | 
     less, more = jnp.minimum(a.shares[:, None], b.shares), jnp.maximum(a.shares[:, None], b.shares)
     can_test = (less >= _ROUNDING_LEFT) & ((less >= TUNED.trace_left) | (more >= TUNED.little_left))
     priors = jnp.where(can_test & (scores != 0), einsum("w,a,b->wab", shares, a.priors, b.priors), 0)
+    if linear:  # which has its own slopes, and better ones unless outliers rule them
+        factor = jnp.where(linear.has_outliers, 1, TUNED.scores_slopes).astype(priors.dtype)
+        priors = priors.at[0, : 4 * a.levels.shape[1] : 4, : 4 * b.levels.shape[1] : 4].multiply(factor)
     tests = [(2 * ndtr(-jnp.abs(scores)), safe_divide(priors, priors.sum()))]
-    if inflation.related:
-        slopes = np.s_[0, : 4 * a.levels.shape[1] : 4, : 4 * b.levels.shape[1] : 4]
-        tests.append((tests[0][0][slopes], TUNED.slopes_weight * safe_divide(priors[slopes], priors[slopes].sum())))
     if a.levels.shape[1] * b.levels.shape[1] > 1:
         tests += _joint_tests(a.levels, b.levels, inflation)
     tests += _tests_of_more(x, y, a, b, inflation)
@@ -108,14 +112,31 @@ def pvalue_of(x: Regressed, y: Regressed, z_scores: Array, sampling: Sampling | 
             tests.append(_test_rows_in_doubt(label, other, inflation.of_rows))
             pvalues, weights = jax.vmap(_test_between_classes, (0, None))(labels, other)
             tests.append((pvalues, weights * jnp.any(label.shares > TUNED.little_left) / label.levels.shape[1]))
-    pvalue = _cauchy_combination(
-        *(jnp.concatenate([values.ravel() for values in part]) for part in zip(*tests, strict=True))
-    )
+    pvalues, weights = (jnp.concatenate([values.ravel() for values in part]) for part in zip(*tests, strict=True))
+    pvalue, slope = _cauchy_combination(pvalues, weights), None
+    can_test = can_test[: 4 * a.levels.shape[1] : 4, : 4 * b.levels.shape[1] : 4]
+    if linear:
+        of_slopes, shares, slope = slope_tests(linear, inflation.related, inflation.of_units)
+        share = jnp.where(weights.sum() > 0, _slopes_share(linear), 1) * jnp.sign(shares.sum())
+        # Regressions that take up many rows leave the features' tests short of their level, which they get back here.
+        slack = 1 if inflation.related else jnp.minimum(1 + TUNED.slack * jnp.minimum(a.leverage, b.leverage).mean(), 2)
+        # On few rows the features' regressions may fit everything, though z determines nothing.
+        explained = jnp.stack([side.residuals[0].explained[0] for side in (x, y)])
+        is_predicted = ~linear.are_graded & (explained > TUNED.predicted)
+        can_test |= (share > 0) & jnp.all((linear.shares > TUNED.little_left) & ~is_predicted)
+        both = jnp.stack([pvalue, _cauchy_combination(of_slopes, shares)])
+        pvalue = _least_of(both, jnp.minimum(jnp.stack([(1 - share) * slack, share * TUNED.slopes_slack]), 1))
 
     is_constant = (a.priors.sum() == 0) | (b.priors.sum() == 0)
-    open_x, open_y = _open_columns(x, a), _open_columns(y, b)
-    is_left = jnp.any(open_x[:, None] & open_y & can_test[: 4 * len(open_x) : 4, : 4 * len(open_y) : 4])
-    return sampling.floored(pvalue) if sampling else pvalue, is_left | is_constant | (pvalue <= _CLEAR_PVALUE)
+    is_left = jnp.any(_open_columns(x, a)[:, None] & _open_columns(y, b) & can_test)
+    return sampling.floored(pvalue) if sampling else pvalue, is_left | is_constant | (pvalue <= _CLEAR_PVALUE), slope
+
+
+def _slopes_share(linear: Adjusted) -> Array:
+    """Of the level. It is large where least squares is the right tool, or the rows are too few for any other."""
+    if_curved = np.interp(len(linear.freedom), TUNED.curved_rows, TUNED.curved_shares)
+    shares = np.array([TUNED.linear_share, if_curved, TUNED.curved_shares[-1]], linear.freedom.dtype)
+    return jnp.where(linear.has_outliers, shares[2], jnp.where(linear.is_curved, shares[1], shares[0]))
 
 
 def _tests_of_more(x: Regressed, y: Regressed, a: _Left, b: _Left, inflation: _Inflation) -> list[tuple[Array, Array]]:
@@ -140,6 +161,8 @@ def _open_columns(side: Regressed, left: _Left) -> Array:
     """For each column, whether z leaves its value, or each of its commonest classes, in doubt on enough rows."""
     are_levels = side.features.are_levels
     is_settled = left.rest_on_few_rows() & (left.rows_in_doubt < TUNED.few_rows_in_doubt)
+    # On few rows, steps that were found in the data can fit a class that z says nothing about.
+    is_settled &= jnp.concatenate([block.explained for block in side.residuals]) > TUNED.predicted
     return ~jnp.any(are_levels & is_settled[: are_levels.size].reshape(-1, 4), axis=1)
 
 
@@ -216,6 +239,11 @@ def _test_between_classes(classes: Array, other: _Left) -> tuple[Array, Array]:
 
 def _chi_square_tail(value: Array, degrees: Array) -> Array:
     return rough_gamma_tail(value / 2, positive_or_one(degrees) / 2)
+
+
+def _least_of(pvalues: Array, shares: Array) -> Array:
+    """Šidák's rule, with each test's share of the level. Unlike in Cauchy's, one that sees nothing does no harm."""
+    return -jnp.expm1(jnp.max(jnp.where(shares > 0, jnp.log1p(-pvalues) / shares, -jnp.inf)))
 
 
 def _cauchy_combination(pvalues: Array, weights: Array) -> Array:

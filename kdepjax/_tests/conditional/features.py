@@ -65,6 +65,12 @@ def features_of(sample: Sample) -> Features:
     )
 
 
+def linear_columns(sample: Sample) -> Array:
+    """Shape (k, n): the numbers as they are, and indicators of the labels' classes but for the commonest."""
+    numbers = [jax.lax.stop_gradient(sample.centred_numbers()).T] if sample.number_columns else []
+    return jnp.vstack(numbers + [class_indicators(sample.columns([at]), CLASSES)[1:] for at in sample.label_columns])
+
+
 def _more_features(sample: Sample) -> tuple[Array, Array]:
     """Products of two columns; and if only sums of the columns get blocks, each one's level and spread."""
     scores, width = smooth_scores(sample), sample.width

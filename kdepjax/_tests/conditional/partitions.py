@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kdepjax._numerics.arithmetic import cell_totals, safe_divide, safe_sqrt
+from kdepjax._numerics.arithmetic import cell_totals, einsum, safe_divide, safe_sqrt
 from kdepjax._tests.conditional.tuning import TUNED
 
 _LEAST_GAIN = 1e-6  # in rows' worth of variance. Less is the rounding of a target that is constant on these rows
@@ -42,7 +42,7 @@ class Cells(NamedTuple):
 
         return jax.lax.cond(
             jnp.all(self.cell == self.cell[0]),
-            lambda: values - values.mean(axis=1, keepdims=True),
+            lambda: values - einsum("kn,n->k", values, self.directions[0] ** 2)[:, None],
             lambda: jax.lax.scan(project, values.T, self.directions)[0].T,
         )
 
@@ -76,15 +76,14 @@ class SortedColumns(NamedTuple):
         return (self.columns > cuts) & (gains.max(axis=1, keepdims=True) > _LEAST_GAIN), gains.max(axis=1)
 
     def tree(self, target: Array, depth: int) -> Array:
-        """The splits of a regression tree, each as a contrast within its node: shape (2^depth − 1, n)."""
-        n_nodes = 2**depth - 1
+        """Which rows lie in each node of a regression tree, below its root: shape (2^(depth + 1) − 2, n)."""
 
         def split(nodes: Array, node: Array) -> tuple[Array, Array]:
             within = nodes == node
             steps, gains = self.best_steps(target, within)
             above = steps[_first_best(gains)]
-            share = safe_divide(jnp.sum(above & within, dtype=target.dtype), jnp.sum(within, dtype=target.dtype))
             children = jnp.where(within, 2 * node + 1 + above.astype(jnp.int32), nodes)
-            return children, jnp.where(within, above.astype(target.dtype) - share, 0)
+            return children, within & jnp.stack([above, ~above])
 
-        return jax.lax.scan(split, jnp.zeros(len(target), jnp.int32), jnp.arange(n_nodes, dtype=jnp.int32))[1]
+        root, nodes = jnp.zeros(len(target), jnp.int32), jnp.arange(2**depth - 1, dtype=jnp.int32)
+        return jax.lax.scan(split, root, nodes)[1].reshape(-1, len(target))

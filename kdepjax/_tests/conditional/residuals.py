@@ -5,8 +5,7 @@ mean only the product of the two regressions' errors, which is small if either i
 """
 
 import math
-from collections.abc import Callable
-from functools import partial
+import operator
 from typing import NamedTuple
 
 import jax
@@ -17,34 +16,25 @@ from jax import Array
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.sampling import Sampling
 from kdepjax._numerics.arithmetic import einsum, positive_or_one, safe_divide
-from kdepjax._numerics.batching import map_axis
-from kdepjax._numerics.distances import Points
-from kdepjax._numerics.linalg import whitener
-from kdepjax._numerics.orders import nth_key, some_rows
-from kdepjax._numerics.pairs import Tile
-from kdepjax._numerics.sorting import cell_sizes, sort_floats
+from kdepjax._numerics.orders import nth_key
+from kdepjax._numerics.sorting import sort_floats
 from kdepjax._runtime import core
-from kdepjax._scores.classes import classes
-from kdepjax._scores.numbers import orthonormal, smooth_score, smooth_scores, standardised
-from kdepjax._tests.conditional.partitions import Cells, SortedColumns
+from kdepjax._scores.numbers import blurred_ranks, orthonormal, smooth_scores, standardised
+from kdepjax._tests.conditional.basis import Regressors, bases_of
+from kdepjax._tests.conditional.curves import curves, smooth_features
+from kdepjax._tests.conditional.partitions import SortedColumns
 from kdepjax._tests.conditional.related import Related
 from kdepjax._tests.conditional.ridge import GroupRidge
 from kdepjax._tests.conditional.tuning import TUNED
 
-_MOST_COLUMNS = 12  # beyond them z gets the lowest band only, and no products
-_FEW_LEVELS = 8  # the cosines follow any function of so few
-_CLEAR_ARCH = 2.6  # in standard errors: one set of codes in 200 has sizes that rise and fall so by chance
-
+ROUNDING_SHARE = 1e-9  # of a column's variance
 _LEAST_SIZE = 0.1  # of a deviation, over its residual: values that tie with the median have none
-_ROUNDING_SHARE = 1e-9
-
-_Groups = tuple[Array, list[int]]  # features, (p, n), and how many of them in turn share a penalty
 
 
 class Residuals(NamedTuple):
     values: Array  # (n, k), of targets with variance 1 or 0
     leverage: Array  # (n,)
-    explained: Array
+    explained: Array  # (k,), by cross-validation
     unit_leverage: Array | None = None  # (n,), if rows are related
 
 
@@ -54,23 +44,45 @@ class Conditioner(NamedTuple):
     scores: Array  # (d, n)
     lines: Array  # (number columns, n): those of z, orthonormal or 0
     sorted: SortedColumns
-    cells: Cells
-    ridge: GroupRidge
+    bases: Regressors  # one or two, stacked
     related: Related | None
 
     @staticmethod
     @core
     def of(z: Sample, key: Array, sampling: Sampling | None = None) -> "Conditioner":
-        scores = _without_rescaled_repeats(smooth_scores(z))
+        scores = _scores_of(z)
         in_order = SortedColumns.of(scores)
         related = Related.of(sampling, scores)
         n_effective = len(z) / related.clumping(scores.T) if related else len(z)
-        cells = Cells.of(_cell_index(z, in_order, n_effective), scores)
         # A duration hides in the last digits of a start and an end time.
         lines = orthonormal(z.centred_numbers(), least=1e-10).T if z.number_columns else scores[:0]
-        linear = lines if len(lines) > 1 else lines[:0]
-        ridge = GroupRidge.of(*_stacked([_smooth_features(scores, linear, nth_key(key, 0))], cells))
-        return Conditioner(scores, lines, in_order, cells, ridge, related)
+        smooth = smooth_features(scores, lines if len(lines) > 1 else lines[:0], nth_key(key, 0))
+        return Conditioner(scores, lines, in_order, bases_of(z, in_order, n_effective, lines, *smooth), related)
+
+    @property
+    def basis(self) -> Regressors:
+        return jax.tree.map(operator.itemgetter(0), self.bases)
+
+    def design_effect(self, left: Array) -> Array | int:
+        """Related rows count for less, or a regression would fit the noise that they share."""
+        return self.related.design_effect(left[:, None], self.scores.T).max() if self.related else 1
+
+    @core
+    def with_found(self, basis: Regressors, target: Array, outside: Array, left: Array) -> GroupRidge:
+        """The basis' ridge with features found in a target, in its part `outside` the cells, and in what a fit `left`.
+
+        They are steps, a tree, and curves in the fitted value. Whatever follows one index of z, such as a variance or a
+        threshold, is such a curve.
+        """
+        on_grid = jnp.round((target - left) * 2**14)  # or scores would magnify rounding within a cell
+        index = blurred_ranks(on_grid[None])
+        steps = jnp.vstack([columns.best_steps(left)[0] for columns in (self.sorted, SortedColumns.of(index))])
+        tree = self.sorted.tree(outside, TUNED.tree_depth)
+        bends = curves(index, jnp.any(index != 0, axis=1), sum(TUNED.bands[:2]))[1:]
+        groups = [("step", 1)] * (len(steps) + 2) + [("branch", 1)] * 4 + [("leaf", 1)] * (len(tree) - 6)
+        groups += zip(("index", "fast index"), TUNED.bands, strict=False)
+        features = jnp.vstack([steps.astype(target.dtype), tree.astype(target.dtype), bends])
+        return basis.ridge.extended(basis.outside_cells(features), groups)
 
     @core
     def less_lines(self, sample: Sample) -> tuple[Sample, Array]:
@@ -88,7 +100,7 @@ class Conditioner(NamedTuple):
         for _ in range(2):  # the second pass removes the first one's rounding
             left = left - einsum("dn,dk->nk", self.lines, einsum("dn,nk->dk", self.lines, left) / len(left))
         share = safe_divide(jnp.sum(left**2, axis=0), jnp.sum(centred**2, axis=0))
-        share = jnp.where(share < _ROUNDING_SHARE, 0, share)
+        share = jnp.where(share < ROUNDING_SHARE, 0, share)
         # By geometric means, which outliers leave alone.
         sizes = jnp.abs(left) + 1e-30
         shrinkage = jnp.mean(jnp.log(sizes / (jnp.abs(values) + _LEAST_SIZE * sizes)), axis=0)
@@ -107,136 +119,44 @@ class Conditioner(NamedTuple):
 
     @core
     def residuals(self, targets: Array, importance: Array) -> Residuals:
-        """Regresses `targets`, (n, k), in three rounds: on smooth features, on steps too, and on the fit itself too."""
+        """Regresses `targets`, (n, k), in two rounds: on smooth features, and then also on those found in that fit."""
+        basis = self.basis
         totals, plain = jnp.sum((targets - targets.mean(axis=0)) ** 2, axis=0), targets[:, 0]
-        targets, cell_leverage = self.cells.remove(targets.T).T, self.cells.leverage()
-        n_free, leading = positive_or_one(jnp.sum(1 - cell_leverage)), targets[:, 0]
+        targets, freedom = basis.cells.remove(targets.T).T, jnp.maximum(1 - basis.cells.leverage(), 0)
+        n_free, leading = positive_or_one(freedom.sum()), targets[:, 0]
 
-        def tuned(ridge: GroupRidge, left: Array, steps: int) -> GroupRidge:
-            """Related rows count for less, or the regression would fit the noise that they share."""
-            effect = self.related.design_effect(left[:, None], self.scores.T).max() if self.related else 1
-            return ridge.tuned(targets, importance, n_free / effect, steps)
+        ridge = basis.ridge.tuned(targets, importance, n_free / self.design_effect(leading), 4)
+        first = ridge.fit(targets)
+        left = leading - first.values[:, 0]
+        # By generalised cross-validation, and here, since the second round chooses features from the targets.
+        unexplained = jnp.sum((targets - first.values) ** 2, axis=0)
+        unexplained *= (len(targets) / jnp.maximum(n_free - first.used, 1)) ** 2
+        explained = jnp.where(totals > 0, jnp.clip(1 - safe_divide(unexplained, totals), 0, 1), 0)
 
-        ridge = tuned(self.ridge, leading, 4)
-        fitted, _, used, _ = ridge.fit(targets)
-        # By generalised cross-validation, and here, since the later rounds choose features from the targets.
-        unexplained = jnp.sum((leading - fitted[:, 0]) ** 2) * (len(targets) / jnp.maximum(n_free - used, 1)) ** 2
-        explained = jnp.where(totals[0] > 0, jnp.clip(1 - safe_divide(unexplained, totals[0]), 0, 1), 0)
-
-        steps, _ = self.sorted.best_steps(left := leading - fitted[:, 0])
-        jumps = jnp.vstack([steps.astype(targets.dtype), self.sorted.tree(leading, TUNED.tree_depth)])
-        ridge = tuned(ridge.extended(*_stacked([(jumps, [1] * len(jumps))], self.cells)), left, 3)
-
-        # Whatever follows one index of z, such as a variance or a threshold, is a curve in the fitted value.
-        fitted, first_leverage, _, _ = ridge.fit(targets)
-        on_grid = jnp.round((plain - leading + fitted[:, 0]) * 2**14)  # or scores would magnify rounding within a cell
-        index = standardised(smooth_score(on_grid)[:, None]).T
-        step, _ = SortedColumns.of(index).best_steps(leading - fitted[:, 0])
-        curves = [
-            (_curves(index, jnp.any(index != 0, axis=1), sum(TUNED.bands[:2]))[1:], list(TUNED.bands[:2])),
-            (step.astype(targets.dtype), [1]),
-        ]
-        ridge = tuned(ridge.extended(*_stacked(curves, self.cells)), left, 3)
-        fitted, leverage, _, of_sums = ridge.fit(
-            targets, TUNED.undersmoothing, self.related.sums if self.related else None
-        )
-
-        leverage = jnp.minimum(cell_leverage + jnp.maximum(leverage, first_leverage), 1)
-        of_units = self.related.leverage(self.cells.cell, self.cells.directions, of_sums) if self.related else None
-        return Residuals(targets - fitted, leverage, explained, of_units)
+        ridge = self.with_found(basis._replace(ridge=ridge), plain, leading, left)
+        fit = ridge.tuned(targets, importance, n_free / self.design_effect(left), 4).fit(targets, TUNED.undersmoothing)
+        # The ridge's leverage is spread evenly, which is quick and errs on the safe side.
+        leverage, of_units = 1 - freedom * (1 - jnp.maximum(fit.used, first.used) / n_free), None
+        if self.related:
+            of_units = self.related.leverage(*basis.cells, ridge.leverage_of_sums(fit, self.related.sums))
+        return Residuals(targets - fit.values, leverage, explained, of_units)
 
     @core
     def rough_residuals(self, targets: Array) -> Array:
         """Of many targets, (n, k), on the smooth features alone, with one set of penalties for all."""
-        targets, n_free = self.cells.remove(targets.T).T, positive_or_one(jnp.sum(1 - self.cells.leverage()))
-        ridge = self.ridge.tuned(targets, jnp.ones(targets.shape[1], targets.dtype), n_free, 4)
+        cells, _, ridge = self.basis
+        targets, n_free = cells.remove(targets.T).T, positive_or_one(jnp.sum(1 - cells.leverage()))
+        ridge = ridge.tuned(targets, jnp.ones(targets.shape[1], targets.dtype), n_free, 4)
         return targets - ridge.fit(targets, TUNED.undersmoothing).values
 
 
-def _smooth_features(scores: Array, linear: Array, key: Array) -> _Groups:
-    """Curves in each column of z, products of columns, `linear`, and kernel features; built a few rows at a time."""
-    is_narrow = len(scores) <= _MOST_COLUMNS
-    bands, (first, second) = TUNED.bands if is_narrow else TUNED.bands[:1], np.triu_indices(len(scores) * is_narrow, 1)
-    varies, (joint, n_landmarks) = jnp.any(scores != 0, axis=1), _joint_features(scores, key)
-    sizes = [1, *bands] * len(scores) + [len(first), len(linear)] + [n_landmarks] * len(TUNED.joint_bandwidths)
-
-    def of_rows(scores: Array, linear: Array) -> Array:
-        return jnp.vstack([_curves(scores, varies, sum(bands)), scores[first] * scores[second], linear, *joint(scores)])
-
-    return map_axis(of_rows, [scores, linear], axis=1, item_size=sum(sizes)), sizes
-
-
-def _curves(scores: Array, varies: Array, count: int) -> Array:
-    """For each column a line and `count` cosines, all 0 unless it varies."""
-    first = jnp.cos((jnp.clip(scores, -4, 4) + 4) * (math.pi / 8))
-
-    def chebyshev(last_two: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
-        before, current = last_two
-        return (current, 2 * first * current - before), current  # far cheaper than a cosine each
-
-    curves = jnp.concatenate([scores[None], jax.lax.scan(chebyshev, (jnp.ones_like(first), first), length=count)[1]])
-    return jnp.where(varies[:, None, None], curves.swapaxes(0, 1), 0).reshape(-1, scores.shape[1])
-
-
-def _joint_features(scores: Array, key: Array) -> tuple[Callable[[Array], Array], int]:
-    """Nyström features of Gaussian kernels on all of z. More rows resolve more, so they get more landmarks."""
-    d, n = scores.shape
-    landmarks = scores[
-        :, some_rows(key, n, int(np.clip(min(n / 50, 12 * d * d), np.clip(2 * math.sqrt(n), 16, 44), 96)))
-    ]
-    count, squared_widths = landmarks.shape[1], jnp.asarray(TUNED.joint_bandwidths, scores.dtype)[:, None, None] ** 2
-    rates = -0.5 / (squared_widths * positive_or_one(jnp.mean(scores**2) * len(scores)))
-
-    def grams(rows: Array) -> Array:
-        points = Points(jnp.hstack([landmarks, rows]).T, np.inf)
-        return jnp.exp(rates * Tile(slice(count), slice(count, None)).squared_distances(points))
-
-    among = grams(landmarks)
-    whiteners = jax.vmap(partial(whitener, ridge=1e-3))(among)
-    return lambda rows: einsum("kab,kbn->kan", whiteners, grams(rows) - among[:, :, :1]), count
-
-
-def _without_rescaled_repeats(scores: Array) -> Array:
+def _scores_of(z: Sample) -> Array:
+    """Smooth scores, but a number that is about normal stays as it is, so that a product of two is still one."""
+    scores = smooth_scores(z)
+    if z.number_columns:
+        places, raw = np.array(z.number_columns), jax.lax.stop_gradient(z.centred_numbers())
+        raw = standardised(raw / positive_or_one(jnp.abs(raw).max(axis=0))).T
+        is_normal = jnp.mean(raw * scores[places], axis=1, keepdims=True) > TUNED.about_normal
+        scores = scores.at[places].set(jnp.where(is_normal, raw, scores[places]))
     correlations = einsum("an,bn->ab", scores, scores) / scores.shape[1]
     return jnp.where(jnp.tril(jnp.abs(correlations) > 1 - 1e-5, -1).any(axis=1, keepdims=True), 0, scores)
-
-
-def _cell_index(z: Sample, in_order: SortedColumns, n_effective: Array | int) -> Array:
-    """The distinct rows of z's labels and, if the rows allow it, of the one number column that is most like a code."""
-    n = len(z)
-    levels = jnp.cumsum(in_order.ordered != jnp.roll(in_order.ordered, 1, axis=1), axis=1, dtype=jnp.int32)
-    is_code = (levels[:, -1] > _FEW_LEVELS) & (4 * levels[:, -1] <= n_effective)
-    is_code &= np.isin(np.arange(z.width), z.number_columns)
-    is_code &= ~jax.vmap(_is_rounded_measurement)(levels)
-    column = jnp.argmax(jnp.where(is_code, levels[:, -1], 0))
-    codes = jnp.zeros(n, jnp.int32).at[in_order.order[column]].set(jnp.where(is_code[column], levels[column], 0))
-    if not z.label_columns:
-        return codes
-    labels = classes(z.columns(z.label_columns))
-    both = classes(Sample.of(jnp.stack([labels, codes], axis=1)))
-    return jnp.where(3 * both.max() < n, both, labels)
-
-
-def _is_rounded_measurement(levels: Array) -> Array:
-    """Whether the counts of the levels, which run from 1 up, rise towards the middle. Those of codes have no order.
-
-    A mean for each millimetre would leave only the rows that tie to be compared.
-    """
-    n_levels, places = levels[-1], jnp.arange(len(levels) // 4, dtype=jnp.float32)
-    is_level, heights = places < n_levels, jnp.sqrt(cell_sizes(levels - 1)[: len(places)].astype(jnp.float32))
-    arch = (places + 0.5) * (n_levels - places - 0.5)
-    a, b = (jnp.where(is_level, values - jnp.mean(values, where=is_level), 0) for values in (heights, arch))
-    return jnp.sum(a * b) * jnp.sqrt(n_levels - 1.0) > _CLEAR_ARCH * jnp.sqrt(jnp.sum(a**2) * jnp.sum(b**2))
-
-
-def _stacked(groups: list[_Groups], cells: Cells) -> tuple[Array, np.ndarray]:
-    sizes = [size for _, some in groups for size in some]
-    features = jnp.vstack([features for features, _ in groups])
-
-    def outside_cells(some: Array) -> Array:
-        left = cells.remove(some)
-        # What the cells explain entirely leaves rounding noise, which must not be fitted.
-        return jnp.where(jnp.sum(left**2 - 1e-9 * some**2, axis=1, keepdims=True) < 0, 0, left)
-
-    left = map_axis(outside_cells, [features], axis=0, item_size=features.shape[1], in_place=True)
-    return left, np.repeat(np.arange(len(sizes)), sizes)

@@ -24,20 +24,30 @@ from kdepjax._runtime import core
 from kdepjax._tests.conditional.evidence import Regressed, pvalue_of
 from kdepjax._tests.conditional.features import Features, features_of
 from kdepjax._tests.conditional.residuals import Conditioner, Residuals
+from kdepjax._tests.conditional.slopes import Adjusted, adjusted
 from kdepjax.kernels._base import describe
 
 FEWEST_ROWS = 10
 MOST_Z_COLUMNS = 2000  # the regression holds square matrices with six rows for each
+_SLOPE_FIELDS = "slope", "slope_low", "slope_high"
 
 
 class ConditionalResult(TestResult):
-    """A `TestResult` with `explained_x` and `explained_y`: the share of each side's variance that z explains.
+    """A `TestResult` that also says how much z explains, and how y rises with x.
 
-    They are cross-validated R² of the columns' scores, averaged over columns. If z leaves too little to test, `tested`
-    is false, and a large p-value is then no evidence of independence.
+    If z leaves too little to test, `tested` is false, and a large p-value is then no evidence of independence.
+
+    Attributes:
+        explained_x, explained_y: the cross-validated R² of each side's scores on z, averaged over its columns.
+        slope: b in y = b·x + f(z) + noise, in the units of y and x. It is None unless each is one column of numbers,
+            and NaN if z leaves nothing of them.
+        slope_low, slope_high: its 95% interval.
     """
 
-    _plain = TestResult._plain + " explained_x explained_y"
+    _plain = " ".join([TestResult._plain, "explained_x explained_y", *_SLOPE_FIELDS])
+    slope: Any = None
+    slope_low: Any = None
+    slope_high: Any = None
 
     def __init__(self, verdict: Verdict, n_used: int, tested: Array, explained_x: Array, explained_y: Array) -> None:
         method = "Residual covariance test, Cauchy combination"
@@ -46,7 +56,11 @@ class ConditionalResult(TestResult):
 
     def _details(self) -> dict[str, str]:
         explained = {"z explains x": describe(self.explained_x), "z explains y": describe(self.explained_y)}
-        return super()._details() | explained
+        details = super()._details()
+        if self.slope is not None:
+            slope, low, high = (describe(getattr(self, name)) for name in _SLOPE_FIELDS)
+            details["slope of y on x"] = f"{slope} (95% interval {low} to {high})"
+        return details | explained
 
 
 def conditional_independence_test(
@@ -93,9 +107,10 @@ def conditional_independence_test(
         )
     # In stages: each compiles once for many shapes of the others, and compiling all at once takes twice the memory.
     conditioner = Conditioner.of(z, as_key(key, "conditional_independence_test"), sampling)
+    linear = adjusted(x, y, conditioner)
     variables, shares = zip(*map(conditioner.less_lines, (x, y)), strict=True)
     sides = residual_sides(conditioner, list(map(features_of, variables)))
-    result = _result(sides, shares, conditioner.scores, [x, y, z], sampling)
+    result = _result(sides, linear, shares, conditioner.scores, [x, y, z], sampling)
     if not is_concrete(result.pvalue):
         return result._of(reading)
     columns = [block.values for side in sides for block in side.residuals[: len(side.features.are_levels)]]
@@ -104,7 +119,7 @@ def conditional_independence_test(
 
 def residual_sides(conditioner: Conditioner, variables: list[Features]) -> list[Regressed]:
     blocks = [block for variable in variables for block in variable.blocks]
-    if all(map(is_concrete, [conditioner.ridge.products, *blocks])):
+    if all(map(is_concrete, [conditioner.bases.ridge.products, *blocks])):
         priors = np.concatenate([variable.priors for variable in variables])
         residuals: Iterator[Residuals] = map(conditioner.residuals, blocks, priors)
     else:  # a trace would hold a copy of the regression for each block
@@ -122,24 +137,31 @@ def plain_side(features: Features) -> Regressed:
     """For no z: the features are centred already."""
     leverage: Any = np.full(len(features.blocks[0]), 1 / len(features.blocks[0]), features.priors.dtype)
     return Regressed(
-        features, [Residuals(block, leverage, leverage[0] * 0) for block in features.blocks], features.more
+        features, [Residuals(block, leverage, 0 * leverage[:4]) for block in features.blocks], features.more
     )
 
 
 @core
 def _result(
-    sides: list[Regressed], shares: Sequence[Array], z_scores: Array, samples: list[Sample], sampling: Sampling
+    sides: list[Regressed],
+    linear: Adjusted | None,
+    shares: Sequence[Array],
+    z_scores: Array,
+    samples: list[Sample],
+    sampling: Sampling,
 ) -> ConditionalResult:
     """`shares` are those of each column's variance that `less_lines` left."""
-    mark, (pvalue, tested) = partial(nan_unless, all_finite(samples)), pvalue_of(sides[0], sides[1], z_scores, sampling)
-    pvalue = sampling.marked(pvalue)
+    pvalue, tested, slope = pvalue_of(sides[0], sides[1], linear, z_scores, sampling)
+    mark, pvalue = partial(nan_unless, all_finite(samples)), sampling.marked(pvalue)
     explained = []
     for side, share in zip(sides, shares, strict=True):
-        fits = jnp.stack([block.explained for block in side.residuals[: len(side.features.are_levels)]])
+        fits = jnp.stack([block.explained[0] for block in side.residuals[: len(side.features.are_levels)]])
         explained.append(mark(1 - jnp.mean((1 - fits) * (share if share.shape == fits.shape else share.mean()))))
         tested &= jnp.any(share > 0)
     one = jnp.ones_like(pvalue)
     verdict = Verdict(mark(jnp.abs(jnp.log(pvalue))), mark(pvalue), Gamma(one, 0 * one, one))  # −log p is exponential
     result = ConditionalResult(verdict, len(samples[0]), tested, *explained)
+    if slope is not None and all(sample.width == 1 and sample.number_columns for sample in samples[:2]):
+        result = result._replace(**dict(zip(_SLOPE_FIELDS, sampling.marked(mark(slope)), strict=True)))
     variances = ", variances over clusters" if sampling.clusters else ", variances of series" * sampling.series
     return result._replace(method=result.method + variances)

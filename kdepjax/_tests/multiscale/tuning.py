@@ -12,7 +12,7 @@ Setting = tuple[str, float, bool]
 
 
 class Tuning(NamedTuple):
-    """They were set by the benchmarks default-power, wide-power, one-column, design-power and switch."""
+    """They were set by the benchmarks default-power, wide-power, one-column, design-power, fuse and switch."""
 
     exact_rows: int = 8192  # beyond them the kernels get a low rank. There the two ways take about as long
     sampled_pairs: int = 4096  # which set the bandwidths to within a few percent
@@ -32,7 +32,7 @@ class Tuning(NamedTuple):
         """More rows resolve finer structure, so the finest reach falls with their number."""
         root, trend_and_spread = math.sqrt(min(n, self.exact_rows)), [("normal", 0.92, False), ("normal", 0.7, True)]
         if is_pooled:
-            return trend_and_spread + _bands("linear", 4, 0.3, 0.45 / root) + _bands("uniform", 2, 0.2, 0.9 / root)
+            return trend_and_spread + _bands("linear", 4, 0.3, 0.45 / root) + _bands("uniform", 2, 0.25, 1.9 / root)
         return trend_and_spread + _bands("uniform", 3, 0.4, 1.8 / root)
 
     def weights(self, is_pooled: bool) -> tuple[dict[tuple[int, int], tuple[float, float]], tuple[float, float]]:
@@ -42,7 +42,7 @@ class Tuning(NamedTuple):
         many columns, fine kernels have too few neighbours.
         """
         if is_pooled:
-            fine = {(at, 0): (weight, 0.4 * weight) for at, weight in enumerate([0.5, 2.0, 1.0, 0.5, 0.3, 0.3], 2)}
+            fine = {(at, 0): (weight, 0.4 * weight) for at, weight in enumerate([1.2, 2.0, 0.7, 0.3, 0.4, 1.1], 2)}
             return {(0, 0): (1.5, 3.5), (1, 0): (0.5, 0.7)} | fine, (3.0, 4.5)
         equal = {(0, 0): (5.0, 9.0), (1, 1): (2.0, 1.5)} | {(at, at): (0.5, 0.25) for at in (2, 3, 4)}
         return equal | {pair: (0.1, 0.05) for finer in range(1, 5) for pair in ((finer, 0), (0, finer))}, (6.0, 4.0)
