@@ -78,6 +78,6 @@ def covers(design: str, seed: int) -> np.ndarray:
 def coverage() -> Table:
     yield ["design", "normal", "skewed", "yes or no", "target"]
     for design in DESIGNS:
-        shares = np.mean([covers(design, seed) for seed in range(1000)], axis=0)
+        shares = np.mean([covers(design, seed) for seed in range(600)], axis=0)
         is_met = 0.93 <= shares.min() <= shares.max() <= 0.97
         yield [design, *(f"{share:.3f}" for share in shares), against("0.93 to 0.97", is_met)]

@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from kdepjax._display import Display, Result, map_in_view, progress_bar, to_frame
-from kdepjax._inputs.cautions import warn
+from kdepjax._inputs.cautions import unchecked, warn
 from kdepjax._inputs.options import as_count, as_key, as_probability
 from kdepjax._inputs.types import Key
 from kdepjax._inputs.user_function import as_callable
@@ -212,7 +212,8 @@ def _loop(test: Any, sampler: Any, key: Array, n_runs: int, bar: Any) -> Any:
             samples.add(pickle.dumps(data))
         if len(samples) == 1 and run == _MOST_EQUAL_RUNS:
             raise ValueError("the sampler gives the same data in every run: draw with np.random.default_rng(key)")
-        pvalues[run] = float(_pvalue_in(test(*data, key=test_key) if takes_key else test(*data)))
+        with unchecked():  # as under vmap. Rows that are resampled from a pilot study repeat on purpose
+            pvalues[run] = float(_pvalue_in(test(*data, key=test_key) if takes_key else test(*data)))
         if pvalues[run] < 0 or pvalues[run] > 1:
             raise ValueError(f"the test must return a TestResult or one p-value, got {pvalues[run]}")
         bar.update()
