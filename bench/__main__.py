@@ -51,6 +51,7 @@ TABLES = {
     "conditional-speed": "conditional.speed",
     "small-power": "small_tables.power",
     "small-level": "small_tables.level",
+    "interactions": "small_tables.interactions",
     "granger": "small_tables.granger",
     "differences": "differences.coverage",
     "learned": "selection.learned",

@@ -198,6 +198,8 @@ def _pvalue_in(result: Any) -> Any:
     pvalue = getattr(result, "pvalue", result)
     if shape := (len(pvalue),) if isinstance(pvalue, tuple | list) else np.shape(pvalue):
         raise ValueError(f"the test must return a TestResult or one p-value, got shape {shape}")
+    if isinstance(pvalue, bool) or getattr(pvalue, "dtype", None) == np.bool_:
+        raise ValueError("the test must return a TestResult or one p-value, not whether it rejects")
     return pvalue
 
 

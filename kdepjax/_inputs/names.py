@@ -86,6 +86,7 @@ def in_declared_order(classes: list[Any], column: Data) -> list[int]:
 def _as_written(value: Any) -> Any:
     if isinstance(value, np.datetime64):
         return str(np.datetime_as_string(value, unit="auto"))
+    value = float(str(value)) if isinstance(value, np.float32) else value  # 0.3, and not 0.30000001
     value = value.item() if isinstance(value, np.generic) and value.dtype.kind != "m" else value
     return int(value) if isinstance(value, float) and value.is_integer() else cleaned(value)
 

@@ -100,18 +100,24 @@ def whitener(matrix: Array, ridge: float) -> Array:
     return solve_lower(cholesky(matrix + ridge * identity), identity)
 
 
-def quick_whitener(matrix: Array, ridge: float) -> Array:
-    """The same with no gradient. BLAS would invert a large triangle on threads of its own, which fight with XLA's."""
+def quick_whitener(matrix: Array, ridge: float, in_blocks: bool = False) -> Array:
+    """The same with no gradient, and so with a shorter trace.
+
+    `in_blocks` is quicker once compiled, since BLAS inverts a large triangle on threads that fight with XLA's.
+    """
 
     def of_one(square: Array) -> Array:
-        identity = jnp.eye(len(square) + -len(square) % _BLOCK, dtype=square.dtype)
+        identity = jnp.eye(len(square) + -len(square) % _BLOCK * in_blocks, dtype=square.dtype)
         padded = jnp.pad(square, (0, len(identity) - len(square))) + ridge * identity
         factor = jax.lax.linalg.cholesky(padded, symmetrize_input=False)
+        invert = partial(jax.lax.linalg.triangular_solve, left_side=True, lower=True)
+        if not in_blocks:
+            return invert(factor, identity)
 
         def next_rows(inverse: Array, start: Any) -> tuple[Array, None]:
             rows, ones = (jax.lax.dynamic_slice_in_dim(whole, start, _BLOCK) for whole in (factor, identity))
             corner = jax.lax.dynamic_slice_in_dim(rows, start, _BLOCK, axis=1)
-            corner = jax.lax.linalg.triangular_solve(corner, identity[:_BLOCK, :_BLOCK], left_side=True, lower=True)
+            corner = invert(corner, identity[:_BLOCK, :_BLOCK])
             rows = einsum("ab,bc->ac", corner, ones - einsum("ab,bc->ac", rows, inverse))
             return jax.lax.dynamic_update_slice_in_dim(inverse, rows, start, 0), None
 

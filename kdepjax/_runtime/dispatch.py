@@ -5,6 +5,7 @@ the calls of its shape have lost about as much time as compiling takes. Whicheve
 total is at most about twice that of the better choice in hindsight.
 """
 
+import gc
 import inspect
 import os
 import sys
@@ -84,7 +85,8 @@ class _Shape:
 
         with_fixed.__name__ = with_fixed.__qualname__ = function.__name__
         self.jitted: Any = jax.jit(with_fixed)
-        self.n_equations = _count_equations(self.jitted.trace(arguments).jaxpr.jaxpr)
+        with _without_collections():
+            self.n_equations = _count_equations(self.jitted.trace(arguments).jaxpr.jaxpr)
         self._lost_seconds, self._was_evaluated, self._is_compiled = 0.0, False, False
         self._latest: tuple[Any, Program | None] = None, None
 
@@ -110,7 +112,7 @@ class _Shape:
         known, program = self._latest
         if known is not jaxpr:
             program = None
-            with suppress(NotImplementedError):
+            with suppress(NotImplementedError), _without_collections():
                 program = Program(jaxpr)
             self._latest = jaxpr, program
         return program
@@ -135,6 +137,18 @@ def usual_promotion() -> Iterator[None]:
     """The cores broadcast and mix dtypes on purpose, whatever a user has forbidden in their own code."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """A trace makes many objects that stay, and looking for garbage among them took a fifth of a first call."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _mode() -> str:

@@ -88,7 +88,7 @@ class ColumnTests:
         """The share of the column's variance that the given ones explain."""
         rows = self.table.complete_rows([column, *given])
         conditioner, (_, features) = self._regression_on(given, rows), self._features(column, rows.tobytes())
-        return float(conditioner.residuals(features.blocks[0], np.asarray(features.priors)[0]).explained[0])
+        return float(np.asarray(conditioner.residuals(features.blocks[0], np.asarray(features.priors)[0]).explained)[0])
 
     def less_given(self, features: Any, given: Sequence[int]) -> Any:
         """What the given columns leave of some features of all rows, of shape (n, k), by one regression."""

@@ -1,5 +1,6 @@
 """What differs between the groups of a table."""
 
+import datetime
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -132,12 +133,14 @@ def compare(
         n_dropped=table.n_dropped,
         _by=by_name if isinstance(by_name, str) else None,
         _is_adjusted=bool(table.adjusting or table.sampling.strata),
-        _sizes=np.bincount(groups),
+        _sizes=np.bincount(groups).tolist(),
     )
 
 
 def _place_of(reference: Any, groups: tuple[Any, ...]) -> int:
-    if np.ndim(reference) or (name := value_at([reference], 0)) not in groups:
+    is_plain_date = isinstance(reference, datetime.date) and not getattr(reference, "tzinfo", None)
+    written = np.datetime64(reference) if is_plain_date and reference not in groups else reference
+    if np.ndim(reference) or (name := value_at([written], 0)) not in groups:
         raise ValueError(f"reference is {reference!r}, but the groups are {list(groups)}")
     return groups.index(name)
 

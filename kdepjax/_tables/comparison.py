@@ -42,15 +42,15 @@ class Comparison(Result, Pytree):
     Example:
         >>> import kdepjax as kd
         >>> data = {"arm": ["old", "new"] * 10, "days": [9, 4, 7, 5, 8, 3, 6, 2, 9, 1] * 2}
-        >>> kd.compare(data, "arm", key=0).to_frame().round(2).iloc[0][["change", "effect", "difference"]].tolist()
-        ['higher in old', 1.0, 4.8]
+        >>> kd.compare(data, "arm", key=0).to_frame()[["change", "effect", "difference"]].round(2).values.tolist()
+        [['higher in old', 1.0, 4.8]]
     """
 
     _plain = (
         "method groups pvalue names adjusted_pvalue change effect low high n_used n_dropped between is_label classes "
         f"reference other {' '.join(DIFFERENCE_FIELDS)} note"
     )
-    _static = ("names", "groups", "between", "classes", "reference", "other", "_by")
+    _static = ("names", "groups", "between", "classes", "reference", "other", "_by", "_figures", "_contrasts")
     n_dropped = 0
     # A monitor's check lacks these, and so does a result that an earlier release stored.
     reference: Any = None
@@ -64,6 +64,7 @@ class Comparison(Result, Pytree):
     _is_adjusted = False
     _sizes: Any = None  # of the groups
     _outcomes: Any = None  # each column's kind, and the names of its classes
+    # These two are lists, since an array would be rounded to float32 under `jit`.
     _figures: Any = None  # each column's, as in `Outcome`
     _contrasts: Any = None  # (columns, groups, 4): the differences of every group
 
@@ -162,7 +163,7 @@ class Comparison(Result, Pytree):
 
     def _shown_difference(self, column: int) -> str:
         (kind, classes), other = self._outcomes[column], self.groups.index(self.other[column])
-        text = paper.interval_text(np.asarray(self._contrasts)[column, other], kind)
+        text = paper.interval_text(np.array(self._contrasts[column][other]), kind)
         about = [f"of {classes[-1]}"] if kind == "shares" else []
         about += [f"in {self._shown(self.other[column])}"] * (len(self.groups) > 2)
         return text and " ".join([text, *about])
@@ -177,7 +178,7 @@ class Comparison(Result, Pytree):
             "adjusted_pvalue": [paper.pvalue_text(pvalue) or "nan" for pvalue in pvalues],
             "change": list(map(self._shown_change, range(count))),
         }
-        if self.difference is not None and any(texts := list(map(self._shown_difference, range(count)))):
+        if any(texts := [] if self.difference is None else list(map(self._shown_difference, range(count)))):
             other = self._shown(self.other[0]) if len(groups) == 2 else "mean"
             table[f"{other} less {self._shown(self.reference)} (95% interval)"] = texts
         table["effect (95% interval)"] = list(map("{:.2f} ({:.2f} to {:.2f})".format, *ends))
@@ -187,6 +188,8 @@ class Comparison(Result, Pytree):
                 self.classes, self.is_label, (map(self._shown, pair) for pair in self.between), strict=True
             )
         ]
+        for at in (at for at, text in enumerate(texts) if text and self.is_label[at]):
+            table["effect (95% interval)"][at] = table["of"][at] = ""  # the same again, perhaps of the other class
         table["n_used"] = list(map(str, np.asarray(self.n_used)))
         table |= {"note": list(self.note)} if any(self.note or ()) else {}
         return Display(title, [[cells[at] for cells in table.values()] for at in order], list(table))

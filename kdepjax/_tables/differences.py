@@ -17,6 +17,7 @@ from kdepjax._tables.layout import Layout
 
 _LEAST_LEFT = 1e-3  # of a group's indicator. If what is adjusted for leaves less, it tells the groups apart
 _CHOSEN_CURVES = 2  # curves that were chosen in the data take about so many times their leverage
+_DISCORDANT_PAIRS = 6  # a paired yes or no has the variance of so many at least. McNemar's exact test needs as many
 _LEAST_FREEDOM = 0.1  # one less a unit's leverage
 _MOST_MISSED = 0.6  # of a series' variance
 
@@ -140,6 +141,7 @@ def _variance(
     kinds = np.where(sums(groups**2) == kinds**2 * sizes, kinds + 1, 0).astype(int)
     least = UNSEEN_ROWS * step**2 * np.bincount(kinds, sums((pulls * roots) ** 2))
     least /= np.maximum(np.bincount(kinds, sizes), 1)
+    least[0] *= _DISCORDANT_PAIRS / UNSEEN_ROWS if step == 1 else 1
     variances = np.maximum(np.bincount(kinds, sums(pulls * residuals) ** 2 / freedom), least)
     if not variances.any():
         return 0, np.inf

@@ -24,6 +24,7 @@ _WILD_RANGES = 3.5  # interquartile ranges from the middle: Tukey's "far out"
 CLOSE_RIVAL = 2  # so many standard errors behind the largest change, another might as well have been chosen
 _SPREAD_OVER_LEVEL = 2.5  # a shift in a skewed column also widens it, with up to about twice the shift's score
 UNSEEN_ROWS = 2  # a group with one value only is given the variance of so many others, as in the rule of three
+_MOST_STRETCH = 3  # of a margin
 _MOST_CLASSES = 8  # those that moved most are looked at more closely
 _MOST_INDICATORS = 200  # for a label that is adjusted for
 _ROWS_PER_CURVE = 40  # with fewer for each column that is adjusted for, a number gets only a line
@@ -189,9 +190,12 @@ def chance_interval(estimate: Any, margin: Any, n_fewer: Any) -> np.ndarray:
     """
     estimate, bound = np.clip(estimate, 0, 1), ((1 - CONFIDENCE) / 2) ** (1 / np.maximum(n_fewer, 1))
     inner = np.clip(estimate, 1e-9, 1 - 1e-9)
-    odds, margin = scipy.special.logit(inner), margin / (inner * (1 - inner))
-    low = np.select([estimate > inner, estimate < inner], [bound, 0], scipy.special.expit(odds - margin))
-    high = np.select([estimate > inner, estimate < inner], [1, 1 - bound], scipy.special.expit(odds + margin))
+    odds, in_odds = scipy.special.logit(inner), margin / (inner * (1 - inner))
+    # Near 0 or 1, log odds would stretch a small margin over the whole range.
+    low = np.maximum(scipy.special.expit(odds - in_odds), np.minimum(inner - _MOST_STRETCH * margin, bound))
+    high = np.minimum(scipy.special.expit(odds + in_odds), np.maximum(inner + _MOST_STRETCH * margin, 1 - bound))
+    low = np.select([estimate > inner, estimate < inner], [bound, 0], low)
+    high = np.select([estimate > inner, estimate < inner], [1, 1 - bound], high)
     return np.array([np.where(estimate == inner, estimate, np.round(estimate)), low, high])
 
 

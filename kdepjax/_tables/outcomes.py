@@ -18,7 +18,7 @@ _ANSWERS = {"yes": 1, "y": 1, "true": 1, "1": 1, "no": -1, "n": -1, "false": -1,
 class Outcome(NamedTuple):
     """The lines of a column in the table: its own if it holds numbers, then its classes, and then its gaps."""
 
-    kind: str  # "numbers", "dates", "durations", "grades", "labels", or "shares" for yes or no
+    kind: str  # "numbers", "dates", "UTC dates", "durations", "grades", "labels", or "shares" for yes or no
     classes: tuple[str, ...]  # of yes or no, the last is yes
     figures: np.ndarray  # (1 + classes + 1, 7, groups)
     differences: Differences
@@ -44,6 +44,10 @@ def outcome_of(
         codes = np.where(np.isin(codes, kept), np.searchsorted(kept, codes), len(kept))
         names = [names[at] for at in kept] + [f"{len(names) - len(kept):,} others"] * (len(names) > len(kept))
         lines.insert(0, class_figures(codes, *by_row, (len(names), n_groups)))
+    dtype = getattr(raw, "dtype", None)
+    kind = (
+        "UTC dates" if kind == "dates" and (getattr(dtype, "tz", None) or getattr(dtype, "time_zone", None)) else kind
+    )
     found, own = Differences.unknown(n_groups), np.full_like(lines[-1], np.nan)
     if kind != "labels" and len(rows):
         # As floats, large whole numbers would lose their differences.

@@ -116,15 +116,16 @@ def _number_cells(figures: Figures, kind: str, summary: str) -> tuple[str, list[
     count = np.maximum(figures.rows, 1)
     skew = abs(np.nansum(figures.skew * count)) / count.sum()
     if summary == "auto":
-        summary = "median" if kind == "dates" or skew > max(_SKEWED, 3 * math.sqrt(6 / count.sum())) else "mean"
+        summary = "median" if "dates" in kind or skew > max(_SKEWED, 3 * math.sqrt(6 / count.sum())) else "mean"
     spreads = figures.high - figures.low if summary == "median" else figures.deviation
     spread = np.fmax.reduce(spreads) or np.fmax.reduce(figures.deviation)
     spread = spread if spread > 0 else np.fmax.reduce(np.abs(figures.mean))
     name, unit = _unit_of(kind, spread)
 
     def text(value: float, is_place: bool = True) -> str:
-        if kind == "dates" and is_place:
-            return str(np.datetime64(round(value), "s").astype("datetime64[D]" if name == " days" else "datetime64[s]"))
+        if "dates" in kind and is_place:
+            moment = np.datetime_as_string(np.datetime64(round(value), "s"), "D" if name == " days" else "s")
+            return f"{moment}" + " UTC" * ("UTC" in kind)
         return _fixed(value / unit, _decimals(spread / unit, 3 if spread / unit >= 10 else 2))
 
     if summary == "median":
@@ -144,7 +145,7 @@ def _share_cells(figures: Figures) -> list[str]:
 
 
 def _unit_of(kind: str, size: float) -> tuple[str, float]:
-    if kind in ("dates", "durations"):
+    if "dates" in kind or kind == "durations":
         name = next((name for name, seconds in _TIME_UNITS.items() if size >= seconds), "seconds")
         return f" {name}", _TIME_UNITS[name]
     return (" points", 0.01) if kind == "shares" else ("", 1)

@@ -36,8 +36,8 @@ def with_differences(
         change=tuple(change for change, _ in words),
         note=tuple(note for _, note in words),
         _outcomes=tuple(outcome[:2] for outcome in outcomes),
-        _figures=tuple(outcome.figures for outcome in outcomes),
-        _contrasts=contrasts,
+        _figures=[outcome.figures.tolist() for outcome in outcomes],
+        _contrasts=contrasts.tolist(),
     )
 
 
@@ -64,11 +64,12 @@ def _words(
     shift, least = f"{f'more {name!r}' if is_label else 'higher'} in {found.groups[group]}", min(of_effect, of_shown)
 
     if change == NO_CHANGE and least < max(USUAL_LEVEL / count, _FAR_PVALUE):
-        return f"perhaps {shift}", "clear as a shift alone, but not among all kinds of change"
+        return f"perhaps {shift}", "the interval is surer than the test of any change"
     if change == NO_CHANGE:
         return change, f"within chance for one of {count} columns" if least < USUAL_LEVEL else ""
     if change == "another shape":
-        return shift if of_shown < USUAL_LEVEL else change, ""
+        note = "or a shift between other groups" if len(found.groups) > 2 else ""
+        return (shift, "") if of_shown < USUAL_LEVEL else (change, note)
     if not effect.words.startswith(("higher", "more {name}")) or change == "not tested":
         return change, ""  # such words claim no shift
     if pair != (effect.a, effect.b) and has_difference:

@@ -179,7 +179,10 @@ def _differences(found: Comparison) -> tuple[np.ndarray, str, list[Any]]:
     if count > 1:
         others = map(found.groups.index, found.other)
         sizes = np.array(
-            [pooled_deviation(own[0, 2], reference, at) for own, at in zip(found._figures, others, strict=True)]
+            [
+                pooled_deviation(np.array(own[0][2]), reference, at)
+                for own, at in zip(found._figures, others, strict=True)
+            ]
         )
         ends, meaning = ends / np.where(sizes > 0, sizes, 1), f"{meaning}, in standard deviations"
     return ends, meaning, list(found.names)

@@ -87,7 +87,7 @@ def test_the_power_is_near_that_of_least_squares_and_a_curve_keeps_the_level(rng
     slopes, _, errors = np.transpose(list(map(least_squares, x, y, z)))
     e, f = rng.normal(size=(2, 800, N))
     given = rng.normal(size=(800, N, 3))
-    shared = given[..., 0] ** 2
+    shared = np.vstack([given[:400, :, 0] ** 2, given[400:, :, 0] ** 2 * given[400:, :, 1]])
     runs = (np.float32(np.concatenate(both)) for both in ((x, shared + e), (y, shared + f), (z, given)))
     pvalues = dense.pvalues_of(kd.conditional_independence_test, *runs)
     dense.assert_power(pvalues[:400], np.mean(np.abs(slopes) > stats.t.ppf(0.975, N - 5) * errors) - 0.06)
@@ -110,4 +110,6 @@ def test_labels_cost_a_cell_each_only_where_they_interact(rng):
 def test_the_quick_whitener_inverts_choleskys_factor(size, rng, float64):
     root = rng.normal(size=(size, 3))
     expected = np.linalg.inv(np.linalg.cholesky(root @ root.T + 0.5 * np.eye(size)))
-    np.testing.assert_allclose(core(quick_whitener)(root @ root.T, 0.5), expected, atol=1e-10)
+    whitener = core(quick_whitener, static="in_blocks")
+    for in_blocks in (False, True):
+        np.testing.assert_allclose(whitener(root @ root.T, 0.5, in_blocks), expected, atol=1e-10)

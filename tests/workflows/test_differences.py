@@ -12,6 +12,7 @@ from scipy import linalg, signal, stats
 import kdepjax as kd
 from kdepjax._inputs.sampling import Keywords
 from kdepjax._tables.differences import differences
+from kdepjax._tables.effects import chance_interval
 from kdepjax._tables.layout import Layout
 from kdepjax._tables.paper import interval_text
 from kdepjax._tables.table import read_table
@@ -56,7 +57,7 @@ def test_plain_groups_get_welchs_interval_against_the_reference(trial):
         assert difference_of(found, at) == pytest.approx(expected, 1e-5)
         assert difference_of(turned, at) == pytest.approx([-expected[0], -expected[2], -expected[1], expected[3]], 1e-5)
     assert np.isnan(difference_of(found, 3)).all()
-    assert (turned.reference, turned.between[0], turned.change) == ("new", ("new", "control"), found.change)
+    assert (turned.reference, turned.between[0], turned.change[0]) == ("new", ("new", "control"), "higher in new")
     assert turned.effect[0] == near(1 - found.effect[0])
     with pytest.raises(ValueError, match=r"reference is 'old', but the groups are \['control', 'new'\]"):
         kd.compare(trial, ARM, key=0, reference="old")
@@ -113,6 +114,25 @@ def test_pairs_get_the_paired_t_test(rng):
     paired = stats.ttest_rel(after, before)
     found = finder(np.repeat([0, 1], 15), strata=np.tile(np.arange(15), 2))(np.r_[before, after])
     assert found == pytest.approx([np.mean(after - before), *paired.confidence_interval(), paired.pvalue])
+
+
+def test_four_discordant_pairs_are_no_evidence():
+    """McNemar's exact p-value is 0.125."""
+    groups = np.arange(N) % 2
+    assert 0.1 < finder(groups, strata=np.arange(N) // 2)(groups * (np.arange(N) < 8) * 1.0)[3] < 0.15
+
+
+@pytest.mark.parametrize("groups", [pd.to_datetime(["2020-01-01", "2021-01-01"]), np.float32([0.1, 0.3])])
+def test_the_reference_is_named_by_its_own_value(groups, rng):
+    when = pd.Series(pd.Timestamp("2020-01-01 09:00", tz="Asia/Tokyo") + pd.to_timedelta(rng.uniform(0, 59, N), "s"))
+    data = {"y": rng.normal(size=N), "when": when}
+    found = kd.compare(data, groups[IS_NEW * 1], reference=groups[1], key=0, n_resamples=99)
+    assert str(found.reference) in ("2021-01-01", "0.3")
+    assert found.to_table().iloc[2, 2].startswith("2020-01-01T00:00:") and "UTC" in found.to_table().iloc[2, 2]
+
+
+def test_an_effect_near_its_end_keeps_a_narrow_interval():
+    assert chance_interval(0.01, 0.09, 60)[2] < 0.3
 
 
 def test_clusters_get_the_variance_of_bell_and_mccaffrey(rng):

@@ -100,5 +100,7 @@ def test_a_plain_loop_makes_the_same_runs():
 def test_a_plain_loop_refuses_equal_runs_and_what_is_no_pvalue():
     with pytest.raises(ValueError, match="same data in every run"):
         kd.simulate(np.std, lambda key: (np.random.default_rng(0).random(5),), key=0, n_runs=30, vectorize=False)
+    with pytest.raises(ValueError, match="not whether it rejects"):
+        kd.simulate(np.any, lambda key: (key,), key=0, n_runs=3, vectorize=False)
     with pytest.raises(ValueError, match="one p-value"):
         kd.simulate(len, lambda key: (key,), key=0, n_runs=3, vectorize=False)

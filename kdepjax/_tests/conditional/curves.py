@@ -1,5 +1,6 @@
 """The smooth functions of z that the regressions choose from."""
 
+import itertools
 import math
 from collections.abc import Callable
 from functools import partial
@@ -19,6 +20,7 @@ from kdepjax._tests.conditional.ridge import Groups
 from kdepjax._tests.conditional.tuning import TUNED
 
 _MOST_COLUMNS = 12  # beyond them z gets the lowest band only, and no products
+_MOST_CUBED_COLUMNS = 6  # and beyond these no products of three
 
 
 def smooth_features(scores: Array, linear: Array, key: Array) -> tuple[Array, Groups]:
@@ -29,8 +31,14 @@ def smooth_features(scores: Array, linear: Array, key: Array) -> tuple[Array, Gr
     groups = [("line", 1), *zip(("slow", "fast", "fast"), bands, strict=False)] * len(scores)
     groups += [("products", len(first)), ("line", len(linear)), *[("joint", n_landmarks)] * len(TUNED.joint_bandwidths)]
 
+    cubed = range(len(scores) * (len(scores) <= _MOST_CUBED_COLUMNS))
+    triples, bent = list(itertools.combinations(cubed, 3)), [(a, a, b) for a, b in itertools.permutations(cubed, 2)]
+    cubes = np.array(triples + bent, int).reshape(-1, 3).T
+    groups += [("products", len(triples)), ("bent products", len(bent))]
+
     def of_rows(scores: Array, linear: Array) -> Array:
-        return jnp.vstack([curves(scores, varies, sum(bands)), scores[first] * scores[second], linear, *joint(scores)])
+        squares = scores[first] * scores[second]
+        return jnp.vstack([curves(scores, varies, sum(bands)), squares, linear, *joint(scores), scores[cubes].prod(0)])
 
     return map_axis(of_rows, [scores, linear], axis=1, item_size=sum(size for _, size in groups)), groups
 
@@ -51,7 +59,7 @@ def _joint_features(scores: Array, key: Array) -> tuple[Callable[[Array], Array]
     """Nyström features of Gaussian kernels on all of z. More rows resolve more, so they get more landmarks."""
     d, n = scores.shape
     landmarks = scores[
-        :, some_rows(key, n, int(np.clip(min(n / 50, 12 * d * d), np.clip(2 * math.sqrt(n), 16, 44), 96)))
+        :, some_rows(key, n, int(np.clip(min(n / 50, 12 * d * d), np.clip(4.4 * math.sqrt(n), 16, 44), 96)))
     ]
     count, squared_widths = landmarks.shape[1], jnp.asarray(TUNED.joint_bandwidths, scores.dtype)[:, None, None] ** 2
     rates = -0.5 / (squared_widths * positive_or_one(jnp.mean(scores**2) * len(scores)))

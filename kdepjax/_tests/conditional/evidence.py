@@ -136,7 +136,8 @@ def _slopes_share(linear: Adjusted) -> Array:
     """Of the level. It is large where least squares is the right tool, or the rows are too few for any other."""
     if_curved = np.interp(len(linear.freedom), TUNED.curved_rows, TUNED.curved_shares)
     shares = np.array([TUNED.linear_share, if_curved, TUNED.curved_shares[-1]], linear.freedom.dtype)
-    return jnp.where(linear.has_outliers, shares[2], jnp.where(linear.is_curved, shares[1], shares[0]))
+    is_curved = linear.is_curved & linear.are_graded.all()  # the chance of a class is always curved
+    return jnp.where(linear.has_outliers, shares[2], jnp.where(is_curved, shares[1], shares[0]))
 
 
 def _tests_of_more(x: Regressed, y: Regressed, a: _Left, b: _Left, inflation: _Inflation) -> list[tuple[Array, Array]]:

@@ -69,7 +69,8 @@ class SortedColumns(NamedTuple):
         centred = weights * (target - safe_divide(jnp.sum(weights * target), total))
         counts, sums = jnp.cumsum(weights[self.order], axis=1), jnp.cumsum(centred[self.order], axis=1)
         can_split = self.ordered < (following := jnp.roll(self.ordered, -1, axis=1))
-        can_split &= jnp.minimum(counts, total - counts) >= min(TUNED.rows_per_step, len(target) // 10)
+        fewest = min(TUNED.rows_per_step, len(target) // 10, max(len(target) // 20, 3))
+        can_split &= jnp.minimum(counts, total - counts) >= fewest
         gains = jnp.where(can_split, safe_divide(sums**2 * total, counts * (total - counts)), 0)
         # Midway, since XLA may compute a column anew for this comparison, and round the row at the cut otherwise.
         cuts = jnp.take_along_axis(self.ordered + following, _first_best(gains)[:, None], axis=1) / 2

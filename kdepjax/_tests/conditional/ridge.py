@@ -17,6 +17,7 @@ from kdepjax._runtime import core
 
 _LEAST_NOISE = 1e-4  # of a target's variance
 _LARGEST_SIGNAL = 2e4  # over the noise, per feature: keeps the factorisation sound in float32
+_MANY_ROWS = 1000  # fewer are mostly evaluated by NumPy, which a loop over blocks would slow down
 
 Groups = list[tuple[str, int]]  # of features in turn: the kind of those that share a penalty, and how many they are
 
@@ -80,7 +81,7 @@ class GroupRidge(Pytree):
         importance = safe_divide(importance * (totals > 0), jnp.sum(importance * (totals > 0)))
 
         def step(_: Array, variances: Array) -> Array:
-            inverse, root, used = _whitener(self.products, variances)
+            inverse, root, used = _whitener(self.products, variances, len(targets) > _MANY_ROWS)
             whitened = einsum("qp,pk->qk", root, projections)
             coefficients = einsum("qp,qk->pk", inverse, whitened)
             noise = jnp.maximum(totals - jnp.sum(whitened**2, axis=0), _LEAST_NOISE * totals) / n_free
@@ -93,7 +94,7 @@ class GroupRidge(Pytree):
 
     def fit(self, targets: Array, undersmoothing: Array | float = 1.0) -> Fit:
         """With the penalties divided by `undersmoothing`."""
-        _, root, used = _whitener(self.products, undersmoothing * self.variances)
+        _, root, used = _whitener(self.products, undersmoothing * self.variances, len(targets) > _MANY_ROWS)
         coefficients = einsum("qk,qp->kp", einsum("qp,pk->qk", root, self.times(targets.T)), root)
         parts = jnp.split(coefficients, np.cumsum([len(block) for block in self.blocks[:-1]]).astype(int), axis=1)
         values = reduce(jnp.add, map(partial(einsum, "kp,pn->nk"), parts, self.blocks))
@@ -108,11 +109,11 @@ class GroupRidge(Pytree):
         return map_axis(leverage_of, [sums(block.T).T for block in self.blocks], axis=-1, item_size=len(fit.root))
 
 
-@core  # so that it is traced once for each size
-def _whitener(products: Array, variances: Array) -> tuple[Array, Array, Array]:
+@core(static="in_blocks")  # so that it is traced once for each size
+def _whitener(products: Array, variances: Array, in_blocks: bool) -> tuple[Array, Array, Array]:
     """L⁻¹ and L⁻¹S, for LLᵀ = I + SΦᵀΦS with S the prior deviations; and each feature's degrees of freedom."""
     scales = jnp.sqrt(variances)
-    inverse = quick_whitener(products * jnp.outer(scales, scales), 1)
+    inverse = quick_whitener(products * jnp.outer(scales, scales), 1, in_blocks)
     return inverse, inverse * scales, jnp.maximum(1 - jnp.sum(inverse**2, axis=0), 0)
 
 

@@ -32,7 +32,7 @@ class Adjusted(NamedTuple):
     units: Array  # (2, k): in the column's own, the size of 1
     shares: Array  # (2,): of the variance beyond z's lines, what the curves left
     freedom: Array  # (n,): one less each row's leverage
-    is_curved: Array
+    is_curved: Array  # clearly, and not as chance often makes it seem
     are_graded: Array  # (2,): whether a side has a column with over two values
     has_outliers: Array
 
@@ -43,6 +43,7 @@ class _Round(NamedTuple):
     root: Array
     residuals: Array
     used: Array
+    excess: Array  # the most by which a group's gain has exceeded its cost
 
 
 @core
@@ -83,18 +84,19 @@ def _regressed(columns: Array, conditioner: Conditioner) -> tuple[Array, ...]:
         weights, current = _joining(state.residuals), ridge._replace(variances=state.variances)
         joined, left = einsum("k,skn->sn", weights, jnp.stack([targets, state.residuals]))
         total, effect = jnp.sum(joined * left), conditioner.design_effect(left)
-        current = ridge._replace(variances=_chosen(current, state.root, left, total, effect, n_free, costs, norms))
+        variances, excess = _chosen(current, state.root, left, total, effect, n_free, costs, norms)
+        current = ridge._replace(variances=variances)
         fit = current.fit(targets.T, jnp.where(state.number == _ROUNDS, TUNED.undersmoothing, 1).astype(n_free.dtype))
         residuals = basis.beyond_lines(targets - fit.values.T)
-        return _Round(state.number + 1, current.variances, fit.root, residuals, fit.used)
+        return _Round(state.number + 1, variances, fit.root, residuals, fit.used, jnp.maximum(state.excess, excess))
 
-    def goes_on(state: _Round) -> Array:
-        return (state.number == 1) | ((state.number <= _ROUNDS) & (state.used > 0))
+    def next_round(_: Array, state: _Round) -> _Round:
+        return jax.lax.cond((state.number == 1) | (state.used > 0), one_round, lambda state: state, state)
 
-    first = _Round(np.int32(1), jnp.zeros_like(norms), jnp.zeros_like(ridge.products), targets, jnp.zeros_like(n_free))
-    *_, residuals, used = jax.lax.while_loop(goes_on, one_round, first)
+    first = _Round(np.int32(1), jnp.zeros_like(norms), jnp.zeros_like(ridge.products), targets, 0 * n_free, 0 * n_free)
+    *_, residuals, used, excess = jax.lax.fori_loop(0, _ROUNDS, next_round, first)
     before, after = (jnp.sum(values.reshape(2, -1) ** 2, axis=1) for values in (targets, residuals))
-    return residuals, sizes, safe_divide(after, before), freedom * (1 - used / n_free), used > 0
+    return residuals, sizes, safe_divide(after, before), freedom * (1 - used / n_free), excess > TUNED.clear_curve
 
 
 def _basis_that_is_needed(conditioner: Conditioner, columns: Array) -> tuple[Regressors, tuple[Array, Array]]:
@@ -120,13 +122,17 @@ def _norms(columns: Array) -> Array:
 
 @core
 def _joining(residuals: Array) -> Array:
-    """Weights on x's and y's rows, (2k, n), that add up two unit vectors, one of each side, which agree most."""
+    """Weights on x's and y's rows, (2k, n), that add up the two directions, one of each side, which agree most."""
     sides = residuals.reshape(2, -1, residuals.shape[1])
     cross = einsum("an,bn->ab", *sides)
     of_x = cross[:, jnp.argmax(jnp.sum(cross**2, axis=0))]
     of_x = safe_divide(of_x, jnp.abs(of_x).max())
     weights = jnp.stack([of_x, einsum("a,ab->b", of_x, cross)])
-    return safe_divide(weights, _norms(einsum("sk,skn->sn", weights, sides))).ravel()
+    squares = einsum("sk,skn->sn", weights, sides) ** 2
+    norms = squares.sum(axis=1, keepdims=True)
+    # A side that rests on a few rows counts for less, or the curves would chase those rows.
+    evenness = safe_divide(TUNED.rare_kurtosis * norms**2, sides.shape[2] * jnp.sum(squares**2, axis=1, keepdims=True))
+    return (weights * jnp.sqrt(safe_divide(jnp.minimum(evenness, 1), norms))).ravel()
 
 
 def _gain(share: Array, rank: Array, n_free: Array) -> tuple[Array, Array]:
@@ -146,8 +152,8 @@ def _costs(kinds: list[str], n_columns: Array, n_free: Array) -> Array:
 
 def _chosen(
     ridge: GroupRidge, root: Array, left: Array, total: Array, effect: Any, n_free: Array, costs: Array, norms: Array
-) -> Array:
-    """New prior variances: the groups in use are tuned, and those that gain most beyond their cost join them.
+) -> tuple[Array, Array]:
+    """New prior variances, and the largest gain beyond a cost. The groups in use are tuned, and the best others join.
 
     The ridge leaves My of a target y. `left` is that, `total` is yᵀMy, and M = I − ΦᵀrootᵀrootΦ. `effect` is how many
     rows count as one, and `norms` are the features' sums of squares.
@@ -158,10 +164,13 @@ def _chosen(
     each = [jnp.diag(unfitted), jnp.sum(ridge.same_group * unfitted**2, axis=1), ridge.times(left[None])[:, 0] ** 2]
     trace, squares, found, spread, rows = einsum("sq,pq->sp", jnp.stack([*each, spread, norms]), ridge.same_group)
     size, is_used = safe_divide(squares, trace), ridge.variances > 0
-    # Noise that is wide just where a group's features are large would pass for that group.
-    noise = jnp.where(is_used, 1, jnp.maximum(safe_divide(spread, rows * jnp.mean(left**2)), 1)) * effect
+    # Noise that is wide just where a group's features are large would pass for that group. But so does a true curve
+    # look like such noise, and so only the root of that ratio counts.
+    noise = jnp.where(is_used, 1, jnp.maximum(safe_divide(spread, rows * jnp.mean(left**2)), 1) ** 0.5) * effect
     gain, ratio = _gain(safe_divide(found, total * size * noise), safe_divide(trace, size), n_free)
     excess = jnp.where(is_used | (trace <= 1e-4 * rows), 0, gain - costs)
-    joins = (excess > 0) & (excess >= jnp.minimum(excess.max() / 2, TUNED.overwhelming))
+    # On many rows, a lone curve that barely shows is too slight to bias the slope.
+    least = jnp.where(is_used.any(), 0, jnp.maximum(jnp.log(n_free / 50), 0))
+    joins = (excess > least) & (excess >= jnp.minimum(excess.max() / 2, TUNED.overwhelming))
     variances = jnp.clip(ridge.variances + safe_divide(ratio - 1, size), ridge.variances / 4, ridge.largest(norms))
-    return jnp.where(is_used | joins, variances, 0)
+    return jnp.where(is_used | joins, variances, 0), excess.max()

@@ -39,7 +39,7 @@ class Tuning(NamedTuple):
     # The partly linear model. These were set by the benchmarks small-power and small-level.
     linear_share: float = 0.75  # its share of the level if z acts linearly
     curved_rows: tuple[int, int] = (100, 500)  # and if not, it falls between so many rows
-    curved_shares: tuple[float, float] = (0.6, 0.25)
+    curved_shares: tuple[float, float] = (0.6, 0.2)
     heavy_kurtosis: float = 15  # exponential noise has 9. Beyond this, the share is the least of those
     slack: float = 4  # times the mean leverage: by how much the tests of features fall short of their level
     slopes_slack: float = 1.1  # and the slopes' tests, which take the larger of two variances, of theirs
@@ -51,7 +51,8 @@ class Tuning(NamedTuple):
         "line": (1, True),
         "slow": (0, True),
         "fast": (0.5, True),
-        "products": (-0.5, False),
+        "products": (0.3, False),
+        "bent products": (1.5, False),
         "joint": (0, False),
         "index": (0, False),
         "fast index": (1.5, False),
@@ -59,6 +60,8 @@ class Tuning(NamedTuple):
         "branch": (2, True),
         "leaf": (4.5, True),
     }
+    rare_kurtosis: float = 8  # that of a flag on a tenth of the rows
+    clear_curve: float = 1  # a gain beyond its cost that chance gives about one table in ten
     overwhelming: float = 20  # a gain beyond its cost with which a group need not wait for better ones
     cells_cost: float = 1.5  # the gain that a cell for each distinct row of labels must show,
     cheap_cells: float = 0.05  # unless those take up less than this share of the rows
