@@ -86,7 +86,7 @@ class _Shape:
         with_fixed.__name__ = with_fixed.__qualname__ = function.__name__
         self.jitted: Any = jax.jit(with_fixed)
         with _without_collections():
-            self.n_equations = _count_equations(self.jitted.trace(arguments).jaxpr.jaxpr)
+            self.n_equations: int = _count_equations(self.jitted.trace(arguments).jaxpr.jaxpr)
         self._lost_seconds, self._was_evaluated, self._is_compiled = 0.0, False, False
         self._latest: tuple[Any, Program | None] = None, None
 

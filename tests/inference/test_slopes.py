@@ -61,6 +61,13 @@ def test_a_curve_in_z_does_not_bias_the_slope(rng):
     assert least_squares(x, y, z)[0] > 0 > result.slope_high > -1 > result.slope_low
 
 
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_a_few_shared_outliers_are_no_evidence(count, rng):
+    x, y, z = linear(rng, 0)
+    wild = 999 * (np.arange(N) < count)
+    assert kd.conditional_independence_test(x + wild, y + wild, z, key=0).pvalue > 0.05
+
+
 def test_only_two_number_columns_have_a_slope(rng):
     x, y, z = linear(rng)
     assert np.isnan(kd.conditional_independence_test(z[:, 0], y, z, key=0).slope)

@@ -120,12 +120,9 @@ def pvalue_of(
         share = jnp.where(weights.sum() > 0, _slopes_share(linear), 1) * jnp.sign(shares.sum())
         # Regressions that take up many rows leave the features' tests short of their level, which they get back here.
         slack = 1 if inflation.related else jnp.minimum(1 + TUNED.slack * jnp.minimum(a.leverage, b.leverage).mean(), 2)
-        # On few rows the features' regressions may fit everything, though z determines nothing.
-        explained = jnp.stack([side.residuals[0].explained[0] for side in (x, y)])
-        is_predicted = ~linear.are_graded & (explained > TUNED.predicted)
-        can_test |= (share > 0) & jnp.all((linear.shares > TUNED.little_left) & ~is_predicted)
         both = jnp.stack([pvalue, _cauchy_combination(of_slopes, shares)])
         pvalue = _least_of(both, jnp.minimum(jnp.stack([(1 - share) * slack, share * TUNED.slopes_slack]), 1))
+        can_test |= (share > 0) & _leaves_a_slope(linear, x, y)
 
     is_constant = (a.priors.sum() == 0) | (b.priors.sum() == 0)
     is_left = jnp.any(_open_columns(x, a)[:, None] & _open_columns(y, b) & can_test)
@@ -138,6 +135,12 @@ def _slopes_share(linear: Adjusted) -> Array:
     shares = np.array([TUNED.linear_share, if_curved, TUNED.curved_shares[-1]], linear.freedom.dtype)
     is_curved = linear.is_curved & linear.are_graded.all()  # the chance of a class is always curved
     return jnp.where(linear.has_outliers, shares[2], jnp.where(is_curved, shares[1], shares[0]))
+
+
+def _leaves_a_slope(linear: Adjusted, x: Regressed, y: Regressed) -> Array:
+    """On few rows the features' regressions may fit everything, though z determines nothing."""
+    explained = jnp.stack([side.residuals[0].explained[0] for side in (x, y)])
+    return jnp.all((linear.shares > TUNED.little_left) & (linear.are_graded | (explained <= TUNED.predicted)))
 
 
 def _tests_of_more(x: Regressed, y: Regressed, a: _Left, b: _Left, inflation: _Inflation) -> list[tuple[Array, Array]]:

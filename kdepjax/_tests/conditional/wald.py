@@ -18,6 +18,8 @@ from kdepjax._tests.conditional.slopes import Adjusted
 from kdepjax._tests.conditional.tuning import TUNED
 
 _FEWEST_DEGREES = 2.5
+_FEW_OUTLIERS = 6  # so many rows that all agree are the fewest that a sign test would accept
+_LEAST_LEFT = 1e-3  # of a row's freedom, once the causes have pulled on it
 _NORMAL_95 = NormalDist().inv_cdf(0.975)
 
 
@@ -49,7 +51,7 @@ def _wald(causes: Array, outcomes: Array, freedom: Array, related: Related | Non
     """The p-value, the first slope and its margin, and whether there is a test. Rows, (k, n), have norm 1 or 0."""
     pulls, slopes = causes**2, einsum("an,bn->ab", causes, outcomes)
     errors = outcomes - einsum("ab,an->bn", slopes, causes)
-    left = jnp.maximum(freedom - pulls.sum(axis=0), freedom / TUNED.most_inflation)
+    left = jnp.maximum(freedom - pulls.sum(axis=0), _LEAST_LEFT * freedom)
     degrees = freedom.sum() - pulls.sum()
     weighted = pulls * safe_divide(left + pulls, left**2)  # with one cause and no z, these are the weights of HC3
     variances = einsum("an,bn->ab", weighted, errors**2)
@@ -61,6 +63,10 @@ def _wald(causes: Array, outcomes: Array, freedom: Array, related: Related | Non
     doubt = 1 - safe_divide(pooled, variance)
     if_none = 1 + 0.5 * doubt * safe_divide(einsum("ab,a->", slopes**2, jnp.sum(pulls**2, axis=1)), variance)
     vagueness = 1 / positive_or_one(degrees) + 0.5 * doubt**2 * safe_divide(jnp.sum(terms**2), terms.sum() ** 2)
+    # A line through a few outliers that both sides share has no errors at all. They then count as in the score test.
+    shared = jnp.sum(pulls.sum(axis=0) * jnp.sum(outcomes**2, axis=0))
+    excess = shared / positive_or_one(pulls.sum() * jnp.sum(outcomes**2)) - 3 / len(freedom)
+    least = shared * jnp.clip(_FEW_OUTLIERS * excess, 0, 1) + 1e-12
     if related:
         factor = safe_divide(related.variance(causes.T, errors.T, variances, of_units).sum(), variances.sum())
         variance *= factor
@@ -68,7 +74,7 @@ def _wald(causes: Array, outcomes: Array, freedom: Array, related: Related | Non
     # Box's count of the slopes, for their unequal variances; and Bartlett's χ² for an F ratio.
     count = jnp.maximum(safe_divide(variances.sum() ** 2, jnp.sum(variances**2)), 1)
     factor = positive_or_one(1 / vagueness + count / 2 - 1)
-    square = factor * jnp.log1p(count * vagueness * jnp.sum(slopes**2) / jnp.maximum(variance * if_none, 1e-12))
+    square = factor * jnp.log1p(count * vagueness * jnp.sum(slopes**2) / jnp.maximum(variance * if_none, least))
     pvalue = jnp.where(count < 1.01, 2 * ndtr(-jnp.sqrt(square)), rough_gamma_tail(square / 2, count / 2))
     margin = jnp.sqrt(variance / vagueness * jnp.expm1(_NORMAL_95**2 / factor))
     return pvalue, slopes[0, 0], margin, (degrees > _FEWEST_DEGREES) & jnp.any(causes != 0) & jnp.any(outcomes != 0)
