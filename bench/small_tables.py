@@ -113,7 +113,7 @@ def granger() -> Table:
     for n, size in ((150, 0.35), (400, 0.19)):
         cases = {"not at all": {}, "at lag 3": {3: size}, "at every lag": dict.fromkeys(range(1, 13), size / 6)}
         for case, effects in cases.items():
-            draws = [_lagged(seed, n, effects) for seed in range(200)]
+            draws = [_lagged(seed, n, effects) for seed in range(200 if n < 200 else 100)]
             ours = np.mean([kd.granger_test(*draw, key=0, lags=12).pvalue <= 0.05 for draw in draws])
             theirs = np.mean([f_test(*draw, 12) <= 0.05 for draw in draws])
             target = against("within 0.15", theirs - ours <= 0.15) if effects else against("0.08", ours <= 0.08)

@@ -37,6 +37,15 @@ class Adjusted(NamedTuple):
     has_outliers: Array
 
 
+class _Choice(NamedTuple):
+    """What stays the same from round to round."""
+
+    costs: Array  # (p,): the gain that each feature's group must show
+    of_the_first: Array  # what the first group to join must show beyond that
+    n_free: Array
+    norms: Array  # (p,): the features' sums of squares
+
+
 class _Round(NamedTuple):
     number: Any
     variances: Array
@@ -77,14 +86,17 @@ def _regressed(columns: Array, conditioner: Conditioner) -> tuple[Array, ...]:
     ridge = conditioner.with_found(basis, *joined / positive_or_one(joined[0].std()))
     ridge, norms = ridge.beyond(basis.lines), jnp.diag(ridge.products)
     n_columns = jnp.maximum(jnp.sum(jnp.any(conditioner.scores != 0, axis=1)), 1).astype(columns.dtype)
-    costs = _costs(ridge.kinds, n_columns, n_free := jnp.maximum(freedom.sum(), 1))
+    n_slopes, n_free = jnp.maximum(jnp.sign(sizes).sum() - 1, 1), jnp.maximum(freedom.sum(), 1)
+    # Among many rows or many slopes, a lone curve that barely shows is too slight to matter.
+    of_the_first = jnp.maximum(jnp.log(n_free / 50), 0) + jnp.log(n_slopes)
+    choice = _Choice(_costs(ridge.kinds, n_columns, n_free), of_the_first, n_free, norms)
 
     def one_round(state: _Round) -> _Round:
         """The last fit is made rougher."""
         weights, current = _joining(state.residuals), ridge._replace(variances=state.variances)
         joined, left = einsum("k,skn->sn", weights, jnp.stack([targets, state.residuals]))
         total, effect = jnp.sum(joined * left), conditioner.design_effect(left)
-        variances, excess = _chosen(current, state.root, left, total, effect, n_free, costs, norms)
+        variances, excess = _chosen(current, state.root, left, total, effect, choice)
         current = ridge._replace(variances=variances)
         fit = current.fit(targets.T, jnp.where(state.number == _ROUNDS, TUNED.undersmoothing, 1).astype(n_free.dtype))
         residuals = basis.beyond_lines(targets - fit.values.T)
@@ -96,7 +108,8 @@ def _regressed(columns: Array, conditioner: Conditioner) -> tuple[Array, ...]:
     first = _Round(np.int32(1), jnp.zeros_like(norms), jnp.zeros_like(ridge.products), targets, 0 * n_free, 0 * n_free)
     *_, residuals, used, excess = jax.lax.fori_loop(0, _ROUNDS, next_round, first)
     before, after = (jnp.sum(values.reshape(2, -1) ** 2, axis=1) for values in (targets, residuals))
-    return residuals, sizes, safe_divide(after, before), freedom * (1 - used / n_free), excess > TUNED.clear_curve
+    is_curved = excess > TUNED.clear_curve + jnp.log(n_slopes)
+    return residuals, sizes, safe_divide(after, before), freedom * (1 - used / n_free), is_curved
 
 
 def _basis_that_is_needed(conditioner: Conditioner, columns: Array) -> tuple[Regressors, tuple[Array, Array]]:
@@ -144,20 +157,21 @@ def _gain(share: Array, rank: Array, n_free: Array) -> tuple[Array, Array]:
 
 
 def _costs(kinds: list[str], n_columns: Array, n_free: Array) -> Array:
-    """The gain that each feature's group must show. Few rows can spare no degree of freedom, and many show all."""
+    """They fall with the number of rows, since many can spare the degrees of freedom."""
     base, per_column = np.array([TUNED.costs[kind] for kind in kinds], n_free.dtype).T
     for_rows = 1.5 - 0.5 * jnp.log(n_free / 50)
     return jnp.maximum(base + per_column * jnp.log(n_columns) + for_rows, 0.5)
 
 
 def _chosen(
-    ridge: GroupRidge, root: Array, left: Array, total: Array, effect: Any, n_free: Array, costs: Array, norms: Array
+    ridge: GroupRidge, root: Array, left: Array, total: Array, effect: Any, choice: _Choice
 ) -> tuple[Array, Array]:
     """New prior variances, and the largest gain beyond a cost. The groups in use are tuned, and the best others join.
 
     The ridge leaves My of a target y. `left` is that, `total` is yᵀMy, and M = I − ΦᵀrootᵀrootΦ. `effect` is how many
-    rows count as one, and `norms` are the features' sums of squares.
+    rows count as one.
     """
+    costs, _, n_free, norms = choice
     fitted = einsum("qp,pr->qr", root, ridge.products)
     unfitted = ridge.products - einsum("qp,qr->pr", fitted, fitted)
     spread = jnp.concatenate([einsum("pn,n->p", block**2, left**2) for block in ridge.blocks])
@@ -169,8 +183,7 @@ def _chosen(
     noise = jnp.where(is_used, 1, jnp.maximum(safe_divide(spread, rows * jnp.mean(left**2)), 1) ** 0.5) * effect
     gain, ratio = _gain(safe_divide(found, total * size * noise), safe_divide(trace, size), n_free)
     excess = jnp.where(is_used | (trace <= 1e-4 * rows), 0, gain - costs)
-    # On many rows, a lone curve that barely shows is too slight to bias the slope.
-    least = jnp.where(is_used.any(), 0, jnp.maximum(jnp.log(n_free / 50), 0))
-    joins = (excess > least) & (excess >= jnp.minimum(excess.max() / 2, TUNED.overwhelming))
+    joins = excess > jnp.where(is_used.any(), 0, choice.of_the_first)
+    joins &= excess >= jnp.minimum(excess.max() / 2, TUNED.overwhelming)
     variances = jnp.clip(ridge.variances + safe_divide(ratio - 1, size), ridge.variances / 4, ridge.largest(norms))
     return jnp.where(is_used | joins, variances, 0), excess.max()
