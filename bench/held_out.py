@@ -1,4 +1,4 @@
-"""Ten conditional nulls that played no part in the design of `conditional_independence_test`."""
+"""Ten conditional nulls beyond those of `datasets.conditional`."""
 
 import jax.numpy as jnp
 from jax import Array, random

@@ -15,7 +15,7 @@ from jax import Array
 
 from kdepjax._numerics.arithmetic import einsum, safe_divide
 
-_BLOCK = 24  # rows of a triangle, which OpenBLAS still solves on one thread
+_LARGEST_BLOCK = 30  # rows of a triangle, which OpenBLAS still solves on one thread
 
 
 def _unbatched(function: Callable[..., Any], *arrays: Array) -> Any:
@@ -107,21 +107,23 @@ def quick_whitener(matrix: Array, ridge: float, in_blocks: bool = False) -> Arra
     """
 
     def of_one(square: Array) -> Array:
-        identity = jnp.eye(len(square) + -len(square) % _BLOCK * in_blocks, dtype=square.dtype)
+        count = -(-len(square) // _LARGEST_BLOCK) if in_blocks else 1
+        size = -(-len(square) // count)
+        identity = jnp.eye(count * size, dtype=square.dtype)
         padded = jnp.pad(square, (0, len(identity) - len(square))) + ridge * identity
         factor = jax.lax.linalg.cholesky(padded, symmetrize_input=False)
         invert = partial(jax.lax.linalg.triangular_solve, left_side=True, lower=True)
-        if not in_blocks:
+        if count == 1:
             return invert(factor, identity)
 
         def next_rows(inverse: Array, start: Any) -> tuple[Array, None]:
-            rows, ones = (jax.lax.dynamic_slice_in_dim(whole, start, _BLOCK) for whole in (factor, identity))
-            corner = jax.lax.dynamic_slice_in_dim(rows, start, _BLOCK, axis=1)
-            corner = invert(corner, identity[:_BLOCK, :_BLOCK])
+            rows, ones = (jax.lax.dynamic_slice_in_dim(whole, start, size) for whole in (factor, identity))
+            corner = jax.lax.dynamic_slice_in_dim(rows, start, size, axis=1)
+            corner = invert(corner, identity[:size, :size])
             rows = einsum("ab,bc->ac", corner, ones - einsum("ab,bc->ac", rows, inverse))
             return jax.lax.dynamic_update_slice_in_dim(inverse, rows, start, 0), None
 
-        starts = np.arange(0, len(identity), _BLOCK, dtype=np.uint32)
+        starts = np.arange(0, len(identity), size, dtype=np.uint32)
         return jax.lax.scan(next_rows, jnp.zeros_like(identity), starts)[0][: len(square), : len(square)]
 
     return _unbatched(of_one, jax.lax.stop_gradient(matrix))

@@ -16,7 +16,7 @@ from kdepjax._numerics.distances import Points
 from kdepjax._numerics.linalg import quick_whitener
 from kdepjax._numerics.orders import some_rows
 from kdepjax._numerics.pairs import Tile
-from kdepjax._tests.conditional.ridge import Groups
+from kdepjax._tests.conditional.ridge import MANY_ROWS, Groups
 from kdepjax._tests.conditional.tuning import TUNED
 
 _MOST_COLUMNS = 12  # beyond them z gets the lowest band only, and no products
@@ -69,5 +69,5 @@ def _joint_features(scores: Array, key: Array) -> tuple[Callable[[Array], Array]
         return jnp.exp(rates * Tile(slice(count), slice(count, None)).squared_distances(points))
 
     among = grams(landmarks)
-    whiteners = jax.lax.map(partial(quick_whitener, ridge=1e-3), among)
+    whiteners = jax.lax.map(partial(quick_whitener, ridge=1e-3, in_blocks=n > MANY_ROWS), among)
     return lambda rows: einsum("kab,kbn->kan", whiteners, grams(rows) - among[:, :, :1]), count

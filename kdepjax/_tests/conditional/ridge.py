@@ -17,7 +17,7 @@ from kdepjax._runtime import core
 
 _LEAST_NOISE = 1e-4  # of a target's variance
 _LARGEST_SIGNAL = 2e4  # over the noise, per feature: keeps the factorisation sound in float32
-_MANY_ROWS = 1000  # fewer are mostly evaluated by NumPy, which a loop over blocks would slow down
+MANY_ROWS = 1000  # fewer are mostly evaluated by NumPy, which a loop over blocks would slow down
 
 Groups = list[tuple[str, int]]  # of features in turn: the kind of those that share a penalty, and how many they are
 
@@ -81,7 +81,7 @@ class GroupRidge(Pytree):
         importance = safe_divide(importance * (totals > 0), jnp.sum(importance * (totals > 0)))
 
         def step(_: Array, variances: Array) -> Array:
-            inverse, root, used = _whitener(self.products, variances, len(targets) > _MANY_ROWS)
+            inverse, root, used = _whitener(self.products, variances, len(targets) > MANY_ROWS)
             whitened = einsum("qp,pk->qk", root, projections)
             coefficients = einsum("qp,qk->pk", inverse, whitened)
             noise = jnp.maximum(totals - jnp.sum(whitened**2, axis=0), _LEAST_NOISE * totals) / n_free
@@ -94,7 +94,7 @@ class GroupRidge(Pytree):
 
     def fit(self, targets: Array, undersmoothing: Array | float = 1.0) -> Fit:
         """With the penalties divided by `undersmoothing`."""
-        _, root, used = _whitener(self.products, undersmoothing * self.variances, len(targets) > _MANY_ROWS)
+        _, root, used = _whitener(self.products, undersmoothing * self.variances, len(targets) > MANY_ROWS)
         coefficients = einsum("qk,qp->kp", einsum("qp,pk->qk", root, self.times(targets.T)), root)
         parts = jnp.split(coefficients, np.cumsum([len(block) for block in self.blocks[:-1]]).astype(int), axis=1)
         values = reduce(jnp.add, map(partial(einsum, "kp,pn->nk"), parts, self.blocks))

@@ -174,7 +174,7 @@ def _chosen(
     costs, _, n_free, norms = choice
     fitted = einsum("qp,pr->qr", root, ridge.products)
     unfitted = ridge.products - einsum("qp,qr->pr", fitted, fitted)
-    spread = jnp.concatenate([einsum("pn,n->p", block**2, left**2) for block in ridge.blocks])
+    spread = jnp.concatenate([jnp.sum((block * left) ** 2, axis=1) for block in ridge.blocks])
     each = [jnp.diag(unfitted), jnp.sum(ridge.same_group * unfitted**2, axis=1), ridge.times(left[None])[:, 0] ** 2]
     trace, squares, found, spread, rows = einsum("sq,pq->sp", jnp.stack([*each, spread, norms]), ridge.same_group)
     size, is_used = safe_divide(squares, trace), ridge.variances > 0

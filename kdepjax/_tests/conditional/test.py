@@ -107,10 +107,9 @@ def conditional_independence_test(
         )
     # In stages: each compiles once for many shapes of the others, and compiling all at once takes twice the memory.
     conditioner = Conditioner.of(z, as_key(key, "conditional_independence_test"), sampling)
-    linear = adjusted(x, y, conditioner)
     variables, shares = zip(*map(conditioner.less_lines, (x, y)), strict=True)
     sides = residual_sides(conditioner, list(map(features_of, variables)))
-    result = _result(sides, linear, shares, conditioner.scores, [x, y, z], sampling)
+    result = _result(sides, adjusted(x, y, conditioner), shares, conditioner.scores, [x, y, z], sampling)
     if not is_concrete(result.pvalue):
         return result._of(reading)
     columns = [block.values for side in sides for block in side.residuals[: len(side.features.are_levels)]]
