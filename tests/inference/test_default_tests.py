@@ -110,7 +110,7 @@ def test_equal_rows_count_as_equal_when_compiled(rng, compile_mode):
     [
         (kd.independence_test, (5, 5), 1500),
         (kd.two_sample_test, (5, 5), 1300),
-        (kd.conditional_independence_test, (1, 1, 3), 4900),
+        (kd.conditional_independence_test, (1, 1, 3), 5000),
     ],
 )
 @pytest.mark.slow

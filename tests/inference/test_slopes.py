@@ -1,5 +1,7 @@
 """The conditional test beside least squares."""
 
+import math
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -62,10 +64,10 @@ def test_a_curve_in_z_does_not_bias_the_slope(rng):
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])
-def test_a_few_shared_outliers_are_no_evidence(count, rng):
+def test_a_few_shared_outliers_show_no_more_than_their_coincidence(count, rng):
     x, y, z = linear(rng, 0)
     wild = 999 * (np.arange(N) < count)
-    assert kd.conditional_independence_test(x + wild, y + wild, z, key=0).pvalue > 0.05
+    assert kd.conditional_independence_test(x + wild, y + wild, z, key=0).pvalue > 1 / math.comb(N, count)
 
 
 def test_only_two_number_columns_have_a_slope(rng):

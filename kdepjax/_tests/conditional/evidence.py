@@ -247,7 +247,9 @@ def _chi_square_tail(value: Array, degrees: Array) -> Array:
 
 def _least_of(pvalues: Array, shares: Array) -> Array:
     """Šidák's rule, with each test's share of the level. Unlike in Cauchy's, one that sees nothing does no harm."""
-    return -jnp.expm1(jnp.max(jnp.where(shares > 0, jnp.log1p(-pvalues) / shares, -jnp.inf)))
+    floor = jnp.finfo(pvalues.dtype).tiny  # which is a bound, and stays one
+    each = jnp.where(pvalues <= floor, floor, -jnp.expm1(jnp.log1p(-pvalues) / shares))
+    return jnp.min(jnp.where(shares > 0, each, 1))
 
 
 def _cauchy_combination(pvalues: Array, weights: Array) -> Array:
