@@ -191,10 +191,12 @@ def _van_elteren(x: np.ndarray, y: np.ndarray, strata: np.ndarray) -> float:
     return 2 * stats.norm.sf(abs(total) / variance**0.5)
 
 
-def _granger_f(x: np.ndarray, y: np.ndarray) -> float:
-    design = np.c_[np.ones(len(y) - 1), y[:-1], x[:-1]]
-    small, large = (np.linalg.lstsq(design[:, :width], y[1:])[1][0] for width in (2, 3))
-    return stats.f.sf((small - large) / large * (len(y) - 4), 1, len(y) - 4)
+def f_test(x: np.ndarray, y: np.ndarray, lags: int) -> float:
+    pasts = [series[lags - lag : -lag] for series in (y, x) for lag in range(1, lags + 1)]
+    design = np.column_stack([np.ones(len(x) - lags), *pasts])
+    without, with_x = (np.linalg.lstsq(design[:, :width], y[lags:])[1][0] for width in (1 + lags, None))
+    degrees = len(design) - design.shape[1]
+    return stats.f.sf((without - with_x) / lags / (with_x / degrees), lags, degrees)
 
 
 def contests() -> Iterator[Contest]:
@@ -231,7 +233,9 @@ def contests() -> Iterator[Contest]:
         x, noise = series(rng, 0.5, 1)[0], rng.normal(size=N)
         return x, lfilter([1], [1, -0.5], np.roll(0.16 * shift * x + 0.25 * shape * x**2, 1) + noise)
 
-    yield Contest("`granger_test`", lambda key, x, y: kd.granger_test(x, y, key=key), "F-test", _granger_f, driven)
+    yield Contest(
+        "`granger_test`", lambda key, x, y: kd.granger_test(x, y, key=key), "F-test", partial(f_test, lags=1), driven
+    )
 
 
 def power_row(contest: Contest) -> list[str]:

@@ -9,6 +9,7 @@ from scipy import signal, stats
 
 import kdepjax as kd
 from bench.conditional import NULLS
+from bench.designs import f_test
 from bench.held_out import HELD_OUT, held_out
 from bench.measure import Table, against
 
@@ -98,14 +99,6 @@ def _lagged(seed: int, n: int, effects: dict[int, float]) -> tuple[np.ndarray, n
     x = signal.lfilter([1], [1, -0.5], e)
     y = signal.lfilter([1], [1, -0.5], f + sum(effect * np.roll(x, lag) for lag, effect in effects.items()))
     return x[50:], y[50:]
-
-
-def f_test(x: np.ndarray, y: np.ndarray, lags: int) -> float:
-    pasts = [series[lags - lag : -lag] for series in (y, x) for lag in range(1, lags + 1)]
-    design = np.column_stack([np.ones(len(x) - lags), *pasts])
-    without, with_x = (np.linalg.lstsq(design[:, :width], y[lags:])[1][0] for width in (1 + lags, None))
-    degrees = len(design) - design.shape[1]
-    return stats.f.sf((without - with_x) / lags / (with_x / degrees), lags, degrees)
 
 
 def granger() -> Table:

@@ -12,7 +12,7 @@ import numpy as np
 import scipy
 
 from kdepjax._memory.estimators import neighbour_correlations
-from kdepjax._tables.effects import CLOSE_RIVAL, CONFIDENCE, UNSEEN_ROWS
+from kdepjax._tables.effects import CLOSE_RIVAL, UNSEEN_ROWS, student_quantile
 from kdepjax._tables.layout import Layout
 
 _LEAST_LEFT = 1e-3  # of a group's indicator. If what is adjusted for leaves less, it tells the groups apart
@@ -56,7 +56,7 @@ class Differences(NamedTuple):
         Bonferroni's rule corrects those for the groups that might as well have been the clearest.
         """
         n_rivals = max(np.sum(self.scores >= np.fmax.reduce(self.scores) - CLOSE_RIVAL), 1)
-        margin = self.error * scipy.special.stdtrit(self.degrees, 1 - (1 - CONFIDENCE) / 2 / n_rivals)
+        margin = self.error * student_quantile(self.degrees, n_rivals)
         pvalue = np.minimum(2 * n_rivals * scipy.special.stdtr(self.degrees, -self.scores), 1)
         return np.column_stack([self.estimate, self.estimate - margin, self.estimate + margin, pvalue])
 

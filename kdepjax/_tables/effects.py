@@ -56,6 +56,10 @@ class _Slope(NamedTuple):
     def score(self) -> float:
         return abs(self.estimate) / max(self.error, 1e-9)
 
+    @property
+    def margin(self) -> float:
+        return float(student_quantile(self.degrees, self.n_rivals)) * self.error
+
 
 class Effects:
     """Of a `table`'s rows, which may have columns to adjust for, or of plain ones. All pairs have the `reference`."""
@@ -77,7 +81,7 @@ class Effects:
         codes = np.unique(values[rows], return_inverse=True)[1]
         if is_label:
             chosen, slope = self._class_that_moved(rows, codes)
-            slopes["more {name} in {group}"], margin = slope, _quantile(slope) * slope.error
+            slopes["more {name} in {group}"], margin = slope, slope.margin
             ends = slope.estimate, max(slope.estimate - margin, -1), min(slope.estimate + margin, 1)
             return _effect(slopes, slope, int(rows[np.argmax(codes == chosen)]), ends, len(rows))
 
@@ -117,13 +121,11 @@ class Effects:
         rows, codes = rows[is_in], codes[is_in]
         weights, in_b = self.weights[rows], self.groups[rows] == pair.b
         places = noise = self._places(rows, codes, weights)
-        if (
-            self.layout.strata is None and self.basis is None
-        ):  # DeLong's variance, which is right under large effects too
+        if self.layout.strata is None and self.basis is None:  # DeLong's variance, which holds under large effects too
             noise = np.where(in_b, *(self._places(rows, codes, weights * is_in_group) for is_in_group in (~in_b, in_b)))
         slope = self._slope(rows, places, pair.a, pair.b, noise)._replace(n_rivals=pair.n_rivals)
         n_fewer = min(*np.bincount(in_b, self.copies[rows], 2), slope.degrees + 2)
-        return tuple(chance_interval(0.5 + slope.estimate, _quantile(slope) * slope.error, n_fewer))
+        return tuple(chance_interval(0.5 + slope.estimate, slope.margin, n_fewer))
 
     def _places(self, rows: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """For each row, the share of its stratum's weight that lies below it, with ties counted half."""
@@ -209,9 +211,9 @@ def _effect(
     return Effect(words if is_clear else "another shape", pair.a, pair.b, more_in, row_of_class, *ends, n_used)
 
 
-def _quantile(slope: _Slope) -> float:
-    """Of Student's law, with Bonferroni's correction for having chosen the largest of several changes."""
-    return float(scipy.special.stdtrit(slope.degrees, 1 - (1 - CONFIDENCE) / 2 / max(slope.n_rivals, 1)))
+def student_quantile(degrees: Any, n_rivals: int) -> Any:
+    """For an interval, with Bonferroni's correction for having chosen the largest of several changes."""
+    return scipy.special.stdtrit(degrees, 1 - (1 - CONFIDENCE) / 2 / max(n_rivals, 1))
 
 
 def _basis(table: Table, column: int) -> np.ndarray:

@@ -125,7 +125,7 @@ class Conditioner(NamedTuple):
         targets, freedom = basis.cells.remove(targets.T).T, jnp.maximum(1 - basis.cells.leverage(), 0)
         n_free, leading = positive_or_one(freedom.sum()), targets[:, 0]
 
-        ridge = basis.ridge.tuned(targets, importance, n_free / self.design_effect(leading), 4)
+        ridge = basis.ridge.tuned(targets, importance, n_free / self.design_effect(leading))
         first = ridge.fit(targets)
         left = leading - first.values[:, 0]
         # By generalised cross-validation, and here, since the second round chooses features from the targets.
@@ -134,7 +134,7 @@ class Conditioner(NamedTuple):
         explained = jnp.where(totals > 0, jnp.clip(1 - safe_divide(unexplained, totals), 0, 1), 0)
 
         ridge = self.with_found(basis._replace(ridge=ridge), plain, leading, left)
-        fit = ridge.tuned(targets, importance, n_free / self.design_effect(left), 4).fit(targets, TUNED.undersmoothing)
+        fit = ridge.tuned(targets, importance, n_free / self.design_effect(left)).fit(targets, TUNED.undersmoothing)
         # The ridge's leverage is spread evenly, which is quick and errs on the safe side.
         leverage, of_units = 1 - freedom * (1 - jnp.maximum(fit.used, first.used) / n_free), None
         if self.related:
@@ -146,7 +146,7 @@ class Conditioner(NamedTuple):
         """Of many targets, (n, k), on the smooth features alone, with one set of penalties for all."""
         cells, _, ridge = self.basis
         targets, n_free = cells.remove(targets.T).T, positive_or_one(jnp.sum(1 - cells.leverage()))
-        ridge = ridge.tuned(targets, jnp.ones(targets.shape[1], targets.dtype), n_free, 4)
+        ridge = ridge.tuned(targets, jnp.ones(targets.shape[1], targets.dtype), n_free)
         return targets - ridge.fit(targets, TUNED.undersmoothing).values
 
 

@@ -17,6 +17,7 @@ from kdepjax._runtime import core
 
 _LEAST_NOISE = 1e-4  # of a target's variance
 _LARGEST_SIGNAL = 2e4  # over the noise, per feature: keeps the factorisation sound in float32
+_STEPS = 4  # of tuning. Each costs a factorisation
 MANY_ROWS = 1000  # fewer are mostly evaluated by NumPy, which a loop over blocks would slow down
 
 Groups = list[tuple[str, int]]  # of features in turn: the kind of those that share a penalty, and how many they are
@@ -74,7 +75,7 @@ class GroupRidge(Pytree):
         """The most that prior variances may be, for features with these sums of squares."""
         return _LARGEST_SIGNAL / positive_or_one(jnp.max(self.same_group * norms, axis=1))
 
-    def tuned(self, targets: Array, importance: Array, n_free: Array, steps: int) -> "GroupRidge":
+    def tuned(self, targets: Array, importance: Array, n_free: Array) -> "GroupRidge":
         """After some of MacKay's fixed-point steps. The targets, (n, k), share the penalties by their `importance`."""
         projections, totals = self.times(targets.T), jnp.sum(targets**2, axis=0)
         same_group, largest = self.same_group, self.largest(jnp.diag(self.products))
@@ -90,7 +91,7 @@ class GroupRidge(Pytree):
             # The floor lets a group that has been switched off come back.
             return jnp.clip(variances * ratio, 1e-6 * largest, largest)
 
-        return self._replace(variances=jax.lax.fori_loop(0, steps, step, self.variances))
+        return self._replace(variances=jax.lax.fori_loop(0, _STEPS, step, self.variances))
 
     def fit(self, targets: Array, undersmoothing: Array | float = 1.0) -> Fit:
         """With the penalties divided by `undersmoothing`."""
