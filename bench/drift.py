@@ -89,7 +89,12 @@ def _days(sampler: Sampler, rng: np.random.Generator, n_days: int, size: int) ->
 
 def _for_checks(reference: np.ndarray, seed: int, **options: Any) -> kd.Monitor:
     """Without the threshold for streams, which takes most of the time, and which `check` does not use."""
-    with mock.patch("kdepjax._drift.monitor.Detector", return_value=None), warnings.catch_warnings(action="ignore"):
+    with (
+        mock.patch(
+            "kdepjax._drift.monitor.Detector", **{"replayed.return_value": None, "simulated.return_value": None}
+        ),
+        warnings.catch_warnings(action="ignore"),
+    ):
         return kd.Monitor.fit(reference, key=seed, **options)
 
 

@@ -153,3 +153,8 @@ def map_in_view(function: Callable[[Any], Any], rounds: np.ndarray, total: int, 
 def left_out(n_rows: int) -> str:
     """The end of a title."""
     return f" ({n_rows:,} row{'s' * (n_rows > 1)} with gaps left out)" if n_rows else ""
+
+
+def after_removing(removed: str) -> str:
+    """The end of a title."""
+    return f". Removed: {removed}" if removed else ""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kdepjax._display import Display, Displayed, fields_of, format_pvalue, plain_values, to_frame
+from kdepjax._display import Display, Displayed, after_removing, fields_of, format_pvalue, plain_values, to_frame
 from kdepjax._inputs.options import require
 
 Edge = tuple[Any, Any]
@@ -32,6 +32,7 @@ class CausalGraph(Displayed):
         stability: the share of half-samples in which `adjacency[i, j]` holds, or None without `n_subsamples`.
         edge_stability: the share in which i and j have an edge of any direction. Less `stability[j, i]`, it is the
             share that has the arrow i → j itself.
+        removed: the seasons and trends that were taken out of a series, in words.
 
     Example:
         >>> import numpy as np, kdepjax as kd
@@ -50,6 +51,7 @@ class CausalGraph(Displayed):
     screened: bool
     stability: np.ndarray | None = None
     edge_stability: np.ndarray | None = None
+    removed: str = ""
 
     @property
     def directed_edges(self) -> list[Edge]:
@@ -94,7 +96,7 @@ class CausalGraph(Displayed):
         """The graph as plain Python values, fit for JSON. Separating sets become a list of [a, b, given]."""
         separating = [(*pair, given) for pair, given in self.separating_sets.items() if pair == by_name(pair)]
         fields = fields_of(self, "names directed_edges undirected_edges adjacency pvalues conflicts n_tests screened")
-        fields |= fields_of(self, "stability edge_stability")
+        fields |= fields_of(self, "stability edge_stability removed")
         return fields | {"separating_sets": plain_values(separating)}
 
     def to_frame(self) -> Any:
@@ -140,6 +142,7 @@ class CausalGraph(Displayed):
             rows.append([f"{a} {link} {b}", format_pvalue(pvalue, 2), *cells, "; ".join(self._reasons((a, b)))])
         counts = f"edges: {len(edges)}, conflicts: {len(self.conflicts)}, tests: {self.n_tests:,}"
         title = f"Causal graph of {len(self.names)} columns ({counts}{', screened' * self.screened})"
+        title += after_removing(self.removed)
         return Display(title, rows, ["edge", "largest p-value", *stabilities, "conflict" * bool(self.conflicts)])
 
 

@@ -39,7 +39,7 @@ def pc(
     required: Sequence[Edge] = (),
     tiers: Sequence[Sequence[Any]] | None = None,
     clusters: Data = None,
-    series: bool = False,
+    series: bool | None = None,
     categorical: Any = None,
     screen: bool | None = None,
     n_subsamples: int = 0,
@@ -125,6 +125,7 @@ def pc(
         search.n_tests,
         bool(screen),
         *(edges.mean(axis=0) for edges in (found, found | found.mT) if n_subsamples),
+        removed=table.removed,
     )
 
 

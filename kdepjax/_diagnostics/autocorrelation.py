@@ -13,7 +13,7 @@ import numpy as np
 
 from kdepjax._diagnostics.columns import FEWEST_ROWS, MOST_ROWS, NamedColumns, joined
 from kdepjax._inputs.cautions import caution
-from kdepjax._memory.estimators import autocorrelations, neighbour_correlations
+from kdepjax._time.correlations import autocorrelations, neighbour_correlations
 
 _STRETCHES = 8  # of longer data, MOST_ROWS rows in so many stretches are looked at
 

@@ -28,7 +28,8 @@ def check_rows(reading: Reading, *, are_series: bool = False, **options: Any) ->
     if not all(variable.is_concrete and variable.role is not Role.LABELS for variable in variables):
         return
     for variable in variables:
-        warn_of_row_numbers(variable)
+        if not (reading.sampling.series and variable.role is Role.GIVEN):  # to adjust a series for time is sound
+            warn_of_row_numbers(variable)
     if reading.is_pooled:
         warn_of_unequal_rounding(variables)
     if reading.sampling.series or not are_series:

@@ -1,5 +1,6 @@
 """What a monitor keeps of its reference: the means of the features, and how far chance moves them."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -8,15 +9,17 @@ import numpy as np
 import scipy
 from jax import Array
 
-from kdepjax._drift.features import RowFeatures, features_in_stretches, floored, padded
-from kdepjax._numerics.arithmetic import safe_divide
-from kdepjax._numerics.orders import hashed_rows
+from kdepjax._drift.features import RowFeatures, features_in_stretches, floored
+from kdepjax._drift.tuning import TUNED
+from kdepjax._inputs.columns import Columns
+from kdepjax._inputs.gaps import copies_of, filled
+from kdepjax._numerics.host import library_of, to_host
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
+from kdepjax._time.regression import tamed
 
-POOL = 1024  # the rows that are kept for resampling
-_MOST_DRAWN = 256  # the error of a mean of more rows is that of so many, scaled down
 _FEWEST_PERIODS, _MOST_PERIODS, _FEWEST_IN_PERIOD = 5, 512, 3
+_ROWS_FOR_TOLERANCES, _N_TRIALS = 1024, 8
 
 
 class Baseline(Pytree):
@@ -25,43 +28,72 @@ class Baseline(Pytree):
     Attributes:
         count: the number of rows that gave `means` and `variances`.
         between: the variance that periods add to a mean, however many rows it has.
-        pool: some of the rows, of which the first `n_pooled` are real.
+        omits: whether a feature that needs a missing value counts as unchanged.
+        tolerances: how far each mean may move and be no drift, or None.
+        pool, n_pooled: the rows that a monitor of version 1 kept, and how many of them are real.
     """
 
-    def __init__(self, features: RowFeatures, rows: np.ndarray) -> None:
-        stretches = features_in_stretches(features, rows)
-        sums: Any = sum(
-            np.array([stretch.sum(axis=0, dtype=float), np.vecdot(stretch.T, stretch.T)]) for stretch in stretches
-        )
-        means, squares = sums / len(rows)
-        self.features, self.count = features, np.array(len(rows), np.float32)
+    omits = False
+    tolerances: Any = None
+    pool: Any = None
+    n_pooled: Any = None
+
+    def __init__(self, features: RowFeatures, rows: np.ndarray, omits: bool) -> None:
+        self.features, self.omits, self.count = features, omits, np.array(len(rows), np.float32)
+        sums: Any = 0
+        for values, known in self._known_features(rows):
+            counts = np.broadcast_to(known, values.shape).sum(axis=0)
+            sums += np.array([counts, values.sum(axis=0, dtype=float), np.vecdot(values.T, values.T)])
+        counts = np.maximum(sums[0], 2)
+        means, squares = sums[1:] / counts
         self.means, self.between = means.astype(np.float32), np.zeros(len(means), np.float32)
-        self.variances = (np.maximum(squares - means**2, 0) * len(rows) / (len(rows) - 1)).astype(np.float32)
-        self.pool, self.n_pooled = padded(rows[:POOL].copy(), POOL), np.array(min(len(rows), POOL), np.int32)
+        # A mean of fewer values is less sure, and one of hardly any is not watched.
+        variances = np.maximum(squares - means**2, 0) * len(rows) / (counts - 1)
+        self.variances = np.where(sums[0] < TUNED.fewest_values, TUNED.bound**2 * len(rows), variances).astype("f4")
+
+    def deviations(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """The features less their means, for one stretch of rows after another."""
+        return (values - np.asarray(self.means) * known for values, known in self._known_features(rows))
 
     def squares(self, deviations: Array, size: Any) -> Array:
         """The z² of deviations from `means`, for means of `size` rows."""
         surplus = jnp.abs(deviations) * (size / (size + self.count))
         return deviations**2 / (floored(self.variances, 1 / size + 1 / self.count, surplus) + self.between)
 
-    def noise(self) -> Array:
-        """The pool's features, with mean 0 and the variances of all rows: shape (pool, features)."""
-        is_real = (jnp.arange(POOL) < self.n_pooled)[:, None]
-        values = self.features(self.pool)
-        centred = jnp.where(is_real, values - values.mean(axis=0, where=is_real), 0)
-        of_pool = jnp.mean(centred**2, axis=0, where=is_real)
-        return centred * jnp.sqrt(safe_divide(self.variances, jnp.where(of_pool > 1e-8, of_pool, 0)))
+    def without_periods(self) -> "Baseline":
+        return self._replace(between=np.zeros(len(self.means), np.float32))
 
-    def draw(self, key: Array, stream: int, shape: tuple[int, ...]) -> Array:
-        """Rows of the pool, with replacement."""
-        return hashed_rows(key, stream, shape, 2**31 - 1) % self.n_pooled
+    def beyond_tolerance(self, deviations: Any) -> Any:
+        if self.tolerances is None:
+            return deviations
+        return deviations - library_of(deviations).clip(deviations, -(limits := to_host(self.tolerances)), limits)
 
-    def mean_weights(self, key: Array, stream: int, n_draws: int, size: Any) -> Array:
-        """Shape (draws, pool). Times `noise`, each row is the error of a mean of `size` rows."""
-        drawn = jnp.minimum(size, _MOST_DRAWN)
-        weights = (jnp.arange(_MOST_DRAWN) < drawn) / jnp.sqrt(drawn * size)
-        places = jnp.arange(n_draws)[:, None], self.draw(key, stream, (n_draws, _MOST_DRAWN))
-        return jnp.zeros((n_draws, POOL), weights.dtype).at[places].add(weights)
+    def _known_features(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
+        start = 0
+        for values in features_in_stretches(self.features, rows):
+            known = self.features.are_known(rows[start : (start := start + len(values))]) if self.omits else True
+            yield values * known if self.omits else values, known
+
+
+def with_tolerances(
+    baseline: Baseline, rows: np.ndarray, min_effect: float, generator: np.random.Generator
+) -> Baseline:
+    """Changes of `min_effect` are tried on the rows: shifts and stretches of the numbers, and new shares of classes."""
+    features, n_numbers = baseline.features, baseline.features.n_numbers
+    columns = tamed(filled(Columns(rows[:, :n_numbers]), copies_of).values.T.astype(float), TUNED.wild_share)
+    centres, sizes, rows = columns.mean(axis=1), columns.std(axis=1), rows[:_ROWS_FOR_TOLERANCES]
+    before, largest = sum(part.sum(axis=0) for part in baseline.deviations(rows)), np.zeros_like(baseline.means)
+    for trial in range(_N_TRIALS):
+        changed, signs = rows.copy(), generator.choice([-1, 1], n_numbers) if trial > 3 else (-1) ** trial
+        changed[:, :n_numbers] += signs * min_effect * (rows[:, :n_numbers] - centres if trial in (2, 3) else sizes)
+        classes = generator.integers(np.maximum(features.class_counts, 1), size=len(features.class_counts))
+        changed[: round(min_effect * len(rows)), n_numbers:] = classes
+        after = sum(part.sum(axis=0) for part in baseline.deviations(changed))
+        largest = np.maximum(largest, np.abs(after - before) / len(rows))
+    tolerances = np.maximum(largest, min_effect * np.sqrt(baseline.variances)).astype(np.float32)
+    numbers, labels = features.split(tolerances)[:2]
+    numbers[-1] = labels[:] = min_effect  # of the gaps and the classes
+    return baseline._replace(tolerances=tolerances)
 
 
 class Periods(Pytree):
@@ -78,6 +110,12 @@ class Periods(Pytree):
         return scipy.special.stdtr(self.count - 1, -leads / np.sqrt(1 + 1 / self.count))
 
 
+def in_periods(rows: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+    """The rows of each period, in their order. The periods come in that of their first rows."""
+    _, first, labels, sizes = np.unique(labels, return_index=True, return_inverse=True, return_counts=True)
+    return np.split(rows[np.argsort(first[labels], kind="stable")], np.cumsum(sizes[np.argsort(first)])[:-1])
+
+
 def with_periods(baseline: Baseline, rows: np.ndarray, labels: np.ndarray) -> tuple[Baseline, Periods, np.ndarray]:
     """And each period's deviation from the others, enlarged as far as leaving it out lowers `between`."""
     _, first, labels, sizes = np.unique(labels, return_index=True, return_inverse=True, return_counts=True)
@@ -88,7 +126,7 @@ def with_periods(baseline: Baseline, rows: np.ndarray, labels: np.ndarray) -> tu
             f"how they vary, but marks {k} among {len(sizes):,} distinct values. Pass the day or batch of each row."
         )
     sums, start = np.zeros((k, len(baseline.means))), 0
-    for values in features_in_stretches(baseline.features, rows):
+    for values in baseline.deviations(rows):
         sums += (np.array(chosen)[:, None] == labels[start : start + len(values)]).astype(np.float32) @ values
         start += len(values)
     sizes = sizes[chosen, None].astype(float)

@@ -9,20 +9,18 @@ import scipy
 from jax import Array
 
 from kdepjax._display import USUAL_LEVEL
-from kdepjax._drift.baseline import POOL, Baseline, Periods, all_scores
-from kdepjax._drift.features import features_in_stretches
+from kdepjax._drift.baseline import Baseline, Periods, all_scores
+from kdepjax._drift.pool import POOL
 from kdepjax._drift.schema import UNSEEN, Schema
 from kdepjax._drift.tuning import TUNED
-from kdepjax._inputs.options import as_key
+from kdepjax._drift.wild import Fences
 from kdepjax._nulls.pvalues import SCORE_NOISE, Draws, join_by_harmonic_mean, stepped_down
-from kdepjax._numerics.arithmetic import einsum
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
 from kdepjax._tables.comparison import Comparison
 from kdepjax._tables.effects import CONFIDENCE, Effect, Effects, chance_interval
 from kdepjax._tables.layout import Layout
 
-_N_RESAMPLES = 999
 _N_QUANTILES = 512
 _GROUPS = "reference", "batch"
 _UNSEEN_NAME = "(rare or new)"
@@ -43,13 +41,18 @@ class Margins(Pytree):
 
 
 def compared(
-    schema: Schema, baseline: Baseline, margins: Margins, periods: Periods | None, key: Any, rows: np.ndarray
+    schema: Schema,
+    baseline: Baseline,
+    margins: Margins,
+    periods: Periods | None,
+    fences: Fences | None,
+    null: Any,
+    rows: np.ndarray,
 ) -> Comparison:
-    """For encoded rows."""
-    sums: Any = sum(values.sum(axis=0, dtype=float) for values in features_in_stretches(baseline.features, rows))
-    deviations, size = (sums / len(rows) - np.asarray(baseline.means)).astype(np.float32), np.float32(len(rows))
-    plain = baseline._replace(between=np.zeros_like(deviations))
-    pvalue, pvalues = map(np.asarray, _resampled(plain, deviations, size, as_key(key)))
+    """For encoded rows. `null` holds the scores of resamples, of shape (resamples, components + columns)."""
+    sums: Any = sum(values.sum(axis=0, dtype=float) for values in baseline.deviations(rows))
+    deviations, size = baseline.beyond_tolerance(sums / len(rows)).astype(np.float32), np.float32(len(rows))
+    pvalue, pvalues = map(np.asarray, _ranked(baseline.without_periods(), deviations, size, null))
     method = "Frozen features, bootstrap of the reference"
     if periods is not None:
         among = periods.pvalues(np.asarray(all_scores(baseline, deviations, size)))
@@ -67,11 +70,19 @@ def compared(
     # A number that has not clearly moved needs no words, and those would take most of the time.
     for at in np.flatnonzero(pvalues[:n_numbers].astype(np.float32) <= np.float32(USUAL_LEVEL)).tolist():
         quantiles, count = np.asarray(margins.quantiles)[at], np.asarray(margins.counts)[at]
-        moved = _effect(quantiles, np.full(_N_QUANTILES, count / _N_QUANTILES), gap_shares[at], rows[:, at], False)[0]
+        moved = _effect(
+            quantiles, np.full(_N_QUANTILES, count / _N_QUANTILES), gap_shares[at], rows[:, at], False, baseline.omits
+        )[0]
         effects[at] = effects[at]._replace(words=moved.words, more_in=moved.more_in)
+    if fences is not None and n_numbers:
+        of_wild = fences.pvalues(rows)
+        for at in np.flatnonzero((of_wild <= USUAL_LEVEL) & (pvalues[:n_numbers] > USUAL_LEVEL)).tolist():
+            effects[at] = effects[at]._replace(words="wild values in {group}", more_in=1)
+        pvalue = min(pvalue, of_wild.min())
+        pvalues = np.minimum(pvalues, np.append(of_wild, np.ones(len(pvalues) - n_numbers)))
     classes = {}
     for at, sizes in enumerate(np.asarray(margins.class_sizes), n_numbers):
-        effect, code = _effect(np.arange(len(sizes)) + UNSEEN, sizes, gap_shares[at], rows[:, at], True)
+        effect, code = _effect(np.arange(len(sizes)) + UNSEEN, sizes, gap_shares[at], rows[:, at], True, baseline.omits)
         names = [_UNSEEN_NAME, *(schema.columns[schema.order[at]].classes or ())]
         classes[schema.order[at]] = names[int(np.nan_to_num(code, nan=UNSEEN)) - UNSEEN]
         effects.append(effect)
@@ -81,24 +92,22 @@ def compared(
 
 
 def _effect(
-    known: np.ndarray, copies: np.ndarray, gap_share: float, batch: np.ndarray, is_label: bool
+    known: np.ndarray, copies: np.ndarray, gap_share: float, batch: np.ndarray, is_label: bool, omits: bool
 ) -> tuple[Effect, float]:
     """As `compare` finds it, with the class that moved. The reference is so many `copies` of the `known` values."""
     n_gaps = max(copies.sum(), 1) * gap_share / max(1 - gap_share, 1 / POOL)
     batch, counts = np.unique(batch, return_counts=True)
     values, groups = np.r_[known, np.nan, batch], np.repeat([0, 1], [len(known) + 1, len(batch)])
-    effect = Effects(Layout(groups, copies=np.r_[copies, n_gaps, counts])).of(values, ~np.isnan(values), is_label, True)
+    effect = Effects(Layout(groups, copies=np.r_[copies, n_gaps, counts])).of(
+        values, ~np.isnan(values), is_label, not omits
+    )
     return effect, values[effect.row_of_class]
 
 
 @core
-def _resampled(baseline: Baseline, deviations: Any, size: Any, key: Array) -> tuple[Array, Array]:
-    """The p-value, and those of the columns. Both means are drawn anew each time."""
-    batch, reference = (
-        baseline.mean_weights(key, 3 + at, _N_RESAMPLES, n) for at, n in enumerate([size, baseline.count])
-    )
-    drawn = einsum("bp,pf->bf", batch - reference, baseline.noise())
-    components, columns = jnp.split(all_scores(baseline, jnp.vstack([deviations, drawn]), size), [_N_COMPONENTS], 1)
+def _ranked(baseline: Baseline, deviations: Any, size: Any, null: Any) -> tuple[Array, Array]:
+    """The p-value, and those of the columns."""
+    components, columns = jnp.split(jnp.vstack([all_scores(baseline, deviations, size), null]), [_N_COMPONENTS], 1)
     verdict = join_by_harmonic_mean(
         TUNED.component_weights, Draws(components, jnp.full(_N_COMPONENTS, SCORE_NOISE, "f4"))
     )

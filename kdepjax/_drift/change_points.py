@@ -1,47 +1,43 @@
 """The places at which a series changes its distribution."""
 
 import itertools
-from functools import cache
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from kdepjax._display import Display, Result, listed, stated_pvalue, to_frame
+from kdepjax._display import Display, Result, after_removing, listed, stated_pvalue, to_frame
 from kdepjax._drift.features import (
-    LEVEL,
     MOST_FITTED,
-    SPREAD,
-    RowFeatures,
-    features_in_stretches,
     fit_features,
-    floored,
 )
 from kdepjax._drift.reference import read_reference
-from kdepjax._drift.segments import Blocks, Evidence, likeliest_cut
-from kdepjax._drift.tuning import TUNED
+from kdepjax._drift.seasonal import Season
+from kdepjax._drift.segmentation import Segmentation
+from kdepjax._inputs.calendar import Calendar
 from kdepjax._inputs.cautions import caution
+from kdepjax._inputs.in_time import as_season
 from kdepjax._inputs.options import as_count, as_key, as_static_probability, generator_of
+from kdepjax._inputs.sampling import Keywords
 from kdepjax._inputs.types import Data, Key, NanPolicy
-from kdepjax._memory.estimators import long_run_factors, neighbour_correlations, slowest_column
 from kdepjax._numerics.pytree import Pytree
-from kdepjax._runtime import core
 
 _MIN_SIZE = 5
-_MOST_CELLS, _MOST_VALUES = 2**16, 2**24  # beyond either, neighbouring rows are summed into cells
-_FEWEST_RESAMPLES, _MOST_RESAMPLES = 199, 9999
-_ROWS_PER_STEP, _MOST_STEPS = 25, 48  # bounds on the trial cuts
+_FOR_SERIES = "by a null for series"
 
 
 class ChangePoints(Result, Pytree):
     """What `change_points` returns.
 
     Attributes:
-        locations: the first row of each new segment, counted from 0.
+        locations: the first row of each new segment, counted from 0 and, if the rows have dates, in their order.
+        labels: the pandas index's label at each location, or without an index the location itself.
         pvalue: of no change at all.
         columns: for each change, the names of the columns that moved.
         n_rows: the length of the series.
+        method: the null, in words.
+        removed: the season that was taken out first, in words; or else nothing.
 
     Example:
         >>> import kdepjax as kd
@@ -49,23 +45,38 @@ class ChangePoints(Result, Pytree):
         [40]
     """
 
-    _plain = "locations pvalue columns n_rows"
-    _static = ("columns",)
+    _plain = "locations labels pvalue columns n_rows method removed"
+    _static = ("columns", "_labels")
+    _labels: tuple[Any, ...] | None = None
+    method, removed = "by permuting rows", ""
 
     def __init__(self, locations: Array, pvalue: Array, columns: tuple[tuple[Any, ...], ...], n_rows: int) -> None:
         self.locations, self.pvalue, self.columns, self.n_rows = locations, pvalue, columns, n_rows
 
+    @property
+    def labels(self) -> tuple[Any, ...]:
+        return tuple(self.locations.tolist()) if self._labels is None else self._labels
+
+    def _named(self) -> dict[str, Any]:
+        """The labels, if they say more than the locations."""
+        return {} if list(self.labels) == self.locations.tolist() else {"label": list(self.labels)}
+
     def to_frame(self) -> Any:
         """One row per change, as a pandas table, or a polars one if only that is there."""
         return to_frame(
-            {"location": np.asarray(self.locations), "columns": [listed(column) for column in self.columns]}
+            {"location": np.asarray(self.locations), **self._named(), "columns": list(map(listed, self.columns))}
         )
 
     def _display(self) -> Display:
         count = len(self.columns)
         title = f"{count or 'No'} change{'s' * (count > 1)} in {self.n_rows:,} rows: {stated_pvalue(self.pvalue)}"
-        rows = [[f"{at:,}", listed(names, 10)] for at, names in zip(self.locations.tolist(), self.columns, strict=True)]
-        return Display(title, rows, ["location", "columns"])
+        title += f", {self.method}" * (self.method == _FOR_SERIES) + after_removing(self.removed)
+        cells = {"location": [f"{at:,}" for at in self.locations.tolist()]}
+        cells |= {
+            name: [str(own).removesuffix(" 00:00:00") for own in labels] for name, labels in self._named().items()
+        }
+        cells["columns"] = [listed(names, 10) for names in self.columns]
+        return Display(title, list(zip(*cells.values(), strict=True)), list(cells))
 
 
 def change_points(
@@ -74,7 +85,8 @@ def change_points(
     key: Key,
     alpha: float = 0.05,
     min_size: int | None = None,
-    series: bool = False,
+    series: bool | None = None,
+    season: float | None = None,
     categorical: Any = None,
     nan_policy: NanPolicy = "raise",
 ) -> ChangePoints:
@@ -84,11 +96,13 @@ def change_points(
     rows. The series is split while that is significant, and each cut is then placed and tested between its neighbours.
 
     Args:
-        x: a table, a dict of columns or an array, of shape (n, ...), in time order.
+        x: a table, a dict of columns or an array, of shape (n, ...): in time order, or with dates as its index.
         key: a JAX key or a seed.
         alpha: the chance of reporting a change that is none.
         min_size: the fewest rows in a segment. The default is 5.
         series: whether rows depend on their neighbours. A change must then exceed what such memory brings about.
+            By default they do if they have dates and show memory.
+        season: the rows in one cycle, or 1 for none. By default it is found, from the dates or from the data.
         categorical: the names of number columns to read as labels.
         nan_policy: "indicator" also finds changes in the gaps; "omit" skips the rows that have any; or "raise".
 
@@ -103,144 +117,40 @@ def change_points(
     generator = generator_of(as_key(key, "change_points"), "change_points")
     alpha = as_static_probability("alpha", alpha)
     min_size = _MIN_SIZE if min_size is None else as_count("min_size", min_size)
-    if not isinstance(series, bool | np.bool_):
-        raise TypeError(f"series must be True or False, got {series!r}")
-    schema, rows, kept, _, n_rows = read_reference(
+    Keywords(series=series).given()
+    schema, rows, kept, _, n_rows, calendar, index = read_reference(
         "x", x, categorical, nan_policy, max(2 * min_size, 4), is_series=True
     )
-    features = fit_features(rows[generator.choice(len(rows), min(len(rows), MOST_FITTED), replace=False)], schema)
-    search = _Segmentation(features, rows, generator, alpha, min_size)
-    pvalue, cuts = search.with_memory() if series else search.run()
-    if cuts and not series and (column := search.autocorrelated_column(cuts)) is not None:
+    season = as_season(season, len(rows))
+    calendar = calendar if season in (None, 1) else calendar.counting_rows()
+    cycles, cuts = Season(rows, calendar, season), list[int]()
+    for _ in range(2):  # a change disturbs the fit of a season, which is repeated once the changes are known
+        ranked = rows.astype(np.float32) if schema.class_counts else np.empty(rows.shape, np.float32)
+        for at, column in enumerate(cycles.of_numbers_removed(rows[:, : schema.n_numbers], cuts).T):
+            ranked[:, at] = _ranks(column)
+        features = fit_features(ranked[generator.choice(len(rows), min(len(rows), MOST_FITTED), False)], schema)
+        search = Segmentation(features, ranked, generator, alpha, min_size)
+        if cycles.periods:
+            search.allow_for(cycles, cuts)
+        has_memory = calendar.is_dated and search.has_memory() if series is None else series
+        pvalue, cells = search.with_memory() if has_memory else search.run()
+        if not ((cuts := search.in_rows(cells)) and cycles.periods):
+            break
+    if cuts and not has_memory and (column := search.autocorrelated_column(cells)) is not None:
         caution(
             f"the rows are not independent: column {schema.names[schema.order[column]]!r} is autocorrelated within "
             "the segments, so some changes may be no more than slow swings. Pass series=True."
         )
-    parts = np.split(search.cells, cuts)
-    columns = tuple(schema.named(search.moved(*pair)) for pair in itertools.pairwise(parts))
-    locations = kept[search.in_rows(cuts)].astype(np.int32)
-    return ChangePoints(jax.device_put(locations), jax.device_put(np.float32(pvalue)), columns, n_rows)
+    columns = tuple(schema.named(search.moved(*pair)) for pair in itertools.pairwise(np.split(search.cells, cells)))
+    places = np.argsort(Calendar.of([index], np.arange(n_rows)).order)
+    locations = jax.device_put(places[kept[cuts]].astype(np.int32))
+    return ChangePoints(locations, jax.device_put(np.float32(pvalue)), columns, n_rows)._replace(
+        _labels=None if index is None else tuple(index[kept[cuts]].tolist()),
+        method=_FOR_SERIES if has_memory else ChangePoints.method,
+        removed=calendar.describe(cycles.periods),
+    )
 
 
-class _Segmentation:
-    """Binary segmentation. Its cuts count cells, which are the sums of `cell_size` rows, scaled to a row's variance."""
-
-    def __init__(
-        self, features: RowFeatures, rows: np.ndarray, generator: np.random.Generator, alpha: float, min_size: int
-    ) -> None:
-        self.features, self.rows, self.generator, self.alpha, self.min_rows = features, rows, generator, alpha, min_size
-        width = self._features_of(0, 1).shape[1]
-        self.cell_size = size = -(-len(rows) // min(_MOST_CELLS, _MOST_VALUES // width))
-        n, stretch = len(rows) // size * size, 4096 * size
-        stretches = (self._features_of(start, min(start + stretch, n)) for start in range(0, n, stretch))
-        self.cells = np.vstack([stretch.reshape(-1, size, width).sum(axis=1) / size**0.5 for stretch in stretches])
-        self.min_size, self.inflation = min(-(-min_size // size), len(self.cells) // 2), np.ones(width, np.float32)
-        self.n_resamples = int(np.clip(4 / alpha, _FEWEST_RESAMPLES, _MOST_RESAMPLES))
-
-    def run(self) -> tuple[float, list[int]]:
-        """The p-value of the whole series, and the cuts."""
-        n, cuts, tested = len(self.cells), [], {}
-
-        def evidence(start: int, end: int) -> Evidence:
-            if (start, end) not in tested:
-                tested[start, end] = self._blocks(start, end).test(self.generator, self.n_resamples)
-            return tested[start, end]
-
-        def excess(start: int, end: int) -> float:
-            """Above 1 if there is no clear change. Segments share the level by their lengths."""
-            return evidence(start, end).extrapolated / self.alpha * (n / (end - start))
-
-        waiting = [(0, n)]
-        while waiting:
-            start, end = waiting.pop()
-            if end - start >= 2 * self.min_size and excess(start, end) <= 1:
-                cuts.append(cut := self._placed([start + edge for edge in evidence(start, end).edges], start, end))
-                waiting += [(start, cut), (cut, end)]
-
-        edges, at = [0, *sorted(cuts), n], 1
-        while at < len(edges) - 1:  # a cut that was a little off leaves a sliver, which was cut off in its turn
-            start, end = edges[at - 1], edges[at + 1]
-            if len(edges) > 3 and excess(start, end) > 1:
-                del edges[at]
-                at = max(at - 1, 1)
-                continue
-            edges[at] = self._placed(edges[at - 1 : at + 2], start, end)
-            at += 1
-        for at in range(1, len(edges) - 1):  # again, now that the cut after each has been placed
-            edges[at] = self._placed(edges[at - 1 : at + 2], edges[at - 1], edges[at + 1])
-        whole = evidence(0, n)
-        return whole.pvalue if whole.pvalue <= self.alpha or not cuts else whole.extrapolated, edges[1:-1]
-
-    def with_memory(self) -> tuple[float, list[int]]:
-        """Changes would pass for memory, so that is measured within segments: trial ones, and then those found."""
-        known = self._trial_cuts()
-        while True:
-            self.inflation = long_run_factors(_less_means(self.cells, known).T, 1 + len(known))
-            pvalue, cuts = self.run()
-            if len(cuts) <= len(known):
-                return pvalue, cuts
-            known = cuts
-
-    def autocorrelated_column(self, cuts: list[int]) -> int | None:
-        numbers, labels = self.features.split(_less_means(self.cells, cuts))[:2]
-        found = slowest_column(np.hstack([numbers[:, LEVEL], labels.reshape(len(labels), -1)]).T)
-        n_numbers, n_labels = numbers.shape[2], labels.shape[2]
-        return found if found is None or found < n_numbers else n_numbers + (found - n_numbers) % n_labels
-
-    def moved(self, before: np.ndarray, after: np.ndarray) -> Array:
-        shift, variances = after.mean(axis=0) - before.mean(axis=0), np.vstack([before, after]).var(axis=0)
-        return _moved(
-            self.features, shift / np.sqrt(self.inflation), variances, np.float32(1 / len(before) + 1 / len(after))
-        )
-
-    def in_rows(self, cuts: list[int]) -> list[int]:
-        """Each cut is placed within the cells on either side of it."""
-        size, edges = self.cell_size, [0, *(cut * self.cell_size for cut in cuts), len(self.rows)]
-        for at in range(1, len(edges) - 1 if size > 1 else 0):
-            before, guess, after = edges[at - 1 : at + 2]
-            start, end = max(before, guess - 32 * size), min(after, guess + 32 * size)
-            low, high = max(guess - size, before + self.min_rows), min(guess + size, after - self.min_rows)
-            edges[at] = start + likeliest_cut(self._features_of(start, end), guess - start, low - start, high - start)
-        return edges[1:-1]
-
-    def _trial_cuts(self) -> list[int]:
-        """The clearest few; or more, if steps with some memory fit a feature better than memory alone does, by BIC."""
-        cuts: list[int] = []
-        n, costs = len(self.cells), []
-        numbers, labels = self.features.split(self.cells)[:2]
-        plain = np.hstack([numbers[:, : SPREAD + 1].reshape(n, -1), labels.reshape(n, -1)])
-        clearest = cache(lambda start, end: (*self._blocks(start, end).clearest(), start, end))
-        while True:
-            left = _less_means(plain, sorted(cuts))
-            innovations = left.var(axis=0) * (1 - neighbour_correlations(left.T).clip(0) ** 2)
-            costs.append(n * np.log(innovations + 0.01) + TUNED.cost_of_cut * len(cuts) * np.log(n))
-            score, window, start, end = max(itertools.starmap(clearest, itertools.pairwise([0, *sorted(cuts), n])))
-            if score <= 0 or len(cuts) >= min(n // _ROWS_PER_STEP + 1, _MOST_STEPS):
-                break
-            cuts.append(self._placed([start + edge for edge in window], start, end))
-        return sorted(
-            cuts[: max(min(1 + n // TUNED.rows_per_trial_cut, TUNED.most_trial_cuts), np.argmin(costs, axis=0).max())]
-        )
-
-    def _placed(self, window: list[int], start: int, end: int) -> int:
-        """The cut near a guess, judged by a window of cells around it, in the segment from `start` to `end`."""
-        first, guess, last = window
-        low, high = max(first + 1, start + self.min_size), min(last - 1, end - self.min_size)
-        if not first < guess < last or low > high:
-            return int(np.clip(guess, start + self.min_size, end - self.min_size))
-        return first + likeliest_cut(self.cells[first:last], guess - first, low - first, high - first)
-
-    def _blocks(self, start: int, end: int) -> Blocks:
-        return Blocks(self.features, self.cells[start:end], self.inflation, self.min_size)
-
-    def _features_of(self, start: int, end: int) -> np.ndarray:
-        return np.vstack(list(features_in_stretches(self.features, self.rows[start:end])))
-
-
-@core
-def _moved(features: RowFeatures, shift: Any, variances: Any, share: Any) -> Array:
-    return features.moved(shift**2 / floored(variances, share))
-
-
-def _less_means(values: np.ndarray, cuts: list[int]) -> np.ndarray:
-    return np.vstack([segment - segment.mean(axis=0) for segment in np.split(values, cuts)])
+def _ranks(values: np.ndarray) -> np.ndarray:
+    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return np.where(np.isnan(values), np.nan, (counts.cumsum() - counts / 2)[places])

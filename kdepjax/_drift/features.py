@@ -33,14 +33,18 @@ LEVEL, SPREAD, N_SMOOTH = 0, 1, 4  # a number's smooth features. After them come
 _OWN_SLOTS, _SHARED_SLOTS = 56, 8  # the commonest classes have an indicator each, and the others a pattern over a few
 _MOST_PAIRS = 64
 _LANDMARKS, _REACHES = 32, np.array([0.8, 0.3])
+_GROUP = 10  # the rows behind a landmark that is kept
 _ROWS_AT_ONCE = 256
 
 
 class RowFeatures(Pytree):
     """Features come last on every axis: those of the numbers, the labels, the pairs and the kernels, in turn."""
 
-    def __init__(self, rows: Array, numbers: Array, class_counts: tuple[int, ...]) -> None:
-        """`rows` are encoded and in random order. `numbers` are their number columns, with the gaps filled."""
+    def __init__(self, rows: Array, numbers: Array, class_counts: tuple[int, ...], is_kept: bool) -> None:
+        """`rows` are encoded and in random order. `numbers` are their number columns, with the gaps filled.
+
+        If the result `is_kept`, and so may be shared, no landmark is a row.
+        """
         self.n_numbers, self.class_counts = numbers.shape[1], class_counts
         self.slots = jnp.asarray(_slots_of_classes(max(class_counts, default=0)), rows.dtype)
         self.n_pairs = min(self.n_numbers * (self.n_numbers - 1) // 2, _MOST_PAIRS)
@@ -54,8 +58,9 @@ class RowFeatures(Pytree):
             self.bounds = jnp.stack([low - (high - low), high + (high - low)])
 
         points = self._parts(rows)[1]
-        self.landmarks = points[np.arange(_LANDMARKS) % len(points)]
-        squared, sources = self._squared_distances(points[min(_LANDMARKS, len(points) // 2) :]), np.zeros(2, np.int32)
+        self.landmarks = _centres(points) if is_kept else points[np.arange(_LANDMARKS) % len(points)]
+        others = points if is_kept else points[min(_LANDMARKS, len(points) // 2) :]
+        squared, sources = self._squared_distances(others), np.zeros(2, np.int32)
         self.kernels = band_passes(squared[:_ROWS_AT_ONCE].reshape(1, -1), sources, _REACHES, sources)
         values = self.kernels.of_squared(squared[None])
         self.kernel_means = values.mean(axis=1, keepdims=True)
@@ -112,6 +117,25 @@ class RowFeatures(Pytree):
         together = jnp.any(ends & in_clear_pair[:, None], axis=(0, 1))
         return jnp.where(pairs.max() > 1.5 * best, together, alone)
 
+    def causes(self, squares: Array) -> Array:
+        """Shape (2, columns): whether it is mostly a column's gaps that moved, and whether its wild values."""
+        numbers, labels = self.split(squares)[:2]
+        gaps = jnp.concatenate([numbers[-1] >= numbers.max(axis=0), labels[-1] >= labels.max(axis=0) / 2])
+        return jnp.stack([gaps, jnp.pad(numbers[-2] >= numbers.max(axis=0), (0, labels.shape[1]))])
+
+    def are_known(self, rows: Any) -> Any:
+        """Shape (n, features): those that need none of a row's missing values."""
+        xp, has_value = library_of(rows), rows == rows
+        places = np.arange(rows.shape[1])
+        numbers, labels = (
+            np.tile(places[: self.n_numbers], N_SMOOTH + 2),
+            np.tile(places[self.n_numbers :], self.n_slots + 2),
+        )
+        parts = [has_value[:, np.append(numbers, labels)]]
+        if self.smooth is not None and self.n_pairs:
+            parts.append(has_value[:, xp.asarray(self.smooth.pairs)[:, : self.n_pairs]].all(axis=1))
+        return xp.hstack([*parts, xp.repeat(has_value.all(axis=1, keepdims=True), self.kernel_weights.size, axis=1)])
+
     def _parts(self, rows: Array) -> tuple[list[Array], Array]:
         """The features of columns and pairs, with the rows first; and the points that the kernels see."""
         numbers, labels = rows[:, : self.n_numbers], rows[:, None, self.n_numbers :]
@@ -137,6 +161,21 @@ class RowFeatures(Pytree):
         return jnp.where(squared > 1e-5 * sizes, squared, 0)
 
 
+def _centres(points: Array) -> Array:
+    """The means of groups of neighbours. No row is in two groups, whose difference would show it."""
+
+    def next_group(is_free: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+        distances = jnp.sum((points - points[is_free.argmax()]) ** 2, axis=1)
+        members = jax.lax.top_k(jnp.where(is_free, -distances, -jnp.inf), _GROUP)[1]
+        return is_free.at[members].set(False), (points[members].mean(axis=0), points[members].var(axis=0))
+
+    count, places = min(len(points) // _GROUP, _LANDMARKS), np.arange(_LANDMARKS)
+    means, variances = jax.lax.scan(next_group, jnp.ones(len(points), bool), length=count)[1]
+    # Few rows make few groups, around which the other landmarks are scattered.
+    scatter = np.random.default_rng(0).normal(size=(_LANDMARKS, points.shape[1])) * (places >= count)[:, None]
+    return means[places % count] + scatter.astype(points.dtype) * jnp.sqrt(variances.mean(axis=0))
+
+
 def _slots_of_classes(count: int) -> np.ndarray:
     """Shape (1 + count, slots), after a first row for no class. No two rows are equal, and the sparsest come first."""
     patterns = np.array(sorted(range(1, 2**_SHARED_SLOTS), key=int.bit_count))[:, None] >> np.arange(_SHARED_SLOTS) & 1
@@ -156,14 +195,14 @@ def floored(variances: Any, share: Any, surplus: Any = 0) -> Array:
     return share * jnp.maximum(variances, surplus + TUNED.unseen_events * share)
 
 
-def fit_features(rows: np.ndarray, schema: Schema) -> RowFeatures:
+def fit_features(rows: np.ndarray, schema: Schema, is_kept: bool = False) -> RowFeatures:
     """For encoded rows in random order."""
-    return _fit(rows, filled(Columns(rows[:, : schema.n_numbers]), copies_of).values, schema.class_counts)
+    return _fit(rows, filled(Columns(rows[:, : schema.n_numbers]), copies_of).values, schema.class_counts, is_kept)
 
 
-@core(static="class_counts")
-def _fit(rows: Any, numbers: Any, class_counts: tuple[int, ...]) -> RowFeatures:
-    return RowFeatures(rows, numbers, class_counts)
+@core(static="class_counts is_kept")
+def _fit(rows: Any, numbers: Any, class_counts: tuple[int, ...], is_kept: bool) -> RowFeatures:
+    return RowFeatures(rows, numbers, class_counts, is_kept)
 
 
 def features_in_stretches(features: RowFeatures, rows: np.ndarray) -> Iterator[np.ndarray]:

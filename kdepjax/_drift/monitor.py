@@ -9,17 +9,20 @@ from jax import Array
 
 from kdepjax._diagnostics.autocorrelation import bounded_scores
 from kdepjax._display import Display, Displayed, Result, listed
-from kdepjax._drift.baseline import Baseline, Periods, with_periods
+from kdepjax._drift.baseline import Baseline, Periods, in_periods, with_periods, with_tolerances
 from kdepjax._drift.batch import Margins, compared
+from kdepjax._drift.detector import Detector
 from kdepjax._drift.features import MOST_FITTED, fit_features
+from kdepjax._drift.pool import POOL, Pool, for_size, null_scores, resampled_scores
 from kdepjax._drift.reference import read_reference
 from kdepjax._drift.schema import Schema
-from kdepjax._drift.stream import Detector, State, advanced, fresh_state
+from kdepjax._drift.stream import State, advanced, fresh_state
+from kdepjax._drift.wild import Fences
 from kdepjax._inputs.cautions import caution
 from kdepjax._inputs.options import as_key, as_static_number, generator_of
 from kdepjax._inputs.types import Data, Key, NanPolicy
 from kdepjax._memory.estimators import slowest_column
-from kdepjax._numerics.host import is_concrete
+from kdepjax._numerics.host import is_concrete, to_host
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._stored import monitor_file
 from kdepjax._tables.comparison import Comparison
@@ -36,6 +39,7 @@ class Alarm(Result, Pytree):
         raised: whether a row since the last reset has passed the threshold.
         row: the first that did, counted from 0 since the last reset, or else −1.
         columns: the names of the columns that had moved by that row. `moved` is their mask, which works under `jit`.
+        gaps, wild: those of the columns in which it was mostly the gaps that changed, or wild values that came.
         statistics: one for each row of this update, the first of which has the number `start`. A skipped row has NaN.
         threshold: what a statistic must pass.
 
@@ -47,7 +51,7 @@ class Alarm(Result, Pytree):
         (True, (1,))
     """
 
-    _plain = "raised row columns start statistics threshold"
+    _plain = "raised row columns gaps wild start statistics threshold"
     _static = ("names",)
     names: tuple[Any, ...]
     raised: Array
@@ -56,12 +60,24 @@ class Alarm(Result, Pytree):
     start: Array
     statistics: Array
     threshold: Array
+    _causes: Any = None
 
     @property
     def columns(self) -> tuple[Any, ...]:
+        return self._named(self.moved)
+
+    @property
+    def gaps(self) -> tuple[Any, ...]:
+        return () if self._causes is None else self._named(to_host(self._causes)[0])
+
+    @property
+    def wild(self) -> tuple[Any, ...]:
+        return () if self._causes is None else self._named(to_host(self._causes)[1])
+
+    def _named(self, flags: Any) -> tuple[Any, ...]:
         if not is_concrete(self.moved) or np.ndim(self.moved) != 1:
-            raise TypeError("columns needs one concrete alarm. Under jit, and for a stack of alarms, use moved.")
-        return tuple(self.names[at] for at in np.flatnonzero(self.moved))
+            raise TypeError("names need one concrete alarm. Under jit, and for a stack of alarms, use moved.")
+        return tuple(self.names[at] for at in np.flatnonzero(flags))
 
     def __bool__(self) -> bool:
         return bool(self.raised)
@@ -71,7 +87,9 @@ class Alarm(Result, Pytree):
             return Display(f"Alarms, of shape {np.shape(self.raised)}", [])
         if not self.raised:
             return Display(f"No alarm in {int(self.start) + len(self.statistics):,} rows", [])
-        return Display(f"Alarm at row {int(self.row):,}", [["moved", listed(self.columns, 10)]])
+        named = {"moved": self.columns, "the gaps changed in": self.gaps, "wild values came in": self.wild}
+        rows = [[words, listed(names, 10)] for words, names in named.items() if names]
+        return Display(f"Alarm at row {int(self.row):,}", rows)
 
 
 class Monitor(Displayed, Pytree):
@@ -95,14 +113,18 @@ class Monitor(Displayed, Pytree):
         ('delay',)
     """
 
-    _static = ("run_length",)
+    _static = ("run_length", "min_effect")
     run_length: float
+    min_effect: float = 0.0
     _schema: Schema
     _baseline: Baseline
     _margins: Margins
     _periods: Periods | None
     _detector: Detector
     _state: State
+    # A monitor of version 1 has neither of the first two, and resamples its rows by the key.
+    _null: Any = None
+    _fences: Fences | None = None
     _key: Array
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -116,6 +138,8 @@ class Monitor(Displayed, Pytree):
         key: Key,
         run_length: float = 10_000,
         periods: Data = None,
+        columns: Any = None,
+        min_effect: float = 0.0,
         categorical: Any = None,
         nan_policy: NanPolicy = "indicator",
     ) -> "Monitor":
@@ -126,35 +150,45 @@ class Monitor(Displayed, Pytree):
             key: a JAX key or a seed.
             run_length: the mean number of rows between false alarms.
             periods: each row's day or batch, by name or as data. Only what exceeds their differences is then drift.
+                Leave the rows of a period in the order in which they came.
+            columns: the names of those to watch. Later rows may then have any others too.
+            min_effect: a change of less than so many of a column's standard deviations, or this much of a class's
+                share, is no drift.
             categorical: the names of number columns to read as labels.
-            nan_policy: "indicator" watches the gaps too; "omit" skips the rows that have any; or "raise".
+            nan_policy: "indicator" watches the gaps too; "omit" watches only the values that are there; or "raise".
         """
         key, run_length = as_key(key, "Monitor.fit"), as_static_number("run_length", run_length)
         if not _SHORTEST_RUN <= run_length < np.inf:
             raise ValueError(
                 f"run_length counts rows, and must be finite and at least {_SHORTEST_RUN}; got {run_length}"
             )
-        generator = generator_of(key, "Monitor.fit")
-        schema, rows, kept, labels, _ = read_reference(
-            "reference", reference, categorical, nan_policy, _FEWEST_ROWS, periods, (generator, _MOST_ROWS)
-        )
-        step = -(-rows.shape[1] // _CHECKED_COLUMNS)
-        if periods is None and (slowest := slowest_column(bounded_scores(np.nan_to_num(rows.T[::step])))) is not None:
-            name = schema.names[schema.order[step * slowest]]
-            caution(
-                f"the rows of the reference are autocorrelated: column {name!r} differs "
-                "between stretches of rows by more than chance, so ordinary days will raise alarms. Pass each row's "
-                "day or batch as periods=. If the rows are merely sorted, shuffle them."
+        if not 0 <= (min_effect := as_static_number("min_effect", min_effect)) < np.inf:
+            raise ValueError(
+                f"min_effect counts standard deviations, and must be finite and at least 0; got {min_effect}"
             )
-        fitted, held_out = np.split(generator.permutation(len(rows)), [min(len(rows) // 3, MOST_FITTED)])
-        baseline, summary, offsets = Baseline(fit_features(rows[fitted], schema), rows[held_out]), None, None
+        generator = generator_of(key, "Monitor.fit")
+        thinning = (generator, _MOST_ROWS) if periods is None else None
+        schema, rows, _, labels, *_ = read_reference(
+            "reference", reference, categorical, nan_policy, _FEWEST_ROWS, periods, thinning, columns=columns
+        )
+        if periods is None:
+            _warn_if_autocorrelated(schema, rows)
+        fitted, held_out = np.split(generator.permutation(len(rows))[:_MOST_ROWS], [min(len(rows) // 3, MOST_FITTED)])
+        baseline = Baseline(fit_features(rows[fitted], schema, is_kept=True), rows[held_out], nan_policy == "omit")
+        pool, summary, offsets, detector, period_length = Pool.of(rows[held_out[:POOL]]), None, None, None, 1.0
+        parts: dict[str, Any] = {
+            "_null": null_scores(baseline, pool, key),
+            "_fences": Fences(rows[:, : schema.n_numbers]),
+        }
         if labels is not None:
             baseline, summary, offsets = with_periods(baseline, rows[held_out], labels[held_out])
-        period_length = 1 if labels is None else (kept[-1] + 1) / len(np.unique(labels))
-        detector = Detector(baseline, key, run_length, offsets, period_length)
-        parts: dict[str, Any] = {"_baseline": baseline, "_margins": Margins(rows, schema), "_periods": summary}
-        parts |= {"_detector": detector, "_state": fresh_state(baseline), "_key": jax.random.key_data(key)}
-        return cls._holding(run_length=run_length, _schema=schema, **jax.device_put(parts))
+            each = in_periods(rows, labels)
+            detector, period_length = Detector.replayed(baseline, each, run_length), len(rows) / len(each)
+        detector = detector or Detector.simulated(baseline, pool, key, run_length, offsets, period_length)
+        baseline = with_tolerances(baseline, rows[held_out], min_effect, generator) if min_effect else baseline
+        parts |= {"_baseline": baseline, "_margins": Margins(rows, schema), "_periods": summary, "_detector": detector}
+        parts["_state"] = fresh_state(baseline, parts["_fences"])
+        return cls._holding(run_length=run_length, min_effect=min_effect, _schema=schema, **jax.device_put(parts))
 
     @property
     def names(self) -> tuple[Any, ...]:
@@ -164,12 +198,19 @@ class Monitor(Displayed, Pytree):
     def check(self, batch: Data) -> Comparison:
         """Compares a batch of any size with the reference, as `compare` would. It does not change the monitor."""
         rows = self._schema.read("batch", batch)
-        if not is_concrete(rows) or not is_concrete(self._key):
-            raise TypeError("check needs concrete values: under jit or vmap, use update")
-        rows = rows[~np.isnan(rows).any(axis=1)] if self._schema.nan_policy == "omit" else rows
+        if not is_concrete(rows) or not is_concrete(self._state.row) or np.ndim(self._state.row):
+            raise TypeError("check needs one monitor and concrete values: under jit or vmap, use update")
+        baseline, gaps = self._baseline, np.isnan(rows)
+        if self._schema.nan_policy == "omit":
+            rows = rows[~(gaps.all(axis=1) if baseline.omits else gaps.any(axis=1))]
         if not len(rows):
             raise ValueError("the batch has no usable row")
-        return compared(self._schema, self._baseline, self._margins, self._periods, self._key, rows)
+        if self._null is None:
+            pool, size = Pool(baseline.pool, baseline.n_pooled), np.float32(len(rows))
+            null = resampled_scores(baseline.without_periods(), pool, size, as_key(self._key))
+        else:
+            null = for_size(self._null, len(rows), rows.shape[1])
+        return compared(self._schema, baseline, self._margins, self._periods, self._fences, null, rows)
 
     def update(self, rows: Data) -> tuple["Monitor", Alarm]:
         """The monitor after one more row or many, and its alarm. On arrays it works under `jit` and `lax.scan`."""
@@ -178,20 +219,23 @@ class Monitor(Displayed, Pytree):
             raise OverflowError("a monitor counts up to 2**31 rows: reset it")
         skips_gaps = self._schema.nan_policy != "indicator"
         with jax.debug_nans(False):  # NaN marks a gap
-            state, statistics = advanced(self._baseline, self._detector, self._state, encoded, skips_gaps)
-        row, moved = (np.asarray(part) if is_concrete(part) else part for part in state[2:])
-        raised, moved = jax.device_put([row >= 0, moved[np.argsort(self._schema.order)]])
-        fields = {"raised": raised, "row": state.row, "moved": moved, "start": start, "statistics": statistics}
+            state, statistics = advanced(self._baseline, self._detector, self._fences, self._state, encoded, skips_gaps)
+        (row, moved, causes), back = to_host(state[2:5]), np.argsort(self._schema.order)
+        fields = {"raised": row >= 0, "moved": moved[back], "_causes": None if causes is None else causes[:, back]}
+        fields = jax.device_put(fields) | {"row": state.row, "start": start, "statistics": statistics}
         return self._replace(_state=state), Alarm._holding(
             names=self.names, threshold=self._detector.threshold, **fields
         )
 
     def reset(self) -> "Monitor":
         """The monitor as it was before any row."""
-        return self._replace(_state=jax.device_put(fresh_state(self._baseline)))
+        return self._replace(_state=jax.device_put(fresh_state(self._baseline, self._fences)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one .npz file, state included, at once or not at all. It holds up to 1,024 of the reference's rows."""
+        """Writes one .npz file, state included, at once or not at all. It holds no row of the reference.
+
+        A monitor that was loaded from a file of version 1 still holds the rows that that held, and prints so.
+        """
         monitor_file.save(self._attributes(), path)
 
     @classmethod
@@ -201,6 +245,8 @@ class Monitor(Displayed, Pytree):
 
     def _display(self) -> Display:
         rows = [["run_length", f"{self.run_length:,.0f}"]]
+        rows += [["min_effect", f"{self.min_effect:g}"]] if self.min_effect else []
+        rows += [["version 1", "holds rows of its reference: fit it again to be rid of them"]] * (self._null is None)
         rows += [["periods", str(self._periods.count)]] if self._periods else []
         if is_concrete(row := self._state.row) and not np.ndim(row):
             rows += [
@@ -208,3 +254,13 @@ class Monitor(Displayed, Pytree):
                 ["alarm", f"at row {row}" if int(row) >= 0 else "none"],
             ]
         return Display(f"Monitor of {len(self.names)} column{'s' * (len(self.names) > 1)}", rows)
+
+
+def _warn_if_autocorrelated(schema: Schema, rows: np.ndarray) -> None:
+    step = -(-rows.shape[1] // _CHECKED_COLUMNS)
+    if (slowest := slowest_column(bounded_scores(np.nan_to_num(rows.T[::step])))) is not None:
+        caution(
+            f"the rows of the reference are autocorrelated: column {schema.names[schema.order[step * slowest]]!r} "
+            "differs between stretches of rows by more than chance, so ordinary days will raise alarms. Pass each "
+            "row's day or batch as periods=. If the rows are merely sorted, shuffle them."
+        )

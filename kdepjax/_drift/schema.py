@@ -38,7 +38,7 @@ class Column(NamedTuple):
     """
 
     name: Any
-    kind: str  # "numbers", "dates", "durations", "grades", "text", or "codes" for labels that are not text
+    kind: str  # "numbers", "dates", "durations", "grades", "text", "codes" for other labels, or "empty"
     origin: float = 0.0
     scale: float = 1.0
     classes: tuple[Any, ...] | None = None
@@ -55,6 +55,7 @@ class Schema:
     is_named: bool
     nan_policy: NanPolicy
     ignored: tuple[Any, ...] = ()  # the names of columns that a batch may have as well
+    picked: tuple[int, ...] = ()  # the places of the columns among the reference's, if the user chose some
 
     @classmethod
     def of(
@@ -67,6 +68,9 @@ class Schema:
         for at, (name, kind) in enumerate(zip(table.names, _kinds(table), strict=True)):
             codes = tuple(map(float, table.grades[at])) if kind == "grades" else ()
             column, column_values = Column(plain_name(name), kind, codes=codes), values[:, at]
+            if np.isnan(column_values).all():
+                columns.append(Column(column.name, "empty"))
+                continue
             columns.append(
                 _with_classes(column, column_values, written[name], rows)
                 if at in labels
@@ -98,6 +102,7 @@ class Schema:
     def read(self, name: str, data: Data, in_time: bool = False) -> Any:
         """One row or many, checked against the reference and encoded: shape (n, columns)."""
         data = self._as_rows(name, data)
+        data = self._picked_from(data) if self.picked else data
         (table,) = with_blanks_found([read_columns(name, data)], in_time)
         places, is_kept = self._places(table), ~np.asarray(table.blank)
         if (n_blank := np.sum(~is_kept)) > max(_FEW_BLANKS, len(table) / 10):
@@ -105,7 +110,7 @@ class Schema:
                 f"{n_blank:,} of the new rows are wholly empty, and are left out as the blank lines of a file. If they "
                 "are observations that failed, watch a column that always has a value too, or pass an array."
             )
-        if any(block.texts for block in table.blocks):
+        if any(block.texts for block in table.blocks) or any(column.kind == "empty" for column in self.columns):
             table = replace(table, blocks=self._as_fitted(table, places))
         if self.nan_policy == "raise" and table.is_concrete:
             refuse_gaps(table, table.gaps() & np.isin(np.arange(table.width), places) & is_kept[:, None])
@@ -119,6 +124,8 @@ class Schema:
         """The table's columns, with text and grades read as the reference's were."""
         blocks = table.single_columns()
         for column, at in zip(self.columns, places, strict=True):
+            if column.kind == "empty" and table.is_concrete:  # only whether it has a value can be watched
+                blocks[at] = Columns(np.zeros((len(table), 1)), missing=blocks[at].gaps())
             if not (texts := blocks[at].texts):
                 continue
             if column.kind == "grades":
@@ -144,6 +151,8 @@ class Schema:
         )
         shifted = (values[:, numbers] if self.class_counts else values) - origins[None]
         shifted /= scales[None]
+        if any(are_empty := [self.columns[at].kind == "empty" for at in numbers]):
+            shifted = library.where(np.array(are_empty), 0 * shifted, shifted)
         parts = [library.clip(shifted, -_LARGEST, _LARGEST)]
         parts += [
             _class_numbers(self.columns[at], values[:, at, None], are_codes[at]) for at in self.order[len(numbers) :]
@@ -167,7 +176,15 @@ class Schema:
         if hasattr(data, "columns") or (hasattr(data, "name") and len(self.columns) == 1):
             return data
         array = as_array(name, data)
-        return array[None] if array.shape == (self.row_shape if len(self.columns) > 1 else ()) else array
+        shapes = [self.row_shape, (len(self.columns),)] if len(self.columns) > 1 else [()]
+        is_whole_row = bool(self.picked) and len(self.columns) == 1 and array.shape == self.row_shape != (1,)
+        return array[None] if array.shape in shapes[: 1 + bool(self.picked)] or is_whole_row else array
+
+    def _picked_from(self, data: Data) -> Data:
+        if isinstance(data, Mapping) or hasattr(data, "columns"):
+            raw = {plain_name(name): column for name, column in columns_by_name(data).items()}
+            return {name: raw[name] for name in self.names if name in raw} or data
+        return data[:, np.array(self.picked)] if np.shape(data)[1:] == self.row_shape else data
 
     def _places(self, table: Variable) -> list[int]:
         """Where the table has each of the reference's columns."""
@@ -183,7 +200,8 @@ class Schema:
         missing, extra = [name for name in self.names if name not in places], [n for n in places if n not in known]
         if missing or extra:
             faults = [f"lacks {missing}"] * bool(missing) + [f"has the extra {extra}"] * bool(extra)
-            raise ValueError(f"{table.name} needs the columns of the reference, but {' and '.join(faults)}")
+            hint = ". To watch only some, name them in columns= of Monitor.fit" * bool(extra)
+            raise ValueError(f"{table.name} needs the columns of the reference, but {' and '.join(faults)}{hint}")
         return [places[name] for name in self.names]
 
     def _check_types(self, data: Data, table: Variable, places: list[int], encoded: Any) -> None:
@@ -200,7 +218,7 @@ class Schema:
                 now = "text" if is_text and was not in _TIMES else was
             elif now == "numbers" and (was == "codes" or (was in (*_TIMES, "grades") and not table.is_concrete)):
                 now = was
-            if now != was and not (is_concrete(encoded) and np.isnan(encoded[:, at]).all()):
+            if was not in (now, "empty") and not (is_concrete(encoded) and np.isnan(encoded[:, at]).all()):
                 faults.append(f"column {column.name!r} holds {now}, where the reference had {was}")
         if faults:
             raise TypeError(f"in {table.name}, {'; '.join(faults)}. Convert to the types of the reference.")

@@ -6,7 +6,7 @@ import numpy as np
 
 
 class Tuning(NamedTuple):
-    """They were set by the benchmarks run-lengths, wine-delays, checks, published-series and false-changes.
+    """They were set by the benchmarks run-lengths, wine-delays, checks, clock, published-series and false-changes.
 
     A saved monitor's threshold rests on the first five, so a change to those needs a new version of its file.
     """
@@ -25,6 +25,16 @@ class Tuning(NamedTuple):
     fewest_alarms: int = 16  # a threshold that fewer simulated streams would pass is extrapolated
     # By run length: how much further the threshold aims, since new rows have longer tails than the pool's.
     margins: tuple[tuple[int, float], ...] = ((50, 1.15), (1000, 1.35))
+    wild_ranges: int = 30  # of 1,000 reference rows: how far beyond them a wild value lies
+    wild_memory: int = 1000  # the rows over which a stream's count of wild values fades
+    wild_count: float = 1.5  # that raises an alarm, as two within 700 rows do
+    wild_level: float = 0.1  # the share of a check's level that they may add
+    wild_share: float = 0.001  # of a column, that its standard deviation need not count in full
+    fewest_values: int = 10  # of a feature in the reference, if gaps are omitted
+    order_ratio: float = 1.3  # of the averages' variance to that of shuffled rows, from which their order matters
+    least_between: float = 0.3  # of the variance between periods, that an average keeps however the replay went
+    replayed_tails: tuple[float, ...] = (0.7, 0.97)  # as `tails`, for the few alarms that a reference can show
+    replayed_runs: int = 6  # a run length is read off the reference if that holds so many
     scale_weights: np.ndarray = np.array([0.6, 0.25, 0.15])  # of a segment's wide, middling and narrow contrasts
     burst_share: float = 0.1  # of the level, for changes too brief for those
     placing_ridge: float = 1.0  # of the regression that places a cut

@@ -13,6 +13,7 @@ import numpy as np
 from kdepjax._inputs.blank_rows import with_blanks_found, without_blanks
 from kdepjax._inputs.cautions import unchecked
 from kdepjax._inputs.gaps import GapsOf, check_nan_policy, marked, warn_of_losses, with_indicators
+from kdepjax._inputs.in_time import in_time, samples_in_time
 from kdepjax._inputs.matching import comparable, matching
 from kdepjax._inputs.mistakes import warn_of_mistakes
 from kdepjax._inputs.rows import NO_MASK, Rows, read_rows
@@ -42,6 +43,8 @@ class Reading:
     n_dropped: tuple[int, ...]  # for their gaps, from each of those
     sampling: Sampling
     is_pooled: bool = False  # whether the arguments are samples of one variable, and not variables on the same rows
+    removed: str = ""  # the seasons and trends, in words
+    keeps_units: bool = True
 
     @property
     def column_names(self) -> list[Names]:
@@ -78,8 +81,9 @@ def read_paired(
     keywords.given()
     variables = [read_variable(name, value) for name, value in data.items()]
     variables += [read_variable(name, value).acting_as(role_of(name)) for name, value in keywords.by_row().items()]
-    rows = read_rows(variables, minimum, nan_policy, mask, in_time=keywords.series)
-    return _rounded([variables[0]], [rows], keywords, minimum)
+    rows = read_rows(variables, minimum, nan_policy, mask, in_time=bool(keywords.series))
+    rows, keywords, removed, keeps_units = in_time(variables, rows, keywords)
+    return replace(_rounded([variables[0]], [rows], keywords, minimum), removed=removed, keeps_units=keeps_units)
 
 
 def with_given(x: Data, y: Data, z: Data) -> dict[str, Data]:
@@ -124,7 +128,7 @@ def read_unpaired(
             raise ValueError(f"paired=True compares two samples, got {len(samples)}: pass the units as strata= instead")
         samples = with_blanks_found(samples)
     else:
-        samples = [with_blanks_found(together, keywords.series)[0] for together in zip(samples, *by_row, strict=True)]
+        samples = [with_blanks_found(own, bool(keywords.series))[0] for own in zip(samples, *by_row, strict=True)]
     if nan_policy == "indicator" and same_columns:
         samples = with_indicators(samples)
     if keywords.paired:
@@ -135,7 +139,7 @@ def read_unpaired(
     else:
         each = zip(zip(samples, *by_row, strict=True), masks or [NO_MASK] * len(samples), strict=True)
         rows = [read_rows(list(variables), minimum, nan_policy, mask, among=matched) for variables, mask in each]
-        reading = _rounded(samples, rows, keywords, minimum)
+        reading = _rounded(samples, *samples_in_time(samples, rows, keywords), minimum)
     for variables in [reading.variables, *by_row] if minimum > 1 and same_columns else ():
         warn_of_mistakes(variables)
     warn_of_losses(list(data), [len(part.kept) for part in reading.rows], reading.n_dropped)

@@ -28,18 +28,22 @@ _WHY_ALONE = {
 
 
 class Keywords(NamedTuple):
-    """As the user passed them. Several samples have a tuple with one array each, or one array for their pooled rows."""
+    """As the user passed them. Several samples have a tuple with one array each, or one array for their pooled rows.
+
+    `spent` is the share of the rows' freedom that went into seasons and trends. Once it is set, no more are removed.
+    """
 
     strata: Data = None
     clusters: Data = None
     weights: Data = None
     paired: bool = False
-    series: bool = False
+    series: bool | None = False
+    spent: Any = None
 
     def given(self) -> list[str]:
         """Their names. It refuses a combination that has no valid null."""
         for flag in _WHY_ALONE:
-            if not isinstance(getattr(self, flag), bool | np.bool_):
+            if not isinstance(getattr(self, flag), bool | np.bool_) and (flag, getattr(self, flag)) != ("series", None):
                 raise TypeError(f"{flag} must be True or False (it is static under jit), got {getattr(self, flag)!r}")
         names = [*self.by_row(), *(flag for flag in _WHY_ALONE if getattr(self, flag))]
         if len(names) > 1 and names[-1] in _WHY_ALONE:
@@ -69,6 +73,10 @@ class Sampling(Pytree):
         self.strata = Partition.of(read["strata"], keywords.strata) if "strata" in read else None
         self.clusters = Partition.of(read["clusters"], keywords.clusters) if "clusters" in read else None
         self.weights: Any = to_host(read["weights"].parts[0])[:, 0] if "weights" in read else None
+        spent = 0.0 if keywords.spent is None else keywords.spent
+        self.spent: Any = (
+            (np.float32(spent) if is_concrete(spent) else spent.astype(np.float32)) if self.series else None
+        )
         self.mark = ahead_of_trace(_mark, dict(read)) if read else None
 
     @classmethod

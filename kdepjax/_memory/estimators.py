@@ -18,24 +18,10 @@ from kdepjax._memory.tuning import TUNED
 from kdepjax._numerics.arithmetic import einsum, safe_divide
 from kdepjax._numerics.host import library_of
 from kdepjax._numerics.orders import scrambled
+from kdepjax._time.correlations import autocorrelations, neighbour_correlations
 
 _STRETCH_COUNTS = (10, 40, 250)
 _ROWS_FOR_MEMORY, _N_LAGS, _N_FAR_LAGS = 2048, 24, 16
-
-
-def neighbour_correlations(series: Any) -> Any:
-    """From one row to the next. They come from the steps, since the usual estimate stays 3/n short on a line."""
-    xp = library_of(series)
-    variances, steps = series.var(axis=1), xp.mean(xp.diff(series, axis=1) ** 2, axis=1)
-    return xp.where(variances > 1e-6, 1 - steps / xp.maximum(2 * variances, 1e-6), 0)
-
-
-def autocorrelations(centred: Any, n_lags: int) -> Any:
-    """At the lags from 1 on: shape (k, n_lags)."""
-    xp, length = library_of(centred), 1 << (centred.shape[1] + n_lags).bit_length()
-    spectra = xp.fft.rfft(centred, length)
-    covariances = xp.fft.irfft(spectra * xp.conj(spectra), length)[:, : n_lags + 1]
-    return covariances[:, 1:] / xp.maximum(covariances[:, :1], 1e-12)
 
 
 def variance_factors(a: Array, b: Array) -> Array:

@@ -44,6 +44,7 @@ class TestResult(Result, Pytree):
             Which kernels the default tests try is not fixed.
         method: the statistic and its null distribution, in words.
         null_hypothesis: in words.
+        removed: the seasons and trends that were taken out of a series, in words; or else nothing.
 
     Example:
         >>> import kdepjax as kd
@@ -54,6 +55,8 @@ class TestResult(Result, Pytree):
 
     __test__ = False  # not for pytest to collect
     _plain = "method null_hypothesis statistic pvalue tested n_used n_dropped n_resamples kernels kernel_pvalues"
+    _plain += " removed"
+    removed = ""
     n_dropped: tuple[int, ...] = ()
     tested: Any = True
     _columns: Any = None  # two places: the strongest column twice, or the strongest pair; −1 if none stands out
@@ -93,7 +96,7 @@ class TestResult(Result, Pytree):
     def _of(self, reading: Reading, **checks: Any) -> Self:
         """The last step of every test. A compiled test is still running by then, which hides the checks' time."""
         check_rows(reading, **checks)
-        return self._replace(n_dropped=reading.n_dropped) if any(reading.n_dropped) else self
+        return self._replace(n_dropped=reading.n_dropped if any(reading.n_dropped) else (), removed=reading.removed)
 
     def _details(self) -> dict[str, str]:
         details = {"statistic": describe(self.statistic), "pvalue": self._described_pvalue()}
@@ -125,6 +128,7 @@ class TestResult(Result, Pytree):
     def _display(self) -> Display:
         resamples = f", {self.n_resamples} resamples" if self.n_resamples else ""
         details = {"null hypothesis": self.null_hypothesis} | self._details()
+        details |= {"removed": self.removed} if self.removed else {}
         if any(self.n_dropped):
             names = ["x", "y", *(f"sample {place}" for place in range(3, len(self.n_dropped) + 1))]
             each = (f"{count} of {name}" for count, name in zip(self.n_dropped, names, strict=False))

@@ -5,30 +5,41 @@ from dataclasses import replace
 
 import numpy as np
 
+from kdepjax._inputs.in_time import read_lagged
 from kdepjax._inputs.options import as_count
-from kdepjax._inputs.rows import read_rows
+from kdepjax._inputs.reading import read_conditional
 from kdepjax._inputs.types import Data, Key, NanPolicy
 from kdepjax._inputs.variable import Variable, describe_shapes, read_variable
+from kdepjax._series.events import with_rare_events
 from kdepjax._tests.conditional.test import (
     FEWEST_ROWS,
     MOST_Z_COLUMNS,
     ConditionalResult,
-    conditional_independence_test,
+    tested_given,
 )
 
 
 def granger_test(
-    x: Data, y: Data, z: Data = None, *, key: Key, lags: int | Sequence[int] = 1, nan_policy: NanPolicy = "raise"
+    x: Data,
+    y: Data,
+    z: Data = None,
+    *,
+    key: Key,
+    lags: int | Sequence[int] = 1,
+    season: float | None = None,
+    nan_policy: NanPolicy = "raise",
 ) -> ConditionalResult:
     """Tests whether y[t] is independent of x[t − 1], …, x[t − lags], given the same lags of y and of z.
 
     It is `conditional_independence_test` with `series=True`, so it sees curves and changes of spread as well as slopes.
-    The series must be stationary. With too few lags, x may stand in for y's own earlier past, and be found for that.
+    Seasons and trends are removed first, and `slope` is that of what is left. With too few lags, x may stand in for
+    y's own earlier past, and be found for that.
 
     Args:
-        x, y, z: series of one length in time order, of shape (n,) or (n, ...).
+        x, y, z: series of one length, of shape (n,) or (n, ...): in time order, or with dates as their pandas index.
         key: a JAX key or a seed.
         lags: how many steps to look back, or a list of the steps, such as [1, 12].
+        season: the rows in one cycle, or 1 for none. By default it is found, from the dates or from the data.
         nan_policy: "raise"; "omit" to leave out each time that needs a missing value; or "indicator".
 
     Example:
@@ -44,7 +55,7 @@ def granger_test(
     # The series are checked here, where a row still has the number that the user knows.
     series = [read_variable(name, values) for name, values in zip("xyz", (x, y, z), strict=True) if values is not None]
     series = [variable for variable in series if variable.width or variable.name != "z"]
-    series = read_rows(series, 1, nan_policy, keeps_gaps=True, in_time=True).variables
+    (series, *_), keywords, removed, keeps_units = read_lagged(series, nan_policy, season)
     n, longest = len(series[0]), steps[-1]
     if n - longest < FEWEST_ROWS:
         raise ValueError(f"at least {FEWEST_ROWS} rows are needed after the first {longest}; {describe_shapes(series)}")
@@ -68,7 +79,9 @@ def granger_test(
 
     past_of_x, given = shifted("x", series[:1], steps), shifted("z", series[1:], steps)
     present = series[1].rows_between(longest, n)
-    result = conditional_independence_test(past_of_x, present, given, key=key, series=True, nan_policy=nan_policy)
+    keywords = keywords._replace(spent=0.0 if keywords.spent is None else keywords.spent)
+    reading = read_conditional(past_of_x, present, given, minimum=FEWEST_ROWS, nan_policy=nan_policy, keywords=keywords)
+    result = with_rare_events(tested_given(replace(reading, removed=removed, keeps_units=keeps_units), key), reading)
     back = ", ".join(map(str, steps)) if len(steps) < longest else f"1 to {longest}" if longest > 1 else "1"
     hypothesis = "y is independent of x's past, given its own" + " and z's" * (z is not None)
     return result._replace(

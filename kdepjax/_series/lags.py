@@ -10,15 +10,15 @@ import numpy as np
 from jax import Array
 
 from kdepjax._diagnostics.rows import check_rows
-from kdepjax._display import USUAL_LEVEL, Display, Result, format_pvalue, stated_pvalue, to_frame
+from kdepjax._display import USUAL_LEVEL, Display, Result, after_removing, format_pvalue, stated_pvalue, to_frame
 from kdepjax._gram.centred import Centred, inner, to_statistic
 from kdepjax._gram.classes import of_present_rows
 from kdepjax._gram.rotations import ONE_PAIR, cross_correlations, varying_parts_of_rotations
 from kdepjax._inputs.cautions import caution
 from kdepjax._inputs.gaps import copies_of, filled
+from kdepjax._inputs.in_time import read_lagged
 from kdepjax._inputs.options import as_key, as_resamples
 from kdepjax._inputs.reading import read_paired
-from kdepjax._inputs.rows import read_rows
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.sampling import Keywords
 from kdepjax._inputs.types import Data, Key, NanPolicy
@@ -49,6 +49,7 @@ class LagProfile(Result, Pytree):
         adjusted_pvalue: for each lag, corrected for all that were scanned.
         threshold: if the series are independent, all strengths stay at or below it in 95% of cases.
         pvalue: of no dependence at any of the lags.
+        removed: the seasons and trends that were taken out first, in words.
 
     Example:
         >>> import kdepjax as kd
@@ -57,7 +58,8 @@ class LagProfile(Result, Pytree):
         (['lag', 'strength', 'adjusted_pvalue'], [-2, -1, 0, 1, 2])
     """
 
-    _plain = "lags strength adjusted_pvalue threshold pvalue n_used"
+    _plain = "lags strength adjusted_pvalue threshold pvalue n_used removed"
+    removed = ""
 
     def __init__(
         self, lags: tuple[int, ...], strength: Array, adjusted_pvalue: Array, threshold: Array, n_used: int
@@ -83,7 +85,7 @@ class LagProfile(Result, Pytree):
         title += (
             f": {stated_pvalue(self.pvalue)}. {len(found) or 'None'} above the band, at {float(self.threshold):.2g}"
         )
-        title += "" if len(found) else "; the strongest is"
+        title += after_removing(self.removed) + ("" if len(found) else ". The strongest is")
         rows = [
             [str(lag), "x" if lag > 0 else "y" if lag else "", f"{strength[at]:.3g}", format_pvalue(pvalues[at], 2)]
             for at in (found if len(found) else [strength.argmax()])
@@ -98,6 +100,7 @@ def lagged_dependence(
     *,
     key: Key,
     lags: Sequence[int] = range(-10, 11),
+    season: float | None = None,
     n_resamples: int = 999,
     nan_policy: NanPolicy = "raise",
 ) -> LagProfile:
@@ -105,13 +108,14 @@ def lagged_dependence(
 
     The strength is CKA under Gaussian kernels on normal scores. The series wrap around, so k of the n pairs are
     unrelated. Each strength is ranked among the largest ones in as many lags of y cut into shuffled pieces, which keep
-    its memory. The series must be stationary, and the null is that they are independent. So for y = x, the
-    autodependence is judged against the noise that x's own memory would cause.
+    its memory. Seasons and trends are removed first, and the null is that what is left is independent. So for y = x,
+    the autodependence is judged against the noise that x's own memory would cause.
 
     Args:
-        x, y: series of one length in time order, of shape (n,) or (n, ...).
+        x, y: series of one length, of shape (n,) or (n, ...): in time order, or with dates as their pandas index.
         key: a JAX key or a seed.
         lags: whole numbers, each less than n/2 in size. At lag k > 0, x leads y.
+        season: the rows in one cycle, or 1 for none. By default it is found, from the dates or from the data.
         n_resamples: the fewest scans of shuffled pieces.
         nan_policy: "raise"; "omit" to leave out, at each lag, the pairs that need a missing value; or "indicator".
 
@@ -125,9 +129,11 @@ def lagged_dependence(
     steps = np.asarray(lags)
     if steps.ndim != 1 or not steps.size or steps.dtype.kind not in "iu":
         raise TypeError(f"lags must be a list or range of whole numbers, such as range(-10, 11); got {lags!r}")
-    both = [read_variable("x", x), read_variable("y", y)]
-    series = dict(zip("xy", read_rows(both, 1, nan_policy, keeps_gaps=True, in_time=True).variables, strict=True))
-    reading = read_paired(series, minimum=_FEWEST_ROWS, nan_policy=nan_policy, keywords=Keywords(series=True))
+    rows, _, removed, _ = read_lagged([read_variable("x", x), read_variable("y", y)], nan_policy, season)
+    series = dict(zip("xy", rows.variables, strict=True))
+    reading = read_paired(
+        series, minimum=_FEWEST_ROWS, nan_policy=nan_policy, keywords=Keywords(series=True, spent=0.0)
+    )
     if 2 * np.abs(steps).max() >= (n := len(series["x"])):
         raise ValueError(f"lags must be less than half of the {n} rows in size, but one is {np.abs(steps).max()}")
     key, n_resamples = as_key(key, "lagged_dependence"), as_resamples(n_resamples, limit=10**6)
@@ -140,7 +146,7 @@ def lagged_dependence(
             "both series have gaps, which 'indicator' reads as values, so an outage that they share counts as "
             "dependence. Check it with nan_policy='omit'."
         )
-    return profile._replace(n_used=len(reading.samples[0]))
+    return profile._replace(n_used=len(reading.samples[0]), removed=removed)
 
 
 def _with_gaps_filled(series: dict[str, Variable]) -> tuple[list[Sample], np.ndarray]:

@@ -42,7 +42,8 @@ _VERSION_1 = {
 }
 _RENAMED = {"PartlyKept": "PartlyResampled"}
 MONITOR_PARTS = (
-    "Baseline BandPass Column ColumnFeatures Detector InterpolatedScores Margins Periods RowFeatures Schema State"
+    "Baseline BandPass Column ColumnFeatures Detector Fences InterpolatedScores Margins Periods RowFeatures Schema "
+    "State"
 )
 _LATER = "Alarm ChangePoints Comparison FeatureSelection GapsOf LagProfile Monitor"
 

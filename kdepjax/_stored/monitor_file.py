@@ -1,6 +1,7 @@
 """A monitor's file: one .npz with its arrays, and a JSON record of how they fit together. Nothing is pickled.
 
 The record knows the `MONITOR_PARTS` by name. A change to their attributes, or to what those mean, needs a new version.
+Version 2 holds no rows. What it added has a default on its class, under which a part of version 1 works as it did.
 """
 
 import dataclasses
@@ -21,7 +22,7 @@ import numpy as np
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._stored import CLASSES, MONITOR_PARTS
 
-FORMAT, VERSION = "kdepjax.Monitor", 1
+FORMAT, VERSION = "kdepjax.Monitor", 2
 _DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, TypeError, NotImplementedError, RuntimeError
 
 
@@ -33,7 +34,7 @@ def save(attributes: dict[str, Any], path: str | os.PathLike[str]) -> None:
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
     try:
         with draft.open("xb") as file:
-            with suppress(FileNotFoundError):  # the rows in it stay as private as they were
+            with suppress(FileNotFoundError):  # it stays as private as it was
                 shutil.copymode(target, draft)
             np.savez_compressed(file, format=FORMAT, version=VERSION, record=json.dumps(record), **arrays)
             file.flush()

@@ -124,7 +124,9 @@ def measures_and_pvalue(x: ColumnKernel, y: ColumnKernel, sampling: Sampling) ->
         pvalue = sampling.floored(pvalue)
     else:
         weights = jnp.outer(x.variances, y.variances)
-        weights = (weights * variance_factors(x.features, y.features) if sampling.series else weights).ravel()
+        if sampling.series:
+            weights *= variance_factors(x.features, y.features) / (1 - sampling.spent)
+        weights = weights.ravel()
         law = ChiSquareMixture(safe_divide(weights, weights.max()), jnp.ones_like(weights), 0 * n, weights.max())
         statistic = jnp.sum(cross**2) * (n - 1) / n**2 * _discount(x, y, cross, n)
         pvalue = law.verdict(statistic, safe_divide(statistic, weights.max())).pvalue

@@ -50,7 +50,7 @@ def compare(
     given: Data = None,
     strata: Data = None,
     clusters: Data = None,
-    series: bool = False,
+    series: bool | None = None,
     weights: Data = None,
     categorical: Any = None,
     n_resamples: int = 999,

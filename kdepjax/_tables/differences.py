@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from kdepjax._memory.estimators import neighbour_correlations
 from kdepjax._tables.effects import CLOSE_RIVAL, UNSEEN_ROWS, student_quantile
 from kdepjax._tables.layout import Layout
+from kdepjax._time.correlations import neighbour_correlations
 
 _LEAST_LEFT = 1e-3  # of a group's indicator. If what is adjusted for leaves less, it tells the groups apart
 _CHOSEN_CURVES = 2  # curves that were chosen in the data take about so many times their leverage

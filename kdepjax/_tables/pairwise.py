@@ -12,7 +12,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from kdepjax._diagnostics.designs import warn_of_few_clusters
-from kdepjax._display import Display, Result, format_pvalue, map_in_view, progress_bar, to_frame
+from kdepjax._display import Display, Result, after_removing, format_pvalue, map_in_view, progress_bar, to_frame
 from kdepjax._inputs.cautions import warn
 from kdepjax._inputs.options import as_key, check_choice
 from kdepjax._inputs.sampling import NO_KEYWORDS, Keywords, Sampling
@@ -48,6 +48,7 @@ class DependenceTable(Result, Pytree):
             Unlike `strength`, it does not fall as a label gains classes.
         pvalue, adjusted_pvalue: on the diagonal, a column against itself, which does not count as a test.
         n_used: the rows that both columns have.
+        removed: the seasons and trends that were taken out of a series, in words.
 
     Example:
         >>> import kdepjax as kd
@@ -56,7 +57,8 @@ class DependenceTable(Result, Pytree):
         (['a', 'b'], (3, 3))
     """
 
-    _plain = "names target adjust explained strength pvalue adjusted_pvalue n_used"
+    _plain = "names target adjust explained strength pvalue adjusted_pvalue n_used removed"
+    removed = ""
     _static = ("names", "target")
     explained: Any = None
 
@@ -85,6 +87,7 @@ class DependenceTable(Result, Pytree):
     def _display(self) -> Display:
         against = "" if self.target is None else f" against {self.target}"
         title = f"Dependence of {len(self.names)} columns{against}, with {ADJUSTMENTS[self.adjust]} adjustment"
+        title += after_removing(self.removed)
         if not is_concrete(self.pvalue) or self.pvalue.ndim != 1 + (self.target is None):
             return Display(title, [])
         columns = self._columns()
@@ -108,7 +111,7 @@ def pairwise_dependence(
     given: Data = None,
     strata: Data = None,
     clusters: Data = None,
-    series: bool = False,
+    series: bool | None = None,
     categorical: Any = None,
     nan_policy: NanPolicy = "raise",
     mesh: Mesh | None = None,
@@ -128,7 +131,7 @@ def pairwise_dependence(
         given: columns to adjust for, by name or as data. Each pair then has its own `conditional_independence_test`,
             whose p-value is NaN if they leave nothing to test.
         strata, clusters: labels of the rows, or the name of the column that holds them. See `independence_test`.
-        series: whether the rows are in time order, and stationary. Without it or clusters they must be independent.
+        series: as in `independence_test`. Without it or clusters the rows must be independent.
         categorical: the names of number columns to read as labels.
         nan_policy: "raise"; "omit" to drop for each pair the rows that it lacks; or "indicator" to read gaps as values.
         mesh: spreads the pairs over its devices.
@@ -164,9 +167,11 @@ def pairwise_dependence(
         x, y = (table.names[column] for column in pairs[np.asarray(n_used).argmin()])
         warn(f"columns {x!r} and {y!r} share fewer than {FEWEST_ROWS} rows; such pairs are NaN")
     if at_target is None:
-        return DependenceTable(table.names[:p], None, adjust, _as_matrices(strength, pvalue, n_used, adjust, p))
+        matrices = _as_matrices(strength, pvalue, n_used, adjust, p)
+        return DependenceTable(table.names[:p], None, adjust, matrices)._replace(removed=table.removed)
     names, arrays = tuple(table.names[at] for at in pairs[:, 0]), (strength, pvalue, _adjusted(pvalue, adjust), n_used)
-    return DependenceTable(names, table.names[at_target], adjust, arrays)._replace(explained=explained)
+    found = DependenceTable(names, table.names[at_target], adjust, arrays)
+    return found._replace(explained=explained, removed=table.removed)
 
 
 def _given_others(

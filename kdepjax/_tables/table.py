@@ -11,6 +11,7 @@ from kdepjax._diagnostics.rows import check_independence
 from kdepjax._inputs.cautions import unchecked
 from kdepjax._inputs.columns import as_labels
 from kdepjax._inputs.gaps import GAP_CODE, filled, marked, median_of
+from kdepjax._inputs.in_time import in_time
 from kdepjax._inputs.labels import Labels
 from kdepjax._inputs.mistakes import warn_of_row_numbers
 from kdepjax._inputs.names import categorical_positions, is_name, position_of, read_columns, split_off
@@ -35,6 +36,7 @@ class Table(NamedTuple):
     adjusting: list[int]  # the columns of given=, which come last
     original_rows: np.ndarray
     n_dropped: int  # the rows that were blank, or lacked a group or a given value
+    removed: str = ""  # the seasons and trends, in words
 
     def position(self, name: Any, argument: str) -> int:
         return position_of(name, self.names, argument)
@@ -81,9 +83,8 @@ class Table(NamedTuple):
         """Those that tell a test of these rows how they were collected."""
         sampling = self.sampling
         strata, clusters = (part and Labels(part.numbers[rows], None) for part in (sampling.strata, sampling.clusters))
-        return Keywords(
-            strata, clusters, None if sampling.weights is None else sampling.weights[rows], series=sampling.series
-        )
+        weights = None if sampling.weights is None else sampling.weights[rows]
+        return Keywords(strata, clusters, weights, series=sampling.series, spent=sampling.spent)
 
 
 def read_with_target(
@@ -131,7 +132,9 @@ def read_table(
         raise ValueError(
             f"data needs shape (rows, columns), with two columns in all{wanted}; but {describe_shapes(variables)}"
         )
-    rows = read_rows([*variables, *by_row.values()], minimum, nan_policy, keeps_gaps=True, in_time=keywords.series)
+    together = [*variables, *by_row.values()]
+    rows = read_rows(together, minimum, nan_policy, keeps_gaps=True, in_time=bool(keywords.series))
+    rows, keywords, removed, _ = in_time(together, rows, keywords, by_column=True)
     variables, by_row = (
         rows.variables[: len(variables)],
         dict(zip(by_row, rows.variables[len(variables) :], strict=True)),
@@ -163,6 +166,7 @@ def read_table(
         list(range(columns.width + len(targets), len(names))),
         rows.kept,
         len(whole) - len(rows.kept),
+        removed,
     )
 
 

@@ -10,6 +10,7 @@ from kdepjax._display import listed
 from kdepjax._drift.change_points import ChangePoints
 from kdepjax._drift.monitor import Alarm
 from kdepjax._drift.schema import as_floats, plain_name
+from kdepjax._inputs.calendar import Calendar, times_in
 from kdepjax._inputs.cautions import unchecked
 from kdepjax._inputs.names import read_columns
 from kdepjax._inputs.types import Data
@@ -57,6 +58,8 @@ def monitor(alarm: Alarm | Sequence[Alarm], *, ax: Any = None) -> Any:
 def change_points(result: ChangePoints, x: Data, *, ax: Any = None) -> Any:
     """The columns that moved most often, one above the other, with each segment's quartiles and a line at each change.
 
+    Dates or rising numbers in a pandas index go on the axis.
+
     Example:
         >>> import kdepjax as kd
         >>> x = [0, 1] * 20 + [5, 6] * 20
@@ -70,7 +73,11 @@ def change_points(result: ChangePoints, x: Data, *, ax: Any = None) -> Any:
     if len(table) != result.n_rows or not set(moved) <= set(names):
         raise ValueError(f"x must be the {result.n_rows:,} rows that were searched, but has shape {table.shape}")
     shown = sorted(sorted(range(table.width), key=lambda at: -moved.count(names[at]))[:_MOST_COLUMNS])
-    ax, values = axes_for(ax, (7, 2 + 0.7 * len(shown))), as_floats(table)
+    calendar = Calendar.of([table.index], np.arange(len(table)))
+    ax, values = axes_for(ax, (7, 2 + 0.7 * len(shown))), as_floats(table, calendar.order)
+    times, title = _axis(table.index, calendar)
+    # The line at a change lies between two rows.
+    borders = np.concatenate([times[:1], times[:-1] + np.diff(times) / 2, times[-1:]])
     rows, edges = np.arange(0, len(table), -(-len(table) // _MOST_POINTS)), [0, *result.locations.tolist(), len(table)]
     for lane, at in enumerate(shown):
         series, is_label = values[:, at], at in table.label_columns
@@ -78,14 +85,25 @@ def change_points(result: ChangePoints, x: Data, *, ax: Any = None) -> Any:
         if len(shown) > 1 and not np.isnan(series).all():
             low, high = np.nanquantile(series, [0.005, 0.995])
             series = 0.8 * (np.clip((series - low) / (high - low or 1), -0.1, 1.1) - 0.5) - lane
-        ax.plot(rows, series[rows], ".", color=SKY, markersize=max(1, 5 - len(rows) / 250))
+        ax.plot(times[rows], series[rows], ".", color=SKY, markersize=max(1, 5 - len(rows) / 250))
         for start, end in itertools.pairwise(edges if not is_label else []):
             if not np.isnan(series[start:end]).all():
                 quartiles = np.nanquantile(series[start:end], [0.25, 0.5, 0.75])
-                ax.hlines(quartiles, start - 0.5, end - 0.5, color=BLUE, linewidth=[0.7, 2, 0.7], zorder=3)
+                ax.hlines(quartiles, borders[start], borders[end], color=BLUE, linewidth=[0.7, 2, 0.7], zorder=3)
     for edge in edges[1:-1]:
-        ax.axvline(edge - 0.5, color=VERMILION)
+        ax.axvline(borders[edge], color=VERMILION)
     if len(shown) > 1:
         ax.set_yticks(-np.arange(len(shown)), [plain(names[at]) for at in shown])
-    ax.set(xlabel="row", ylabel=plain(names[0]) if table.width == 1 and table.column_names else "")
+    ax.tick_params(axis="x", labelrotation=30 * calendar.is_dated)
+    ax.set(xlabel=title, ylabel=plain(names[0]) if table.width == 1 and table.column_names else "")
     return ax
+
+
+def _axis(index: Any, calendar: Calendar) -> tuple[np.ndarray, str]:
+    """The place of each row, in time order, and the title."""
+    name = "" if index is None or index.name is None else plain(index.name)
+    if calendar.is_dated and index.dtype.kind != "m":
+        return times_in(index).tz_localize(None).values[calendar.order].astype("datetime64[us]"), name or "date"
+    if index is not None and index.dtype.kind in "iuf" and index.is_monotonic_increasing and index.is_unique:
+        return index.to_numpy(float), name or "row"
+    return np.arange(len(calendar.order), dtype=float), "row"

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from scipy import signal, stats
 
 import kdepjax as kd
-from kdepjax._drift import stream
+from kdepjax._drift import detector
 from kdepjax._drift.features import _slots_of_classes
 from kdepjax._drift.reference import read_reference
 from tests.dense import near
@@ -64,7 +64,7 @@ def test_the_state_is_an_exponential_average_of_the_features(monitor):
 
 @pytest.mark.parametrize("run_length", [20, 300, 30_000])
 def test_the_threshold_of_independent_exponential_statistics_is_the_log_of_the_run_length(run_length, rng):
-    found = stream._threshold(rng.exponential(size=(64, 2000)), run_length)
+    found = detector._threshold(rng.exponential(size=(64, 2000)), run_length)
     assert found == pytest.approx(np.log(run_length), abs=0.15 if run_length < 1000 else 1)
 
 
@@ -235,8 +235,8 @@ def test_other_files_are_refused(tmp_path):
     with pytest.raises(ValueError, match="holds no monitor"):
         kd.Monitor.load(path)
     with np.load(VERSION_1) as arrays:
-        np.savez(path, **dict(arrays, version=2))
-    with pytest.raises(ValueError, match="format version 2"):
+        np.savez(path, **dict(arrays, version=3))
+    with pytest.raises(ValueError, match="format version 3"):
         kd.Monitor.load(path)
 
 

@@ -12,17 +12,22 @@ from kdepjax._numerics.sorting import first_equal
 
 
 class Related(Pytree):
-    """For each row its unit, of at `most` so many: its cluster, or a stretch of the series as long as z's memory."""
+    """For each row its unit, of at `most` so many: its cluster, or a stretch of the series as long as z's memory.
 
-    def __init__(self, units: Array, most: int, is_series: bool) -> None:
-        self.units, self.most, self.is_series = units, most, is_series
+    A series has `spent` a share of its freedom on seasons and trends, which its residuals do not show.
+    """
+
+    def __init__(self, units: Array, most: int, spent: Array | None = None) -> None:
+        self.units, self.most, self.spent = units, most, spent
 
     @classmethod
     def of(cls, sampling: Sampling | None, scores: Array) -> "Related | None":
         """`scores` are z's, of shape (d, n)."""
         if sampling and sampling.clusters:
-            return cls(sampling.clusters.numbers, sampling.clusters.most, False)
-        return cls(independent_stretches(scores, 1), scores.shape[1], True) if sampling and sampling.series else None
+            return cls(sampling.clusters.numbers, sampling.clusters.most)
+        if sampling and sampling.series:
+            return cls(independent_stretches(scores, 1), scores.shape[1], sampling.spent)
+        return None
 
     def sums(self, values: Array) -> Array:
         return class_sums(values, self.units, self.most)
@@ -54,8 +59,8 @@ class Related(Pytree):
 
         `inflation` gives back what the regressions took of the part that a unit's rows share.
         """
-        if self.is_series:
-            return of_rows * (1 + (variance_factors(a.T, b.T) - 1) * inflation.mean())
+        if self.spent is not None:
+            return of_rows * (1 + (variance_factors(a.T, b.T) - 1) * inflation.mean()) / (1 - self.spent)
         boost = safe_divide(self.sums(inflation), self.sizes(inflation))[:, None]
 
         def excess(column: Array) -> Array:

@@ -12,7 +12,7 @@ from jax import Array
 
 from kdepjax._diagnostics.designs import warn_of_few_clusters
 from kdepjax._inputs.options import as_key
-from kdepjax._inputs.reading import read_conditional
+from kdepjax._inputs.reading import Reading, read_conditional
 from kdepjax._inputs.sample import Sample, all_finite
 from kdepjax._inputs.sampling import Keywords, Sampling
 from kdepjax._inputs.types import Data, Key, NanPolicy
@@ -40,7 +40,7 @@ class ConditionalResult(TestResult):
     Attributes:
         explained_x, explained_y: the cross-validated R² of each side's scores on z, averaged over its columns.
         slope: b in y = b·x + f(z) + noise, in the units of y and x. It is None unless each is one column of numbers,
-            and NaN if z leaves nothing of them.
+            in its own units, which a series loses with its changing spread. It is NaN if z leaves nothing of them.
         slope_low, slope_high: its 95% interval.
     """
 
@@ -70,7 +70,7 @@ def conditional_independence_test(
     *,
     key: Key,
     clusters: Data = None,
-    series: bool = False,
+    series: bool | None = None,
     nan_policy: NanPolicy = "raise",
 ) -> ConditionalResult:
     """Tests whether x and y are independent given z, with no tuning, in time linear in n.
@@ -85,7 +85,7 @@ def conditional_independence_test(
             tests independence.
         key: a JAX key or a seed, which picks the regression's landmarks.
         clusters: labels, such as patients. Rows with an equal label need not be independent. It needs about 20.
-        series: whether the rows are in time order, and stationary. Without it or clusters they must be independent.
+        series: as in `independence_test`. Without it or clusters the rows must be independent.
         nan_policy: for missing or infinite values: "raise", "omit" their rows, or read them as values, "indicator".
 
     Example:
@@ -97,7 +97,11 @@ def conditional_independence_test(
         True False
     """
     keywords = Keywords(clusters=clusters, series=series)
-    reading = read_conditional(x, y, z, minimum=FEWEST_ROWS, nan_policy=nan_policy, keywords=keywords)
+    return tested_given(read_conditional(x, y, z, minimum=FEWEST_ROWS, nan_policy=nan_policy, keywords=keywords), key)
+
+
+def tested_given(reading: Reading, key: Key) -> ConditionalResult:
+    """For x, y and z as they were read."""
     (x, y, z), sampling = reading.samples, reading.sampling
     warn_of_few_clusters(sampling)
     if z.width > MOST_Z_COLUMNS:
@@ -110,6 +114,8 @@ def conditional_independence_test(
     variables, shares = zip(*map(conditioner.less_lines, (x, y)), strict=True)
     sides = residual_sides(conditioner, list(map(features_of, variables)))
     result = _result(sides, adjusted(x, y, conditioner), shares, conditioner.scores, [x, y, z], sampling)
+    if not reading.keeps_units:
+        result = result._replace(**dict.fromkeys(_SLOPE_FIELDS))
     if not is_concrete(result.pvalue):
         return result._of(reading)
     columns = [block.values for side in sides for block in side.residuals[: len(side.features.are_levels)]]

@@ -16,7 +16,7 @@ def independence_test(
     n_resamples: int = 999,
     strata: Data = None,
     clusters: Data = None,
-    series: bool = False,
+    series: bool | None = None,
     weights: Data = None,
     mesh: Mesh | None = None,
     nan_policy: NanPolicy = "raise",
@@ -39,7 +39,8 @@ def independence_test(
         n_resamples: the fewest permutations to draw. A design that has fewer lists them all.
         strata: labels, such as sites. Rows are compared only within a stratum.
         clusters: labels, such as patients. Rows with an equal label need not be independent.
-        series: whether the rows are in time order, and stationary.
+        series: whether the rows are one series in time order. Seasons and trends are then removed, and `removed` says
+            which. By default they are if their pandas index holds dates and both sides have memory.
         weights: sampling or importance weights, one for each row. The hypothesis is about the weighted population.
         mesh: spreads the work over its devices.
         nan_policy: for missing or infinite values: "raise", "omit" their rows, or read them as values, "indicator".
@@ -63,7 +64,7 @@ def two_sample_test(
     strata: Data = None,
     clusters: Data = None,
     paired: bool = False,
-    series: bool = False,
+    series: bool | None = None,
     weights: Data = None,
     mesh: Mesh | None = None,
     nan_policy: NanPolicy = "raise",
@@ -78,7 +79,8 @@ def two_sample_test(
         strata, clusters, weights: a tuple with an array for each sample, or one array for all their rows in turn. An
             equal label in two samples means the same stratum or cluster. A sample's weights may be None.
         paired: whether row i of both samples belongs to one unit.
-        series: whether each sample is a stationary series in time order, independent of the others.
+        series: whether each sample is a stationary series in time order, independent of the others. By default they
+            are if a pandas index holds dates and the rows have memory. Nothing is removed from them.
 
     Example:
         >>> import kdepjax as kd

@@ -1,5 +1,6 @@
 """The named tests' choice of kernels, which is the user's."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -21,8 +22,10 @@ from kdepjax._nulls.problem import NULLS, Problem
 from kdepjax._nulls.pvalues import join_by_largest, join_by_smallest_pvalue, rank_single
 from kdepjax._nulls.result import TestResult
 from kdepjax._tests.choice import Choice
+from kdepjax.kernels import Distance, Linear
 from kdepjax.kernels._base import fit_kernel
 from kdepjax.kernels._features import kernels_in
+from kdepjax.kernels._radial import Radial
 
 _JOINS = {"min_p": join_by_smallest_pvalue, "max": join_by_largest}
 
@@ -67,16 +70,20 @@ class Given(Choice):
             "null", null, [name for name, allows in NULLS.items() if not (self.is_pooled and allows.is_for_series)]
         )
         given = keywords.given()
-        if keywords.series and not self.is_pooled and null == "permutation":
-            null = "shift"
         allows, n_resamples = NULLS[null], as_resamples(n_resamples)
         if given and not (allows.takes_designs or (keywords.series and allows.is_for_series)):
             raise ValueError(f"{given[0]}= chooses its own resamples, so it needs null='permutation', not {null!r}")
         if self.aggregate and not allows.takes_lists:
             raise ValueError(f"a list of kernels is joined under shared permutations, not under null={null!r}")
         minimum = 2 if self.is_pooled else FEWEST_ROWS[self.estimator]
+        if keywords.series is None and not allows.takes_designs:  # the null was chosen, and gets the rows as they are
+            keywords = keywords._replace(series=None if allows.is_for_series else False, spent=0.0)
+        if not all(map(_takes_any_numbers, itertools.chain(*(k if is_list(k) else [k] for k in self.kernels)))):
+            keywords = keywords._replace(spent=0.0)
         options = {"minimum": minimum, "nan_policy": nan_policy, "keywords": keywords}
         samples, names = data = read_samples({"x": x, "y": y}, is_pooled=self.is_pooled, **options)
+        if data.sampling.series and not self.is_pooled and null == "permutation":
+            null, allows = "shift", NULLS["shift"]
         sides = {"kernel": samples} if self.is_pooled else {"kernel_x": samples[:1], "kernel_y": samples[1:]}
         kernels = with_rank(
             list(map(resolve_kernels, sides, self.kernels, sides.values(), names)), rank, key, for_test=True
@@ -84,7 +91,7 @@ class Given(Choice):
         if (n := sum(data.sizes)) < allows.fewest_rows:
             raise ValueError(f"null={null!r} needs at least {allows.fewest_rows} rows, got {n}")
         allows.check_size(n, n_resamples, is_low_rank(kernels))
-        sweeps = allows.sweeps(n_resamples) * (3 if given else 1)
+        sweeps = allows.sweeps(n_resamples) * (1 if data.sampling.is_plain else 3)
         sweeps *= 2 if self.is_pooled else 1  # `warn_if_slow` counts kernels in pairs, and pooled rows have only one
         warn_if_slow(kernels, samples, pooled=self.is_pooled, sweeps=sweeps)
         key, n_resamples = (as_key(key, f"null={null!r}"), n_resamples) if allows.needs_key else (None, 0)
@@ -113,6 +120,11 @@ class Given(Choice):
 
     def describe(self, n: int) -> str:
         return f"{self.name} test, {self.estimator} estimator"
+
+
+def _takes_any_numbers(kernel: Any) -> bool:
+    """Other kernels may need their data as it is, such as angles or row numbers, so they get no residuals."""
+    return kernel is None or isinstance(kernel, Radial | Linear) or (isinstance(kernel, Distance) and not kernel.metric)
 
 
 def _membership(m: int, n: int, *, like: Gram, estimator: Estimator) -> Gram:

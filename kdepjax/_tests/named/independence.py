@@ -32,7 +32,7 @@ def hsic_test(
     n_resamples: int = 999,
     strata: Data = None,
     clusters: Data = None,
-    series: bool = False,
+    series: bool | None = None,
     aggregate: Literal["min_p", "max"] = "min_p",
     rank: int | None = None,
     mesh: Mesh | None = None,
@@ -80,7 +80,7 @@ def dcov_test(
     n_resamples: int = 999,
     strata: Data = None,
     clusters: Data = None,
-    series: bool = False,
+    series: bool | None = None,
     aggregate: Literal["min_p", "max"] = "min_p",
     rank: int | None = None,
     mesh: Mesh | None = None,
@@ -106,6 +106,6 @@ def dcov_test(
     result = choice.test(x, y, keywords, key, null, n_resamples, rank, mesh, nan_policy)
     if any(isinstance(metric, str) for metric in metrics) and "precomputed" not in metrics:  # it saw only row numbers
         with unchecked():
-            reading = read_paired(data, minimum=2, nan_policy=nan_policy, keywords=keywords)
+            reading = read_paired(data, minimum=2, nan_policy=nan_policy, keywords=keywords._replace(spent=0.0))
         check_rows(reading, are_series=NULLS[null].is_for_series, takes_designs=True)
     return result

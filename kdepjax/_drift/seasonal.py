@@ -1,0 +1,63 @@
+"""The season of a series that may also change its level."""
+
+import numpy as np
+
+from kdepjax._inputs.calendar import Calendar
+from kdepjax._time.regression import Regression, standard, tamed
+from kdepjax._time.seasons import MOST_COLUMNS, MOST_STEPS, find_seasons, waves
+from kdepjax._time.stationary import grid_of, held
+from kdepjax._time.tuning import TUNED
+
+_LONGEST_SQUARE = 24  # steps. Longer square waves that no calendar explains are changes back and forth
+_FEWEST_CYCLES = 3  # with two, a change in one would pass for half a season
+
+
+class Season:
+    """`periods` counts steps, and is empty if there is no season."""
+
+    def __init__(self, rows: np.ndarray, calendar: Calendar, season: float | None) -> None:
+        self.steps, self.periods = calendar.steps, [] if season in (None, 1) else [np.float64(season)]
+        if season is None and len(rows) >= TUNED.fewest_rows:
+            columns = standard(tamed(_whole(rows[-MOST_STEPS:, :: -(-rows.shape[1] // MOST_COLUMNS)])))
+            steps = self.steps[-MOST_STEPS:]
+            suggested = [period for period in calendar.seasons if _FEWEST_CYCLES * period <= np.ptp(steps) + 1]
+            found = find_seasons(columns, steps, suggested)
+            self.periods = [p for p in found if p > 1 and (p in suggested or not _is_square(columns, steps, p))]
+
+    def of_numbers_removed(self, numbers: np.ndarray, cuts: list[int]) -> np.ndarray:
+        """Ranks would make much of small differences, so ties and a series without noise stay tied."""
+        if not (self.periods and numbers.size):
+            return numbers
+        whole = _whole(numbers)
+        unit = 1e-6 * np.maximum(tamed(whole).std(axis=1), 1e-300)
+        return np.where(grid_of(whole) > 0, numbers, np.round(self.removed_from(numbers, cuts)[0] / unit))
+
+    def removed_from(self, rows: np.ndarray, cuts: list[int]) -> tuple[np.ndarray, float]:
+        """And the share of the rows' freedom that it took. Each segment has a level of its own in the fit."""
+        design = np.vstack([waves(self.steps[: len(rows)], period) for period in self.periods])
+        regression = Regression([less_means(design.T, cuts).T])
+        within = tamed(less_means(_whole(rows).T, cuts).T)
+        (slopes,) = regression.slopes(within)
+        return rows - (slopes @ design).T.astype(rows.dtype), float(regression.degrees[0]) / len(rows)
+
+
+def less_means(values: np.ndarray, cuts: list[int]) -> np.ndarray:
+    return np.vstack([segment - segment.mean(axis=0) for segment in np.split(values, cuts)])
+
+
+def _whole(rows: np.ndarray) -> np.ndarray:
+    """As columns, without gaps."""
+    gaps = np.isnan(rows.T)
+    return np.nan_to_num(held(rows.T, ~gaps)) if gaps.any() else rows.T
+
+
+def _is_square(columns: np.ndarray, steps: np.ndarray, period: float) -> bool:
+    """Whether a long cycle is fitted better by two levels than by a wave, in the column that shows it most."""
+    if period <= _LONGEST_SQUARE:
+        return False
+    turns = np.exp(2j * np.pi * steps / period)
+    first = columns @ turns.conj()
+    column, wave = columns[np.abs(first).argmax()], np.real(first[np.abs(first).argmax()] * turns)
+    levels = wave > np.quantile(wave, [0.25, 0.375, 0.5, 0.625, 0.75])[:, None]
+    fits = standard(np.vstack([wave, levels])) @ column
+    return bool(fits[1:].max() > fits[0])

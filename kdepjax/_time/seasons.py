@@ -1,0 +1,119 @@
+"""Finds the lengths of a series' cycles in its spectrum, and gives the waves that such a cycle is made of."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kdepjax._numerics.host import library_of
+from kdepjax._time.regression import polynomials, product, standard
+from kdepjax._time.tuning import TUNED
+
+MOST_COLUMNS, MOST_STEPS, _LONGEST_WHOLE = 16, 2**14, 400
+_N_HARMONICS = 12  # that count as evidence
+_PADDING = 8  # the spectrum is read between its own frequencies, since a series seldom holds whole cycles
+
+
+def find_seasons(columns: Any, steps: np.ndarray, suggested: Sequence[float] = ()) -> Any:
+    """The steps in the two clearest cycles of the columns' levels or spreads, with 1 for each that is not there.
+
+    A cycle is judged by the power at its harmonics, over that of the frequencies around them, so that memory alone
+    passes for none. Those that are `suggested` by the calendar need the least evidence, and only two cycles.
+    """
+    xp = library_of(columns)
+    levels = _less_line(_on_grid(columns[:: -(-len(columns) // MOST_COLUMNS)], steps))
+    innovations, n = _innovations(levels), levels.shape[1]
+    ratios = _over_neighbours(xp.vstack([innovations, _innovations(_less_line(xp.abs(innovations)))]))
+    whole = np.arange(2, min(n // TUNED.fewest_cycles, _LONGEST_WHOLE) + 1)
+    search_cost = math.log(n) + 1
+    costs = dict.fromkeys(whole.tolist(), search_cost)
+    costs |= {period: TUNED.usual_cost for period in TUNED.usual_seasons if period * TUNED.fewest_cycles <= n}
+    costs |= {period: 0 for period in suggested if 2 <= period <= n / 2}
+    listed = np.array([[*costs, 1], [*costs.values(), search_cost + TUNED.fraction_cost]], ratios.dtype)
+    least = TUNED.season_evidence + math.log(max(len(levels) / 2, 1))
+
+    found, frequencies = [], np.linspace(0, 0.5, ratios.shape[1], dtype=ratios.dtype)
+    for _ in range(2):
+        periods = xp.append(listed[0, :-1], _highest_peak(ratios, frequencies, n))
+        scores = _evidence(ratios, periods) - listed[1]
+        found.append(xp.where(scores.max() > least, periods[scores.argmax()], 1))
+        if xp is np and found[-1] == 1:
+            return np.array([*found, 1])[:2]
+        orders = frequencies * found[-1]
+        ratios = xp.where(xp.abs(orders - xp.round(orders)) < 1.5 * found[-1] / n, 1, ratios)
+    return xp.stack(found)
+
+
+def waves(steps: np.ndarray, period: Any) -> Any:
+    """Shape (p, n). Together they make any pattern of a short cycle, and any fairly smooth one of a long cycle."""
+    xp, count = library_of(period), min(TUNED.most_harmonics, len(steps) // 6)
+    if xp is np and period == 1:
+        return np.zeros((0, len(steps)))
+    orders = np.arange(1, (min(count, int(period // 2)) if xp is np else count) + 1, dtype=period.dtype)[:, None]
+    angles = 2 * math.pi * (orders * (steps.astype(period.dtype) % period / period) % 1)
+    found = xp.stack([xp.cos(angles), xp.sin(angles)], axis=1) * (2 * orders <= period)[..., None]
+    # A length that is no whole number is only an estimate, so its first wave may slowly change its phase.
+    drifting = found[0] * polynomials(steps, 1)[1].astype(period.dtype) * (period % 1 != 0)
+    return xp.vstack([found.reshape(-1, len(steps)), drifting])
+
+
+def _on_grid(columns: Any, steps: np.ndarray) -> Any:
+    """One value for each of the last steps: the mean of its rows, or else the next row."""
+    xp, cells = library_of(columns), np.round(steps - steps[0]).astype(int)
+    grid = np.arange(cells.max() + 1)[-MOST_STEPS:]
+    starts, ends = (np.searchsorted(np.maximum.accumulate(cells), grid, side) for side in ("left", "right"))
+    if np.all(ends - starts <= 1):
+        return columns[:, starts]
+    sums, ends = xp.cumsum(xp.pad(columns, ((0, 0), (1, 0))), axis=1), np.maximum(ends, starts + 1)
+    return (sums[:, ends] - sums[:, starts]) / (ends - starts).astype(columns.dtype)
+
+
+def _less_line(columns: Any) -> Any:
+    line = polynomials(np.arange(columns.shape[1]), 1).astype(columns.dtype)
+    left = columns - product(product(columns, line.T), line) / columns.shape[1]
+    # What rounding leaves of an exact line has cycles of its own.
+    return standard(left) * (left.var(axis=1) > 1e-9 * columns.var(axis=1))[:, None]
+
+
+def _innovations(columns: Any) -> Any:
+    """What the row before does not predict, which has a nearly flat spectrum. A jump counts as a few deviations."""
+    xp, later, earlier = library_of(columns), columns[:, 1:], columns[:, :-1]
+    left = later - xp.clip(xp.mean(later * earlier, axis=1, keepdims=True), 0, 1) * earlier
+    return xp.clip(standard(xp.pad(left, ((0, 0), (1, 0)), mode="edge")), -5, 5)
+
+
+def _over_neighbours(columns: Any) -> Any:
+    """The power at each frequency from 0 to ½, over its local geometric mean. For noise it is about exponential."""
+    xp, n = library_of(columns), columns.shape[1]
+    length = _PADDING << (n - 1).bit_length()
+    power = xp.abs(xp.fft.rfft(columns, length)) ** 2 / n + 1e-4
+    reach = round(min(1.2 * math.sqrt(n), n / 4) * length / n)
+    sums = xp.cumsum(xp.pad(xp.log(power), ((0, 0), (reach + 1, reach)), mode="reflect"), axis=1)
+    return power / xp.exp((sums[:, 2 * reach + 1 :] - sums[:, : -2 * reach - 1]) / (2 * reach + 1) + np.euler_gamma)
+
+
+def _highest_peak(ratios: Any, frequencies: np.ndarray, n: int) -> Any:
+    """Its period, by a parabola through three frequencies."""
+    xp, total = library_of(ratios), ratios.sum(axis=0)
+    at = xp.argmax(xp.where((frequencies * n >= TUNED.fewest_cycles) & (frequencies < 0.5), total, 0))
+    before, top, after = total[at + np.arange(-1, 2)]
+    shift = xp.clip((after - before) / xp.maximum(2 * (2 * top - before - after), 1e-9), -0.5, 0.5)
+    return 2 * (len(total) - 1) / (at.astype(total.dtype) + shift)
+
+
+def _evidence(ratios: Any, periods: Any) -> Any:
+    """For each period about −log p, by Chernoff's bound on the sum of its first harmonics, in the two best columns."""
+    xp, orders = library_of(ratios), np.arange(1, _N_HARMONICS + 1, dtype=ratios.dtype)
+    last = ratios.shape[1] - 1
+    places = xp.minimum(2 * last * orders / periods[:, None], last)
+    nearest = xp.clip(xp.round(places), 1, last - 1)
+    before, middle, after = (ratios[:, nearest.astype(np.int32) + side] for side in (-1, 0, 1))
+    offset = places - nearest
+    power = middle + offset * (after - before) / 2 + offset**2 * (after + before - 2 * middle) / 2
+    # The wave of two steps has a cosine and no sine, so it counts half.
+    counts = xp.clip(xp.sign(periods[:, None] - 2 * orders) + 1, 0, 2) / 2
+    sums, counts = xp.cumsum(power * counts, axis=2), xp.cumsum(counts, axis=1)
+    sums = xp.maximum(sums, counts)
+    each = xp.sort(xp.max(sums - counts - counts * xp.log(sums / counts), axis=2), axis=0)
+    return each[-1] + TUNED.second_column * each[-2]
