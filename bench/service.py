@@ -50,7 +50,9 @@ def class_segments(n_runs: int = 40) -> Table:
         (values, classes), rng, indexes = load(return_X_y=True), np.random.default_rng(0), []
         for key in range(n_runs):
             order = rng.permutation(np.unique(classes))[:6]
-            sizes = rng.permutation([*rng.integers(9, 15, min(2, len(order) - 1)), *rng.integers(25, 75, 4)][: len(order)])
+            sizes = rng.permutation(
+                [*rng.integers(9, 15, min(2, len(order) - 1)), *rng.integers(25, 75, 4)][: len(order)]
+            )
             parts = [rng.permutation(values[classes == own])[:size] for own, size in zip(order, sizes, strict=True)]
             x, truth = np.vstack(parts), np.repeat(order, list(map(len, parts)))
             cuts = _found(x, key), changeforest(x, "random_forest", "bs").split_points()
@@ -68,15 +70,16 @@ def _departures(rng: np.random.Generator, size: int, rough: float = 0) -> np.nda
     return np.c_[24 * hour, delay, load, noise[2]]
 
 
-def _rows_to_alarm(monitor: kd.Monitor, day: Callable[[], np.ndarray], most: float) -> tuple[int, bool]:
+def _rows_to_alarm(monitor: kd.Monitor, rows: np.ndarray, day: Callable[[], np.ndarray], most: int) -> tuple[int, bool]:
     while True:
-        monitor, alarm = monitor.update(day())
-        if alarm or (seen := int(alarm.start) + len(alarm.statistics)) >= most:
+        monitor, alarm = monitor.update(rows)
+        if alarm or (seen := int(alarm.start) + len(rows)) >= most:
             return (int(alarm.row) + 1, True) if alarm else (seen, False)
+        rows = day()
 
 
 def clock(n_references: int = 10) -> Table:
-    """Each reference is watched for 10 times the asked run length, with a reset after each alarm."""
+    """Each reference is watched for 10 times the asked run length, in streams that start at any time of a new day."""
     yield ["days", "rows in one", "asked", "run length", "load shifted", "distance shifted", "targets"]
     for n_days, size, rough, asked in [
         (30, 300, 0, 1000),
@@ -91,9 +94,10 @@ def clock(n_references: int = 10) -> Table:
         for key in range(n_references):
             reference = np.vstack(days := [day() for _ in range(n_days)])
             periods = np.repeat(range(n_days), list(map(len, days)))
-            monitor, end = kd.Monitor.fit(reference, key=key, run_length=asked, periods=periods), total + 10 * asked
+            monitor = kd.Monitor.fit(reference, key=key, run_length=asked, periods=periods)
+            end = total + 10 * asked
             while total < end:
-                n_rows, is_alarm = _rows_to_alarm(monitor, day, end - total)
+                n_rows, is_alarm = _rows_to_alarm(monitor, day()[rng.integers(size) :], day, end - total)
                 total, n_alarms = total + n_rows, n_alarms + is_alarm
             shifts = np.diag(reference.std(axis=0))[2:]
             found += [[bool(monitor.update(day() + shift)[1]) for shift in shifts] for _ in range(10)]

@@ -78,7 +78,7 @@ class Baseline(Pytree):
 def with_tolerances(
     baseline: Baseline, rows: np.ndarray, min_effect: float, generator: np.random.Generator
 ) -> Baseline:
-    """Changes of `min_effect` are tried on the rows: shifts and stretches of the numbers, and new shares of classes."""
+    """Shifts and stretches of `min_effect` are tried on the rows, to see how far they move each feature."""
     features, n_numbers = baseline.features, baseline.features.n_numbers
     columns = tamed(filled(Columns(rows[:, :n_numbers]), copies_of).values.T.astype(float), TUNED.wild_share)
     centres, sizes, rows = columns.mean(axis=1), columns.std(axis=1), rows[:_ROWS_FOR_TOLERANCES]
@@ -86,12 +86,11 @@ def with_tolerances(
     for trial in range(_N_TRIALS):
         changed, signs = rows.copy(), generator.choice([-1, 1], n_numbers) if trial > 3 else (-1) ** trial
         changed[:, :n_numbers] += signs * min_effect * (rows[:, :n_numbers] - centres if trial in (2, 3) else sizes)
-        classes = generator.integers(np.maximum(features.class_counts, 1), size=len(features.class_counts))
-        changed[: round(min_effect * len(rows)), n_numbers:] = classes
         after = sum(part.sum(axis=0) for part in baseline.deviations(changed))
         largest = np.maximum(largest, np.abs(after - before) / len(rows))
     tolerances = np.maximum(largest, min_effect * np.sqrt(baseline.variances)).astype(np.float32)
-    numbers, labels = features.split(tolerances)[:2]
+    numbers, labels, _, kernels = features.split(tolerances)
+    kernels += min_effect * (TUNED.bound if features.class_counts else 1)  # as far as a class's share can move them
     numbers[-1] = labels[:] = min_effect  # of the gaps and the classes
     return baseline._replace(tolerances=tolerances)
 

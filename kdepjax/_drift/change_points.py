@@ -8,10 +8,6 @@ import numpy as np
 from jax import Array
 
 from kdepjax._display import Display, Result, after_removing, listed, stated_pvalue, to_frame
-from kdepjax._drift.features import (
-    MOST_FITTED,
-    fit_features,
-)
 from kdepjax._drift.reference import read_reference
 from kdepjax._drift.seasonal import Season
 from kdepjax._drift.segmentation import Segmentation
@@ -128,8 +124,7 @@ def change_points(
         ranked = rows.astype(np.float32) if schema.class_counts else np.empty(rows.shape, np.float32)
         for at, column in enumerate(cycles.of_numbers_removed(rows[:, : schema.n_numbers], cuts).T):
             ranked[:, at] = _ranks(column)
-        features = fit_features(ranked[generator.choice(len(rows), min(len(rows), MOST_FITTED), False)], schema)
-        search = Segmentation(features, ranked, generator, alpha, min_size)
+        search = Segmentation(schema, ranked, generator, alpha, min_size)
         if cycles.periods:
             search.allow_for(cycles, cuts)
         has_memory = calendar.is_dated and search.has_memory() if series is None else series

@@ -64,18 +64,26 @@ class Detector(Pytree):
             return None
         # An average over two periods lets a period's own course cancel.
         sizes = np.geomspace(sizes[0], max(sizes[-1, 0], min(2 * counts.mean(), run_length / 2)), N_SPEEDS, dtype="f4")
-        sums, squares = np.zeros((2, len(periods), N_SPEEDS, len(baseline.means)))
+        sums, squares, peaks = np.zeros((3, len(periods), N_SPEEDS, len(baseline.means)))
         for at, deviations, averages in _averages(baseline, periods, sizes):
             sums[at] += deviations.sum(axis=0)
             squares[at] += np.sum(averages**2, axis=0)
+            peaks[at] = np.maximum(peaks[at], np.max(averages**2, axis=0))
         others = (counts.sum() - counts)[:, None, None]
         shifts = (sums.sum(axis=0) / counts.sum() - (sums.sum(axis=0) - sums) / others).astype("f4")
 
-        def between(variances: np.ndarray) -> np.ndarray:
-            beyond = variances * (1 + 2 / len(periods)) - baseline.variances / sizes
+        def between(variances: np.ndarray, peak: np.ndarray) -> np.ndarray:
+            """A feature that storms now and then must not set the threshold for all."""
+            beyond = (
+                np.maximum(variances * (1 + 2 / len(periods)), peak / TUNED.peak_score) - baseline.variances / sizes
+            )
             return np.maximum(beyond, baseline.between * TUNED.least_between).astype(np.float32)
 
-        left_out, parts = between((squares.sum(axis=0) - squares) / others), []
+        second, highest = np.sort(peaks, axis=0)[-2:]
+        left_out, parts = (
+            between((squares.sum(axis=0) - squares) / others, np.where(peaks < highest, highest, second)),
+            [],
+        )
         for at, _, averages in _averages(baseline, periods, sizes):
             block = padded((averages + shifts[at]).reshape(len(averages), -1), _ROWS_AT_ONCE)
             parts.append(np.asarray(_scores(baseline._replace(between=left_out[at]), block, sizes))[: len(averages)])
@@ -84,7 +92,9 @@ class Detector(Pytree):
         scale = _scale(high, 2 * high - low)
         largest = np.max((scores - scale["centres"]) / scale["spreads"], axis=(1, 2))
         threshold = np.array(_replayed_threshold(largest, counts, _aim(run_length)), np.float32)
-        return cls._holding(sizes=sizes, between=between(squares.sum(0) / counts.sum()), threshold=threshold, **scale)
+        return cls._holding(
+            sizes=sizes, between=between(squares.sum(0) / counts.sum(), highest), threshold=threshold, **scale
+        )
 
 
 def averaged(averages: Array, deviations: Array, sizes: Any) -> Array:
@@ -191,4 +201,5 @@ def _replayed_threshold(statistics: np.ndarray, counts: np.ndarray, run_length: 
 
     reached = ordered[min(bisect.bisect(range(n), shown, key=mean_wait), n - 1)]
     largest = np.maximum.reduceat(statistics, np.cumsum(counts) - counts)
-    return reached + largest.std(ddof=1) * 6**0.5 / np.pi * np.log(run_length / shown)
+    decay = np.subtract(*np.quantile(largest, [0.85, 0.15])) / 2.46  # which one stormy period leaves alone
+    return reached + decay * TUNED.tail_factor * (1 + TUNED.doubted_periods / len(counts)) * np.log(run_length / shown)

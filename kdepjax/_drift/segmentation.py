@@ -7,7 +7,16 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from kdepjax._drift.features import LEVEL, SPREAD, RowFeatures, features_in_stretches, floored
+from kdepjax._drift.features import (
+    LEVEL,
+    MOST_FITTED,
+    SPREAD,
+    RowFeatures,
+    features_in_stretches,
+    fit_features,
+    floored,
+)
+from kdepjax._drift.schema import Schema
 from kdepjax._drift.seasonal import Season, less_means
 from kdepjax._drift.segments import Blocks, Evidence, likeliest_cut
 from kdepjax._drift.tuning import TUNED
@@ -24,9 +33,10 @@ class Segmentation:
     """Binary segmentation. Its cuts count cells, which are the sums of `cell_size` rows, scaled to a row's variance."""
 
     def __init__(
-        self, features: RowFeatures, rows: np.ndarray, generator: np.random.Generator, alpha: float, min_size: int
+        self, schema: Schema, rows: np.ndarray, generator: np.random.Generator, alpha: float, min_size: int
     ) -> None:
-        self.features, self.rows, self.generator, self.alpha, self.min_rows = features, rows, generator, alpha, min_size
+        self.rows, self.generator, self.alpha, self.min_rows = rows, generator, alpha, min_size
+        self.features = fit_features(rows[generator.choice(len(rows), min(len(rows), MOST_FITTED), False)], schema)
         width = self._features_of(0, 1).shape[1]
         self.cell_size = size = -(-len(rows) // min(_MOST_CELLS, _MOST_VALUES // width))
         n, stretch = len(rows) // size * size, 4096 * size

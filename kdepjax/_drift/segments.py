@@ -7,7 +7,7 @@ import numpy as np
 import scipy
 from jax import Array
 
-from kdepjax._drift.features import RowFeatures, floored
+from kdepjax._drift.features import LEVEL, RowFeatures, floored
 from kdepjax._drift.tuning import TUNED
 from kdepjax._nulls.pvalues import SCORE_NOISE, Draws, join_by_harmonic_mean
 from kdepjax._numerics.arithmetic import einsum
@@ -20,6 +20,8 @@ _MOST_PERMUTED = 1024  # rows. The null of a longer segment is that of so many o
 _DRAWS_AT_ONCE = 200
 _OVERWHELMING = 1e-7  # a p-value that needs no resamples
 _MOST_REGRESSORS = 256
+_MOST_WHITENED = 64  # columns
+_KERNEL_ROWS, _KERNEL_DIRECTIONS = 200, 20
 
 
 def _contrasts() -> np.ndarray:
@@ -68,15 +70,18 @@ class Blocks:
         burst = _burst(self.centred, self.variances, self.inflation, self.min_size)
         if burst.pvalue < _OVERWHELMING:
             return burst
-        few, variances = self.centred, self.variances
+        # Memory that columns share is not in their own inflations, so a series does without joint directions.
+        joint = _joint_directions(self.features, self.centred) * (np.ptp(self.inflation) == 0)
+        observed = _block_sums(joint, np.arange(len(joint))[None])[0] / self.inflation[0] ** 0.5
+        few, variances = np.hstack([self.centred, joint]), self.variances
         if len(few) > _MOST_PERMUTED:
-            few = few[generator.choice(len(few), _MOST_PERMUTED, replace=False)]
+            whole, few = np.append(variances, joint.var(axis=0)), few[generator.choice(len(few), _MOST_PERMUTED, False)]
             few, of_few = few - few.mean(axis=0), few.var(axis=0, ddof=1)
-            few *= np.sqrt(len(self.centred) / len(few) * variances / np.maximum(of_few, 1e-8))
+            few *= np.sqrt(len(self.centred) / len(few) * whole / np.maximum(of_few, 1e-8))
         found = []
         for start in range(0, 1 + n_resamples, _DRAWS_AT_ONCE):
             sums = _block_sums(few, generator.permuted(np.tile(np.arange(len(few)), (_DRAWS_AT_ONCE, 1)), axis=1))
-            sums[0] = sums[0] if start else self.sums
+            sums[0] = sums[0] if start else np.hstack([self.sums, observed])
             found.append(_best_by_scale(self.features, sums, self.weights, self.shares, variances))
         ranked, surprise, strongest = map(np.asarray, _joined(np.vstack([best[0] for best in found])))
         pvalue, edges = (
@@ -90,6 +95,25 @@ class Blocks:
 
     def _rows_of(self, contrast: Any) -> tuple[int, int, int]:
         return tuple(self.bounds[_EDGES[:, contrast]].tolist())
+
+
+def _joint_directions(features: RowFeatures, centred: np.ndarray) -> np.ndarray:
+    """The segment's own whitened levels, and if it is short its whitened directions under a kernel on its own ranks.
+
+    A change may be small in every column, or beside the rest of the series, and yet plain in these.
+    """
+    n, levels = len(centred), features.split(centred)[0][:, LEVEL, :_MOST_WHITENED]
+    variances, directions = np.linalg.eigh(levels.T @ levels / n)
+    whitened = levels @ (directions / np.sqrt(np.maximum(variances, 0) + TUNED.whitening_ridge))
+    of_kernel = np.zeros((n, _KERNEL_DIRECTIONS), np.float32)
+    if n <= _KERNEL_ROWS and levels.shape[1] > 1:
+        ranks = np.sign(levels[:, None] - levels).sum(axis=1)
+        distances = np.abs(ranks[:, None] - ranks).sum(axis=2)
+        gram = np.exp(-2 * distances / max(np.median(distances), 1))
+        variances, directions = np.linalg.eigh(gram - gram.mean(axis=0) - gram.mean(axis=1)[:, None] + gram.mean())
+        variances, directions = variances[-_KERNEL_DIRECTIONS:].clip(0), directions[:, -_KERNEL_DIRECTIONS:]
+        of_kernel[:, :n] = directions * np.sqrt(n * variances / (variances + TUNED.joint_ridge * variances[-1] + 1e-6))
+    return np.hstack([whitened * (levels.shape[1] > 1), of_kernel])
 
 
 def _block_sums(values: np.ndarray, orders: np.ndarray) -> np.ndarray:
@@ -110,7 +134,10 @@ def _scores(features: RowFeatures, sums: Any, weights: Any, shares: Any, varianc
 @core
 def _best_by_scale(features: RowFeatures, sums: Any, weights: Any, shares: Any, variances: Any) -> tuple[Array, Array]:
     """Shape (orders, scales · components), and the contrasts at which the first order has those scores."""
-    scales = jnp.split(_scores(features, sums, weights, shares, variances), _SCALE_STARTS, axis=1)
+    sums, *joint = jnp.split(sums, [len(variances), sums.shape[2] - _KERNEL_DIRECTIONS], axis=2)
+    squares = [jnp.sum(einsum("gc,bgm->bcm", weights, part) ** 2, axis=2) / shares for part in joint]
+    scores = jnp.dstack([_scores(features, sums, weights, shares, variances), *squares])
+    scales = jnp.split(scores, _SCALE_STARTS, axis=1)
     places = [start + scale[0].argmax(axis=0) for start, scale in zip([0, *_SCALE_STARTS], scales, strict=True)]
     return jnp.hstack([scale.max(axis=1) for scale in scales]), jnp.hstack(places)
 
@@ -118,7 +145,9 @@ def _best_by_scale(features: RowFeatures, sums: Any, weights: Any, shares: Any, 
 @core
 def _joined(scores: Any) -> tuple[Array, Array, Any]:
     draws = Draws(scores, jnp.full(scores.shape[1], SCORE_NOISE, scores.dtype))
-    verdict = join_by_harmonic_mean(np.outer(TUNED.scale_weights, TUNED.component_weights).ravel(), draws)
+    verdict = join_by_harmonic_mean(
+        np.outer(TUNED.scale_weights, [*TUNED.component_weights, *TUNED.joint_weights]).ravel(), draws
+    )
     return verdict.pvalue, verdict.statistic, verdict.strongest
 
 

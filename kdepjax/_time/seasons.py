@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kdepjax._numerics.host import library_of
-from kdepjax._time.regression import polynomials, product, standard
+from kdepjax._time.regression import Regression, polynomials, product, standard
 from kdepjax._time.tuning import TUNED
 
 MOST_COLUMNS, MOST_STEPS, _LONGEST_WHOLE = 16, 2**14, 400
@@ -24,7 +24,8 @@ def find_seasons(columns: Any, steps: np.ndarray, suggested: Sequence[float] = (
     xp = library_of(columns)
     levels = _less_line(_on_grid(columns[:: -(-len(columns) // MOST_COLUMNS)], steps))
     innovations, n = _innovations(levels), levels.shape[1]
-    ratios = _over_neighbours(xp.vstack([innovations, _innovations(_less_line(xp.abs(innovations)))]))
+    both = xp.vstack([innovations, _innovations(_less_line(xp.abs(innovations)))])
+    ratios = _over_neighbours(both)
     whole = np.arange(2, min(n // TUNED.fewest_cycles, _LONGEST_WHOLE) + 1)
     search_cost = math.log(n) + 1
     costs = dict.fromkeys(whole.tolist(), search_cost)
@@ -33,16 +34,21 @@ def find_seasons(columns: Any, steps: np.ndarray, suggested: Sequence[float] = (
     listed = np.array([[*costs, 1], [*costs.values(), search_cost + TUNED.fraction_cost]], ratios.dtype)
     least = TUNED.season_evidence + math.log(max(len(levels) / 2, 1))
 
-    found, frequencies = [], np.linspace(0, 0.5, ratios.shape[1], dtype=ratios.dtype)
-    for _ in range(2):
+    frequencies = np.linspace(0, 0.5, ratios.shape[1], dtype=ratios.dtype)
+
+    def clearest(ratios: Any) -> Any:
         periods = xp.append(listed[0, :-1], _highest_peak(ratios, frequencies, n))
         scores = _evidence(ratios, periods) - listed[1]
-        found.append(xp.where(scores.max() > least, periods[scores.argmax()], 1))
-        if xp is np and found[-1] == 1:
-            return np.array([*found, 1])[:2]
-        orders = frequencies * found[-1]
-        ratios = xp.where(xp.abs(orders - xp.round(orders)) < 1.5 * found[-1] / n, 1, ratios)
-    return xp.stack(found)
+        return xp.where(scores.max() > least, periods[scores.argmax()], 1)
+
+    first = clearest(ratios)
+    if xp is np and first == 1:
+        return np.ones(2)
+    # A strong cycle spills into the frequencies beside it, so the second is sought in what the first leaves.
+    ratios = _over_neighbours(both - Regression([waves(np.arange(n), first)]).parts(both)[0])
+    orders = frequencies * first
+    second = clearest(xp.where(xp.abs(orders - xp.round(orders)) < 1.5 * first / n, 1, ratios))
+    return xp.stack([first, xp.where(first > 1, second, 1)])
 
 
 def waves(steps: np.ndarray, period: Any) -> Any:
