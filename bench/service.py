@@ -20,7 +20,7 @@ def _found(x: np.ndarray, key: int, **options: int) -> list[int]:
 
 
 def seasonal_changes(n_runs: int = 200) -> Table:
-    """The change is of one standard deviation of the noise, and is found if a cut lies within a twentieth of the rows."""
+    """A change of the noise's standard deviation is found if a cut lies within a twentieth of the rows."""
     yield ["series", "rows", "false alarms", "with `season=1`", "change found", "targets"]
     seasons = {
         "a pattern of 7": lambda rng, n, noise: noise + rng.uniform(0.3, 3) * pattern(rng, n, 7),

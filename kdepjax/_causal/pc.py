@@ -124,8 +124,9 @@ def pc(
         sorted((_named_conflict(names, *conflict) for conflict in conflicts), key=str),
         search.n_tests,
         bool(screen),
-        *(edges.mean(axis=0) for edges in (found, found | found.mT) if n_subsamples),
-        removed=table.removed,
+        found.mean(axis=0) if n_subsamples else None,
+        (found | found.mT).mean(axis=0) if n_subsamples else None,
+        table.removed,
     )
 
 

@@ -159,7 +159,8 @@ def _averages(
     baseline: Baseline, periods: list[np.ndarray], sizes: np.ndarray
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """For stretches of the periods in turn: the period, the deviations, and their averages, (n, speeds, features)."""
-    rates, states = 2 / (sizes[:, 0] + 1), np.zeros((len(sizes), 1, len(baseline.means)), np.float32)
+    rates = 2 / (sizes[:, 0] + 1)
+    states: Any = np.zeros((len(sizes), 1, len(baseline.means)), np.float32)
     for at, rows in enumerate(periods):
         for stretch in baseline.deviations(rows):
             for deviations in np.split(stretch, range(_ROWS_AT_ONCE, len(stretch), _ROWS_AT_ONCE)):

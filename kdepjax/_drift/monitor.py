@@ -207,7 +207,7 @@ class Monitor(Displayed, Pytree):
             raise ValueError("the batch has no usable row")
         if self._null is None:
             pool, size = Pool(baseline.pool, baseline.n_pooled), np.float32(len(rows))
-            null = resampled_scores(baseline.without_periods(), pool, size, as_key(self._key))
+            null = np.asarray(resampled_scores(baseline.without_periods(), pool, size, as_key(self._key)))
         else:
             null = for_size(self._null, len(rows), rows.shape[1])
         return compared(self._schema, baseline, self._margins, self._periods, self._fences, null, rows)

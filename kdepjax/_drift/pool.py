@@ -36,7 +36,7 @@ class Pool(NamedTuple):
             values = jnp.where(baseline.features.are_known(self.rows), values, baseline.means)
         centred = jnp.where(is_real, values - values.mean(axis=0, where=is_real), 0)
         of_pool = jnp.mean(centred**2, axis=0, where=is_real)
-        return centred * jnp.sqrt(safe_divide(baseline.variances, jnp.where(of_pool > 1e-8, of_pool, 0)))
+        return centred * jnp.sqrt(safe_divide(jnp.asarray(baseline.variances), jnp.where(of_pool > 1e-8, of_pool, 0)))
 
     def draw(self, key: Array, stream: int, shape: tuple[int, ...]) -> Array:
         """Rows, with replacement."""

@@ -136,8 +136,9 @@ def _as_series(variables: list[Variable], steps: np.ndarray, by_column: bool) ->
         sides = np.where(sides < 0, -1, np.arange(len(sides)))
     is_given &= is_given.sum() * ROWS_PER_GIVEN <= len(steps)  # more are treated as the other columns are
     own, given = np.flatnonzero(~is_given), np.flatnonzero(is_given)
-    present = None if present[own].all() else present[own]
-    series = Series(values[own], steps, sides[own], are_numbers[own], values[given], present)
+    series = Series(
+        values[own], steps, sides[own], are_numbers[own], values[given], None if present[own].all() else present[own]
+    )
     return series, [places[at] for at in (*own, *given)]
 
 

@@ -73,7 +73,7 @@ class Sampling(Pytree):
         self.strata = Partition.of(read["strata"], keywords.strata) if "strata" in read else None
         self.clusters = Partition.of(read["clusters"], keywords.clusters) if "clusters" in read else None
         self.weights: Any = to_host(read["weights"].parts[0])[:, 0] if "weights" in read else None
-        spent = 0.0 if keywords.spent is None else keywords.spent
+        spent: Any = 0.0 if keywords.spent is None else keywords.spent
         self.spent: Any = (
             (np.float32(spent) if is_concrete(spent) else spent.astype(np.float32)) if self.series else None
         )
