@@ -22,6 +22,7 @@ from kdepjax._inputs.sample import Sample
 from kdepjax._numerics.arithmetic import einsum
 from kdepjax._numerics.host import library_of
 from kdepjax._numerics.linalg import principal_whitener
+from kdepjax._numerics.orders import unrelated_generator
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
 from kdepjax._scores.features import ColumnFeatures
@@ -172,7 +173,7 @@ def _centres(points: Array) -> Array:
     count, places = min(len(points) // _GROUP, _LANDMARKS), np.arange(_LANDMARKS)
     means, variances = jax.lax.scan(next_group, jnp.ones(len(points), bool), length=count)[1]
     # Few rows make few groups, around which the other landmarks are scattered.
-    scatter = np.random.default_rng(0).normal(size=(_LANDMARKS, points.shape[1])) * (places >= count)[:, None]
+    scatter = unrelated_generator().normal(size=(_LANDMARKS, points.shape[1])) * (places >= count)[:, None]
     return means[places % count] + scatter.astype(points.dtype) * jnp.sqrt(variances.mean(axis=0))
 
 

@@ -18,7 +18,7 @@ from kdepjax._drift.features import (
 )
 from kdepjax._drift.schema import Schema
 from kdepjax._drift.seasonal import Season, less_means
-from kdepjax._drift.segments import Blocks, Evidence, likeliest_cut
+from kdepjax._drift.segments import Blocks, Evidence, joint_directions, likeliest_cut
 from kdepjax._drift.tuning import TUNED
 from kdepjax._memory.estimators import long_run_factors, slowest_column
 from kdepjax._runtime import core
@@ -150,7 +150,9 @@ class Segmentation:
         low, high = max(first + 1, start + self.min_size), min(last - 1, end - self.min_size)
         if not first < guess < last or low > high:
             return int(np.clip(guess, start + self.min_size, end - self.min_size))
-        return first + likeliest_cut(self.cells[first:last], guess - first, low - first, high - first)
+        cells = self.cells[first:last]
+        cells = np.hstack([cells, joint_directions(self.features, cells - cells.mean(axis=0))])
+        return first + likeliest_cut(cells, guess - first, low - first, high - first)
 
     def _blocks(self, start: int, end: int) -> Blocks:
         return Blocks(self.features, self.cells[start:end], self.inflation, self.min_size)

@@ -71,7 +71,7 @@ class Blocks:
         if burst.pvalue < _OVERWHELMING:
             return burst
         # Memory that columns share is not in their own inflations, so a series does without joint directions.
-        joint = _joint_directions(self.features, self.centred) * (np.ptp(self.inflation) == 0)
+        joint = joint_directions(self.features, self.centred) * (np.ptp(self.inflation) == 0)
         observed = _block_sums(joint, np.arange(len(joint))[None])[0] / self.inflation[0] ** 0.5
         few, variances = np.hstack([self.centred, joint]), self.variances
         if len(few) > _MOST_PERMUTED:
@@ -97,7 +97,7 @@ class Blocks:
         return tuple(self.bounds[_EDGES[:, contrast]].tolist())
 
 
-def _joint_directions(features: RowFeatures, centred: np.ndarray) -> np.ndarray:
+def joint_directions(features: RowFeatures, centred: np.ndarray) -> np.ndarray:
     """The segment's own whitened levels, and if it is short its whitened directions under a kernel on its own ranks.
 
     A change may be small in every column, or beside the rest of the series, and yet plain in these.

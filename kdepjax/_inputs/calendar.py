@@ -23,9 +23,9 @@ class Calendar(NamedTuple):
     def of(cls, indexes: Iterable[Any], kept: np.ndarray) -> "Calendar":
         """For the `kept` rows of variables that were observed together. Rows without dates are taken as they come."""
         times = first_times(indexes)
-        if times is None or len(np.unique(times := times[kept])) < 2 or _is_panel(times):
+        if times is None or (times := times[kept]).nunique() < 2 or _is_panel(times):
             return cls(np.arange(len(kept)), kept.astype(float), {}, False)
-        moments = times.values
+        moments = moments_of(times)
         order = np.argsort(moments, kind="stable")
         if np.all(moments[1:] <= moments[:-1]):  # newest first, and so within a date too
             order = np.arange(len(kept))[::-1]
@@ -74,9 +74,14 @@ def times_in(index: Any) -> Any:
     return pandas.DatetimeIndex(times.to_series().ffill().bfill()) if times.hasnans else times
 
 
+def moments_of(times: Any) -> np.ndarray:
+    """In universal time, where no hour comes twice."""
+    return (times.tz_convert(None) if times.tz else times).to_numpy()
+
+
 def _is_panel(times: Any) -> bool:
     """Most dates then have the same number of rows, one for each unit."""
-    counts = np.bincount(np.unique(times.values, return_counts=True)[1])
+    counts = np.bincount(times.value_counts())
     return bool(counts.argmax() > 1 and 2 * counts.max() > counts.sum() >= 4)
 
 
@@ -90,7 +95,7 @@ def _steps(times: Any) -> tuple[np.ndarray, dict[float, str]]:
     if step >= 28 * _DAY and abs((n_months := round(step / 30.44 / _DAY)) * 30.44 - step / _DAY) < 3:
         months = np.asarray(12 * times.year + times.month)
         return (months - months[0]) / n_months, {12 / n_months: "yearly"}
-    if step == _DAY and times.dayofweek.max() < 5:
+    if step == _DAY and times.day_of_week.max() < 5:
         days = times.values.astype("datetime64[D]")
         return np.busday_count(days[0], days).astype(float), {5: "weekly", 365.25 * 5 / 7: "yearly"}
     return seconds / step, {length / step: name for name, length in _CYCLES.items()}

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from kdepjax._display import listed
-from kdepjax._inputs.calendar import Calendar, first_times, times_in
+from kdepjax._inputs.calendar import Calendar, first_times, moments_of, times_in
 from kdepjax._inputs.cautions import caution
 from kdepjax._inputs.columns import Columns
 from kdepjax._inputs.gaps import GapsOf
@@ -75,7 +75,7 @@ def samples_in_time(originals: Sequence[Variable], each: list[Rows], keywords: K
     dated = [(rows, calendar) for rows, calendar in zip(ordered, calendars, strict=True) if calendar.is_dated]
     is_series = any(_has_memory(rows.variables[0], calendar) for rows, calendar in dated)
     if is_series and len(dated) == len(each):  # samples that take turns at random share all that changes slowly
-        moments = np.concatenate([times_in(v.index).values[rows.kept] for v, rows in zip(originals, each, strict=True)])
+        moments = np.concatenate([moments_of(times_in(v.index))[rows.kept] for v, rows in zip(originals, each, strict=True)])
         turns = np.repeat(np.arange(len(each)), [len(rows.kept) for rows in each])[np.argsort(moments, kind="stable")]
         is_series = bool(have_memory(turns[None] * 1.0)[0])
     return ordered if is_series else each, keywords._replace(series=is_series)

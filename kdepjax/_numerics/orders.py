@@ -112,3 +112,8 @@ def unmasked_first(mask: Array) -> Array:
         .at[jnp.where(mask, jnp.cumsum(mask, dtype=jnp.int32) - 1, n)]
         .set(place)[jnp.where(place < count, place, repeat)]
     )
+
+
+def unrelated_generator() -> np.random.Generator:
+    """Of fixed noise. Its seed is none that a user would have drawn their data with."""
+    return np.random.default_rng(list(b"kdepjax"))

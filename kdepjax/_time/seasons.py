@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kdepjax._numerics.host import library_of
-from kdepjax._time.regression import Regression, polynomials, product, standard
+from kdepjax._time.regression import Regression, polynomials, product, standard, tamed
 from kdepjax._time.tuning import TUNED
 
 MOST_COLUMNS, MOST_STEPS, _LONGEST_WHOLE = 16, 2**14, 400
@@ -86,7 +86,7 @@ def _innovations(columns: Any) -> Any:
     """What the row before does not predict, which has a nearly flat spectrum. A jump counts as a few deviations."""
     xp, later, earlier = library_of(columns), columns[:, 1:], columns[:, :-1]
     left = later - xp.clip(xp.mean(later * earlier, axis=1, keepdims=True), 0, 1) * earlier
-    return xp.clip(standard(xp.pad(left, ((0, 0), (1, 0)), mode="edge")), -5, 5)
+    return standard(tamed(xp.pad(left, ((0, 0), (1, 0)), mode="edge")))
 
 
 def _over_neighbours(columns: Any) -> Any:
@@ -102,7 +102,7 @@ def _over_neighbours(columns: Any) -> Any:
 def _highest_peak(ratios: Any, frequencies: np.ndarray, n: int) -> Any:
     """Its period, by a parabola through three frequencies."""
     xp, total = library_of(ratios), ratios.sum(axis=0)
-    at = xp.argmax(xp.where((frequencies * n >= TUNED.fewest_cycles) & (frequencies < 0.5), total, 0))
+    at = xp.argmax(xp.where((frequencies * n >= TUNED.fewest_cycles) & (frequencies < 0.5 - 1 / n), total, 0))
     before, top, after = total[at + np.arange(-1, 2)]
     shift = xp.clip((after - before) / xp.maximum(2 * (2 * top - before - after), 1e-9), -0.5, 0.5)
     return 2 * (len(total) - 1) / (at.astype(total.dtype) + shift)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kdepjax._numerics.host import library_of
+from kdepjax._numerics.orders import unrelated_generator
 from kdepjax._time.regression import Regression, polynomials, standard, tamed
 from kdepjax._time.seasons import find_seasons, waves
 from kdepjax._time.trends import DEGREE, Trend, are_slow, slack_of
@@ -91,7 +92,7 @@ def stationary(series: Series, season: float | None, suggested: Sequence[float] 
     detrended = can_change & (fit.trend.degree > 0)
     left = (values - origin) / unit - fit.trend.values - fit.explained - fit.season * deseasoned[:, None]
     # Values on a grid would still show what was subtracted from them, unless they are spread over their cells.
-    left = left + grid[:, None] / unit * np.random.default_rng(0).uniform(-0.5, 0.5, (k, n)).astype(raw.dtype)
+    left = left + grid[:, None] / unit * unrelated_generator().uniform(-0.5, 0.5, (k, n)).astype(raw.dtype)
     spread, rescaled = _spread(regression, left, series, detrended | differenced)
 
     spent = (regression.degrees[1] * deseasoned.any() + xp.max(fit.trend.degree * detrended).astype(raw.dtype)) / n

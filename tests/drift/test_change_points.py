@@ -1,11 +1,13 @@
 """Change points on series whose changes are known."""
 
 import json
+import pickle
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import signal
+from scipy.signal import lfilter
 
 import kdepjax as kd
 from kdepjax._drift.segments import likeliest_cut
@@ -80,3 +82,39 @@ def test_many_steps_do_not_pass_for_memory(length, count, rng):
 def test_a_column_of_dates_is_warned_of(rng):
     with pytest.warns(kd.AssumptionWarning, match="'day' of x holds dates"):
         kd.change_points({"day": pd.date_range("2020", periods=100), "v": rng.normal(size=100)}, key=0, series=True)
+
+
+def test_changes_are_named_by_the_index(rng):
+    flow = pd.Series(rng.normal(size=100) - 6 * (np.arange(100) >= 28), range(1871, 1971))
+    assert kd.change_points(flow, key=0).labels == (1899,)
+    assert kd.change_points(flow.to_numpy(), key=0).labels == (28,)
+    flow.index, flow.iloc[3] = pd.date_range("1871", periods=100, freq="YS"), np.nan
+    found = kd.change_points(flow[::-1], key=0, nan_policy="omit")
+    assert (found.locations.tolist(), found.to_frame().label.tolist()) == ([28], [pd.Timestamp("1899")])
+    assert "1899-01-01" in repr(pickle.loads(pickle.dumps(found)))
+    line = kd.plot.change_points(found, flow[::-1]).lines[-1]
+    assert pd.Timestamp(line.get_xdata()[0]).year == 1898
+
+
+def test_a_season_is_no_change_and_hides_none(rng):
+    t = np.arange(240)
+    seasonal = 6 * np.sin(np.pi * t / 12) + rng.normal(size=240)
+    calm = kd.change_points(seasonal, key=0)
+    assert (calm.labels, calm.removed) == ((), "a season of 24 rows")
+    for size in (2, 500):
+        assert kd.change_points(seasonal + size * (t >= 100), key=0).labels == pytest.approx((100,), abs=2)
+    steps = kd.change_points(4 * (t // 20 % 2) + rng.normal(size=240), key=0)
+    assert steps.labels == pytest.approx(range(20, 240, 20), abs=1)
+
+
+def test_dated_rows_with_memory_get_the_null_for_series(rng):
+    swings = pd.Series(lfilter([1], [1, -0.9], rng.normal(size=300)), pd.date_range("2020", periods=300))
+    found = kd.change_points(swings, key=0)
+    assert (found.method, found.labels) == ("by a null for series", ())
+    assert kd.change_points(swings * 0 + rng.normal(size=300), key=0).method == "by permuting rows"
+
+
+def test_a_short_segment_across_correlated_columns_is_found(rng):
+    x = rng.normal(size=(60, 1)) + 0.15 * rng.normal(size=(60, 4))
+    x[48:] += [0.3, -0.3, 0.3, -0.3]
+    assert kd.change_points(x, key=0).labels == pytest.approx((48,), abs=1)

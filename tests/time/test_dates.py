@@ -1,0 +1,100 @@
+"""Rows with a time index: their order, their calendar, and which null they get."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.signal import lfilter
+
+import kdepjax as kd
+from kdepjax._inputs.calendar import Calendar
+
+N = 120
+MONTHS = pd.date_range("2000", periods=N, freq="MS")
+DAYS = pd.date_range("2021-03-01", periods=N)
+
+
+def remembering(rng, index=MONTHS):
+    return [pd.Series(own, index) for own in lfilter([1], [1, -0.7], rng.normal(size=(3, N)))]
+
+
+@pytest.mark.parametrize(
+    ("index", "season", "name"),
+    [
+        (MONTHS, 12, "yearly"),
+        (pd.date_range("2000", periods=N, freq="ME"), 12, "yearly"),
+        (pd.period_range("2000", periods=N, freq="Q"), 4, "yearly"),
+        (pd.date_range("2000", periods=N, freq="W"), 365.25 / 7, "yearly"),
+        (DAYS, 7, "weekly"),
+        (pd.Index(DAYS.date), 7, "weekly"),
+        (DAYS.tz_localize("Europe/Paris"), 7, "weekly"),
+        (DAYS.astype("timestamp[us][pyarrow]"), 7, "weekly"),
+        (pd.bdate_range("2000", periods=N), 5, "weekly"),
+        (pd.timedelta_range(0, periods=N, freq="15min"), 96, "daily"),
+    ],
+)
+def test_the_calendar_counts_steps_over_missing_dates_in_any_order(index, season, name, rng):
+    kept = rng.permutation(np.delete(np.arange(N), [5, 6, 70]))
+    calendar = Calendar.of([None, index[kept]], np.arange(len(kept)))
+    np.testing.assert_array_equal(kept[calendar.order], np.sort(kept))
+    np.testing.assert_allclose(calendar.steps, np.sort(kept))
+    assert calendar.seasons[season] == name
+
+
+@pytest.mark.parametrize("index", [pd.RangeIndex(N), DAYS.astype(str), DAYS[:30].repeat(4)])
+def test_numbers_text_and_panels_are_no_dates(index):
+    assert not Calendar.of([index], np.arange(N)).is_dated
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda x, y, z, **options: kd.independence_test(x, y, **options),
+        lambda x, y, z, **options: kd.hsic_test(x, y, **options),
+        lambda x, y, z, **options: kd.two_sample_test(x, y, **options),
+        kd.conditional_independence_test,
+    ],
+)
+def test_dated_rows_get_the_series_null_if_they_have_memory(test, rng):
+    series, order = remembering(rng), rng.permutation(N)
+    expected = test(*(own.to_numpy() for own in series), key=0, series=True)
+    for rows in (slice(None), slice(None, None, -1), order):
+        found = test(*(own.iloc[rows] for own in series), key=0)
+        assert (found.method, found.pvalue) == (expected.method, expected.pvalue)
+    plain = rng.normal(size=(3, N))
+    assert test(*(pd.Series(own, MONTHS) for own in plain), key=0).pvalue == test(*plain, key=0).pvalue
+    with pytest.warns(kd.AssumptionWarning, match="series=True"):
+        assert "series" not in test(*series, key=0, series=False).method
+
+
+def test_permutations_stay_where_they_are_right(rng):
+    sales = remembering(rng, DAYS)[0] + 3 * (is_weekend := DAYS.day_of_week > 4)
+    coin = rng.random(N) < 0.5
+    assert "permutation" in kd.independence_test(coin, sales, key=0).method
+    assert "permutation" in kd.two_sample_test(sales[coin], sales[~coin], key=0).method
+    with pytest.warns(kd.AssumptionWarning, match="may not be independent"):
+        assert kd.independence_test(is_weekend, sales, key=0).pvalue < 0.002
+
+
+@given(st.permutations(range(N)))
+def test_the_order_of_dated_rows_changes_no_lag(order):
+    x, noise = np.random.default_rng(0).normal(size=(2, N))
+    x, y = (pd.Series(own, MONTHS).iloc[order] for own in (x, np.roll(x, 2) + noise / 2))
+    profile = kd.lagged_dependence(x, y, key=0, lags=[-2, 2], n_resamples=99)
+    assert profile.lags[profile.adjusted_pvalue < 0.05].tolist() == [2]
+
+
+def test_tables_are_read_in_time_order_and_say_what_was_removed(rng):
+    a, b, c = remembering(rng)
+    wave = 4 * np.sin(np.pi * np.arange(N) / 6)
+    table = pd.DataFrame({"a": a + wave, "b": b + wave, "c": c + a})[::-1]
+    pairs = kd.pairwise_dependence(table, key=0)
+    assert (np.asarray(pairs.adjusted_pvalue)[0, 1:] < 0.05).tolist() == [False, True]
+    assert "yearly season of 12 rows" in repr(pairs)
+    assert pairs.to_dict()["removed"] == pairs.removed
+
+
+def test_lags_over_repeated_dates_bring_a_warning(rng):
+    with pytest.warns(kd.AssumptionWarning, match="only 30 dates"):
+        kd.lagged_dependence(*remembering(rng, DAYS[:30].repeat(4))[:2], key=0, lags=[-2, 2], n_resamples=99)
