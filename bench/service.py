@@ -78,7 +78,7 @@ def _rows_to_alarm(monitor: kd.Monitor, rows: np.ndarray, day: Callable[[], np.n
         rows = day()
 
 
-def clock(n_references: int = 10) -> Table:
+def clock(n_references: int = 20) -> Table:
     """Each reference is watched for 10 times the asked run length, in streams that start at any time of a new day."""
     yield ["days", "rows in one", "asked", "run length", "load shifted", "distance shifted", "targets"]
     for n_days, size, rough, asked in [

@@ -77,7 +77,10 @@ def pc(
         >>> kd.pc({"a": a, "b": b, "c": c}, test=kd.fisher_z_test, required=[("a", "b")]).directed_edges
         [('a', 'b'), ('b', 'c')]
     """
-    table = read_table(data, categorical, nan_policy, minimum=2, keywords=Keywords(clusters=clusters, series=series))
+    keywords = Keywords(clusters=clusters, series=series)
+    table = read_table(data, categorical, nan_policy, minimum=2, keywords=keywords)
+    if table.schedules:  # the search can adjust for those itself, and should find their effects
+        table = read_table(data, categorical, nan_policy, minimum=2, keywords=keywords.as_they_are())
     table.require_concrete(key, "pc")
     alpha, names = as_static_probability("alpha", alpha), table.names
     largest = len(names) if max_conditioning is None else as_count("max_conditioning", max_conditioning, 0)

@@ -29,7 +29,7 @@ class Baseline(Pytree):
         count: the number of rows that gave `means` and `variances`.
         between: the variance that periods add to a mean, however many rows it has.
         omits: whether a feature that needs a missing value counts as unchanged.
-        tolerances: how far each mean may move and be no drift, or None.
+        tolerances: how far each mean may fall and rise and be no drift, of shape (2, features); or None.
         pool, n_pooled: the rows that a monitor of version 1 kept, and how many of them are real.
     """
 
@@ -46,9 +46,12 @@ class Baseline(Pytree):
             sums += np.array([counts, values.sum(axis=0, dtype=float), np.vecdot(values.T, values.T)])
         counts = np.maximum(sums[0], 2)
         means, squares = sums[1:] / counts
-        self.means, self.between = means.astype(np.float32), np.zeros(len(means), np.float32)
         # A mean of fewer values is less sure, and one of hardly any is not watched.
         variances = np.maximum(squares - means**2, 0) * len(rows) / (counts - 1)
+        # Digits that are far below their errors would only help to work out the rows.
+        variances = np.exp2(np.round(16 * np.log2(variances + 1e-30)) / 16) * (variances > 0)
+        unit = np.sqrt(variances / len(rows)) / 8 + 1e-12
+        self.means, self.between = (np.round(means / unit) * unit).astype(np.float32), np.zeros(len(means), np.float32)
         self.variances = np.where(sums[0] < TUNED.fewest_values, TUNED.bound**2 * len(rows), variances).astype("f4")
 
     def deviations(self, rows: np.ndarray) -> Iterator[np.ndarray]:
@@ -66,7 +69,7 @@ class Baseline(Pytree):
     def beyond_tolerance(self, deviations: Any) -> Any:
         if self.tolerances is None:
             return deviations
-        return deviations - library_of(deviations).clip(deviations, -(limits := to_host(self.tolerances)), limits)
+        return deviations - library_of(deviations).clip(deviations, *to_host(self.tolerances))
 
     def _known_features(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
         start = 0
@@ -82,16 +85,16 @@ def with_tolerances(
     features, n_numbers = baseline.features, baseline.features.n_numbers
     columns = tamed(filled(Columns(rows[:, :n_numbers]), copies_of).values.T.astype(float), TUNED.wild_share)
     centres, sizes, rows = columns.mean(axis=1), columns.std(axis=1), rows[:_ROWS_FOR_TOLERANCES]
-    before, largest = sum(part.sum(axis=0) for part in baseline.deviations(rows)), np.zeros_like(baseline.means)
+    before = sum(part.sum(axis=0) for part in baseline.deviations(rows))
+    tolerances = np.outer([-min_effect, min_effect], np.sqrt(baseline.variances)).astype(np.float32)
     for trial in range(_N_TRIALS):
         changed, signs = rows.copy(), generator.choice([-1, 1], n_numbers) if trial > 3 else (-1) ** trial
         changed[:, :n_numbers] += signs * min_effect * (rows[:, :n_numbers] - centres if trial in (2, 3) else sizes)
-        after = sum(part.sum(axis=0) for part in baseline.deviations(changed))
-        largest = np.maximum(largest, np.abs(after - before) / len(rows))
-    tolerances = np.maximum(largest, min_effect * np.sqrt(baseline.variances)).astype(np.float32)
-    numbers, labels, _, kernels = features.split(tolerances)
-    kernels += min_effect * (TUNED.bound if features.class_counts else 1)  # as far as a class's share can move them
-    numbers[-1] = labels[:] = min_effect  # of the gaps and the classes
+        moves = (sum(part.sum(axis=0) for part in baseline.deviations(changed)) - before) / len(rows)
+        tolerances[:] = np.minimum(tolerances[0], moves), np.maximum(tolerances[1], moves)
+    (numbers, labels, _, kernels), either_way = features.split(tolerances), np.array([[-min_effect], [min_effect]])
+    kernels += either_way[..., None] * (TUNED.bound if features.class_counts else 1)  # as a class's share can move them
+    numbers[:, -1], labels[:] = either_way, either_way[..., None]  # of the gaps and the classes
     return baseline._replace(tolerances=tolerances)
 
 

@@ -61,6 +61,8 @@ def compared(
         pvalues = np.clip(among[_N_COMPONENTS:] * len(pvalues), pvalues, 1)
         method += f", and its {periods.count} periods"
 
+    method += "" if baseline.tolerances is None else ", beyond min_effect"
+
     n_now, n_numbers, back = _counts(rows), schema.n_numbers, np.argsort(schema.order)
     effects = [
         Effect("", 0, 1, 1, 0, effect, low, high, 0)

@@ -127,8 +127,9 @@ def change_points(
         search = Segmentation(schema, ranked, generator, alpha, min_size)
         if cycles.periods:
             search.allow_for(cycles, cuts)
-        has_memory = calendar.is_dated and search.has_memory() if series is None else series
-        pvalue, cells = search.with_memory() if has_memory else search.run()
+        pvalue, cells = search.with_memory() if (has_memory := bool(series)) else search.run()
+        if series is None and calendar.is_dated and (has_memory := search.has_memory(cells)):
+            pvalue, cells = search.with_memory()
         if not ((cuts := search.in_rows(cells)) and cycles.periods):
             break
     if cuts and not has_memory and (column := search.autocorrelated_column(cells)) is not None:

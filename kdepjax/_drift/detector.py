@@ -91,7 +91,7 @@ class Detector(Pytree):
         low, high = np.quantile(scores, TUNED.replayed_tails, axis=0)
         scale = _scale(high, 2 * high - low)
         largest = np.max((scores - scale["centres"]) / scale["spreads"], axis=(1, 2))
-        threshold = np.array(_replayed_threshold(largest, counts, _aim(run_length)), np.float32)
+        threshold = np.array(_replayed_threshold(largest, counts, run_length), np.float32)
         return cls._holding(
             sizes=sizes, between=between(squares.sum(0) / counts.sum(), highest), threshold=threshold, **scale
         )

@@ -59,8 +59,8 @@ class RowFeatures(Pytree):
             self.bounds = jnp.stack([low - (high - low), high + (high - low)])
 
         points = self._parts(rows)[1]
-        self.landmarks = _centres(points) if is_kept else points[np.arange(_LANDMARKS) % len(points)]
-        others = points if is_kept else points[min(_LANDMARKS, len(points) // 2) :]
+        of_rows = points[np.arange(_LANDMARKS) % len(points)], points[min(_LANDMARKS, len(points) // 2) :]
+        self.landmarks, others = _stand_ins(points) if is_kept else of_rows
         squared, sources = self._squared_distances(others), np.zeros(2, np.int32)
         self.kernels = band_passes(squared[:_ROWS_AT_ONCE].reshape(1, -1), sources, _REACHES, sources)
         values = self.kernels.of_squared(squared[None])
@@ -121,8 +121,9 @@ class RowFeatures(Pytree):
     def causes(self, squares: Array) -> Array:
         """Shape (2, columns): whether it is mostly a column's gaps that moved, and whether its wild values."""
         numbers, labels = self.split(squares)[:2]
-        gaps = jnp.concatenate([numbers[-1] >= numbers.max(axis=0), labels[-1] >= labels.max(axis=0) / 2])
-        return jnp.stack([gaps, jnp.pad(numbers[-2] >= numbers.max(axis=0), (0, labels.shape[1]))])
+        of_numbers, of_labels = (jnp.maximum(own.max(axis=0), TUNED.flag_cost) for own in (numbers, labels / 2))
+        gaps = jnp.concatenate([numbers[-1] >= of_numbers, labels[-1] >= of_labels])
+        return jnp.stack([gaps, jnp.pad(numbers[-2] >= of_numbers, (0, labels.shape[1]))])
 
     def are_known(self, rows: Any) -> Any:
         """Shape (n, features): those that need none of a row's missing values."""
@@ -162,19 +163,25 @@ class RowFeatures(Pytree):
         return jnp.where(squared > 1e-5 * sizes, squared, 0)
 
 
-def _centres(points: Array) -> Array:
-    """The means of groups of neighbours. No row is in two groups, whose difference would show it."""
+def _stand_ins(points: Array) -> tuple[Array, Array]:
+    """The landmarks, and the points to fit their kernels on.
+
+    The landmarks are means of groups of neighbours. No row is in two groups, whose difference would show it.
+    """
 
     def next_group(is_free: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
         distances = jnp.sum((points - points[is_free.argmax()]) ** 2, axis=1)
         members = jax.lax.top_k(jnp.where(is_free, -distances, -jnp.inf), _GROUP)[1]
         return is_free.at[members].set(False), (points[members].mean(axis=0), points[members].var(axis=0))
 
-    count, places = min(len(points) // _GROUP, _LANDMARKS), np.arange(_LANDMARKS)
+    count, places = min(len(points) // _GROUP, _LANDMARKS), np.arange(_LANDMARKS + _ROWS_AT_ONCE)
     means, variances = jax.lax.scan(next_group, jnp.ones(len(points), bool), length=count)[1]
-    # Few rows make few groups, around which the other landmarks are scattered.
-    scatter = unrelated_generator().normal(size=(_LANDMARKS, points.shape[1])) * (places >= count)[:, None]
-    return means[places % count] + scatter.astype(points.dtype) * jnp.sqrt(variances.mean(axis=0))
+    if count == _LANDMARKS:
+        return means, points
+    # Few rows could be worked out from their kernels' covariances, so points around their groups take their place.
+    scatter = unrelated_generator().normal(size=(len(places), points.shape[1])) * (places >= count)[:, None]
+    drawn = means[places % count] + scatter.astype(points.dtype) * jnp.sqrt(variances.mean(axis=0))
+    return drawn[:_LANDMARKS], drawn[_LANDMARKS:]
 
 
 def _slots_of_classes(count: int) -> np.ndarray:

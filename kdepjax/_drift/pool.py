@@ -15,7 +15,7 @@ from kdepjax._runtime import core
 
 POOL = 1024
 _MOST_DRAWN = 256  # the error of a mean of more rows is that of so many, scaled down
-_N_RESAMPLES = 999
+_N_RESAMPLES, _FEWEST_TOGETHER = 999, 10
 _N_COMPONENTS = len(TUNED.component_weights)
 # The sizes of batch whose null is kept. They lie closest where single rare rows shape it.
 _SIZES = np.array([1, 2, 3, 4, 6, 8, 11, 15, 20, 30, 50, 100, 200, 500, 2000, 20_000], np.float32)
@@ -51,8 +51,13 @@ class Pool(NamedTuple):
 
 
 def null_scores(baseline: Baseline, pool: Pool, key: Array) -> np.ndarray:
-    """Shape (sizes, resamples, components). Each score is a sum or a maximum over features, and so shows no row."""
-    return np.array([np.asarray(resampled_scores(baseline, pool, size, key))[:, :_N_COMPONENTS] for size in _SIZES])
+    """Shape (sizes, resamples, components)."""
+    scores = np.array([np.asarray(resampled_scores(baseline, pool, size, key))[:, :_N_COMPONENTS] for size in _SIZES])
+    # Together, the scores of one draw of a few rows would describe those. So they are paired as a larger batch's are.
+    n_small = np.searchsorted(_SIZES, _FEWEST_TOGETHER)
+    ranks = scores[n_small : n_small + 1].argsort(axis=1).argsort(axis=1)
+    scores[:n_small] = np.take_along_axis(np.sort(scores[:n_small], axis=1), ranks, axis=1)
+    return scores
 
 
 def for_size(scores: Any, size: int, n_columns: int) -> np.ndarray:

@@ -4,11 +4,12 @@ import numpy as np
 
 from kdepjax._inputs.calendar import Calendar
 from kdepjax._time.regression import Regression, standard, tamed
-from kdepjax._time.seasons import MOST_COLUMNS, MOST_STEPS, find_seasons, waves
+from kdepjax._time.seasons import MOST_STEPS, find_seasons, waves
 from kdepjax._time.stationary import grid_of, held
 from kdepjax._time.tuning import TUNED
 
-_LONGEST_SQUARE = 24  # steps. Longer square waves that no calendar explains are changes back and forth
+_LONGEST_SQUARE = 24  # steps. Longer cycles with jumps that no calendar explains are changes back and forth
+_MOST_COLUMNS, _CLEAR_JUMP = 512, 4  # the jump is in standard errors
 _FEWEST_CYCLES = 3  # with two, a change in one would pass for half a season
 
 
@@ -18,11 +19,11 @@ class Season:
     def __init__(self, rows: np.ndarray, calendar: Calendar, season: float | None) -> None:
         self.steps, self.periods = calendar.steps, [] if season in (None, 1) else [np.float64(season)]
         if season is None and len(rows) >= TUNED.fewest_rows:
-            columns = standard(tamed(_whole(rows[-MOST_STEPS:, :: -(-rows.shape[1] // MOST_COLUMNS)])))
+            columns = standard(tamed(_whole(rows[-MOST_STEPS:, :: -(-rows.shape[1] // _MOST_COLUMNS)])))
             steps = self.steps[-MOST_STEPS:]
             suggested = [period for period in calendar.seasons if _FEWEST_CYCLES * period <= np.ptp(steps) + 1]
             found = find_seasons(columns, steps, suggested)
-            self.periods = [p for p in found if p > 1 and (p in suggested or not _is_square(columns, steps, p))]
+            self.periods = [p for p in found if p > 1 and (p in suggested or not _are_steps(columns, steps, p))]
 
     def of_numbers_removed(self, numbers: np.ndarray, cuts: list[int]) -> np.ndarray:
         """Ranks would make much of small differences, so ties and a series without noise stay tied."""
@@ -51,8 +52,8 @@ def _whole(rows: np.ndarray) -> np.ndarray:
     return np.nan_to_num(held(rows.T, ~gaps)) if gaps.any() else rows.T
 
 
-def _is_square(columns: np.ndarray, steps: np.ndarray, period: float) -> bool:
-    """Whether a long cycle is fitted better by two levels than by a wave, in the column that shows it most."""
+def _are_steps(columns: np.ndarray, steps: np.ndarray, period: float) -> bool:
+    """Whether a long cycle has a clear jump or is fitted better by two levels than by a wave, where it shows most."""
     if period <= _LONGEST_SQUARE:
         return False
     turns = np.exp(2j * np.pi * steps / period)
@@ -60,4 +61,6 @@ def _is_square(columns: np.ndarray, steps: np.ndarray, period: float) -> bool:
     column, wave = columns[np.abs(first).argmax()], np.real(first[np.abs(first).argmax()] * turns)
     levels = wave > np.quantile(wave, [0.25, 0.375, 0.5, 0.625, 0.75])[:, None]
     fits = standard(np.vstack([wave, levels])) @ column
-    return bool(fits[1:].max() > fits[0])
+    rises, phases = standard(column[None, 2:] - column[:-2])[0], (steps[2:] % period).astype(int)
+    jump = np.max(np.abs(np.bincount(phases, rises)) / np.sqrt(np.maximum(np.bincount(phases), 1)))
+    return bool(fits[1:].max() > fits[0] or (jump > _CLEAR_JUMP and period not in TUNED.usual_seasons))

@@ -52,7 +52,15 @@ class Segmentation:
 
         def evidence(start: int, end: int) -> Evidence:
             if (start, end) not in tested:
-                tested[start, end] = self._blocks(start, end).test(self.generator, self.n_resamples)
+                blocks = self._blocks(start, end)
+                found = blocks.test(self.generator, self.n_resamples)
+                # Few resamples cannot tell how far one score lies beyond them, so a near miss gets more.
+                if (
+                    end - start < n
+                    and self.alpha * (end - start) / n < found.extrapolated < TUNED.near_miss * self.alpha
+                ):
+                    found = blocks.test(self.generator, min(4 * self.n_resamples + 3, _MOST_RESAMPLES))
+                tested[start, end] = found
             return tested[start, end]
 
         def excess(start: int, end: int) -> float:
@@ -87,11 +95,11 @@ class Segmentation:
             self.for_season = 1 / (1 - spent)
             self.inflation *= self.for_season
 
-    def has_memory(self) -> bool:
-        """Within the clearest segments."""
-        numbers, labels = self.features.split(less_means(self.cells, self._trial_cuts()))[:2]
+    def has_memory(self, cuts: list[int]) -> bool:
+        """Within the segments, in the levels of the columns."""
+        numbers, labels = self.features.split(less_means(self.cells, cuts))[:2]
         levels = np.hstack([numbers[:, LEVEL], labels.reshape(len(labels), -1)]).T
-        return bool(have_memory(levels[levels.std(axis=1) > 0.1], of_spread=False).any())
+        return bool(have_memory(levels[levels.std(axis=1) > 0.1], only_positive=True).any())
 
     def with_memory(self) -> tuple[float, list[int]]:
         """Changes would pass for memory, so that is measured within segments: trial ones, and then those found."""

@@ -37,13 +37,14 @@ class Tuning(NamedTuple):
     replayed_tails: tuple[float, ...] = (0.7, 0.97)  # as `tails`, for the few alarms that a reference can show
     peak_score: float = 9.0  # the z² that a feature had at most, in the replay
     tail_factor: float = 1.3  # the tail of a period's largest statistic is taken to be so much longer than it looks
-    doubted_periods: int = 8  # and twice that again if there are only so many
+    doubted_periods: int = 10  # and twice that again if there are only so many
     replayed_runs: int = 10  # a run length is read off the reference if that holds so many
     scale_weights: np.ndarray = np.array([0.6, 0.25, 0.15])  # of a segment's wide, middling and narrow contrasts
     joint_weights: tuple[float, ...] = (2, 5)  # of a segment's whitened levels and kernel, beside `component_weights`
     whitening_ridge: float = 0.02  # of those levels
     joint_ridge: float = 0.3  # of that kernel, as a share of its largest variance
     burst_share: float = 0.1  # of the level, for changes too brief for those
+    near_miss: float = 2.0  # times the level
     placing_ridge: float = 1.0  # of the regression that places a cut
     joining_cost: int = 3  # about how far a harmonic mean of p-values lies below the p-value that it stands for
     rows_per_trial_cut: int = 150  # of those that a series' memory is measured between

@@ -10,6 +10,7 @@ from kdepjax._time.tuning import TUNED
 
 _DAY = 86_400
 _CYCLES = {"hourly": _DAY / 24, "daily": _DAY, "weekly": 7 * _DAY, "yearly": 365.25 * _DAY}  # in seconds
+_PARTS = "hour", "day_of_week", "day", "month"
 _MOST_STEPS_PER_ROW = 8
 
 
@@ -17,19 +18,32 @@ class Calendar(NamedTuple):
     order: np.ndarray  # the rows' places, earliest first
     steps: np.ndarray  # in that order, the time of each in typical steps
     seasons: dict[float, str]  # the cycles that the calendar has, by their steps
-    is_dated: bool = True
+    times: Any = None  # in that order, by the clock on the wall
 
     @classmethod
     def of(cls, indexes: Iterable[Any], kept: np.ndarray) -> "Calendar":
         """For the `kept` rows of variables that were observed together. Rows without dates are taken as they come."""
         times = first_times(indexes)
-        if times is None or (times := times[kept]).nunique() < 2 or _is_panel(times):
-            return cls(np.arange(len(kept)), kept.astype(float), {}, False)
-        moments = moments_of(times)
-        order = np.argsort(moments, kind="stable")
-        if np.all(moments[1:] <= moments[:-1]):  # newest first, and so within a date too
-            order = np.arange(len(kept))[::-1]
-        return cls(order, *_steps(times[order].tz_localize(None)))
+        places = np.arange(len(kept))
+        if times is None or (times := times[kept]).nunique() < 2:
+            return cls(places, kept.astype(float), {})
+        is_reversed = times.is_monotonic_decreasing  # and so within a date too
+        if _is_panel(times):
+            return cls(places[:: -1 if is_reversed else 1], places.astype(float), {})
+        order = places[::-1] if is_reversed else np.argsort(moments_of(times), kind="stable")
+        return cls(order, *_steps(times := times[order].tz_localize(None)), times)
+
+    @property
+    def is_dated(self) -> bool:
+        return self.times is not None
+
+    def determines(self, columns: np.ndarray) -> np.ndarray:
+        """For each column that varies, of shape (k, n), whether a part of the date such as the month sets it."""
+        found = np.zeros(len(columns), bool)
+        for part in _PARTS if self.is_dated else ():
+            _, first, same = np.unique(getattr(self.times, part), return_index=True, return_inverse=True)
+            found |= 3 * len(first) <= len(same) and np.all(columns == columns[:, first[same]], axis=1)
+        return found & (np.ptp(columns, axis=1) > 0)
 
     @property
     def is_regular(self) -> bool:
@@ -88,12 +102,10 @@ def _is_panel(times: Any) -> bool:
 def _steps(times: Any) -> tuple[np.ndarray, dict[float, str]]:
     """By the clock on the wall, which people's habits follow."""
     seconds = (times.values - times.values.min()) / np.timedelta64(1, "s")
-    gaps = np.diff(np.unique(seconds))
-    step = max(
-        np.quantile(gaps, 0.5, method="lower") if len(gaps) else 1, seconds.max() / _MOST_STEPS_PER_ROW / len(times)
-    )
-    if step >= 28 * _DAY and abs((n_months := round(step / 30.44 / _DAY)) * 30.44 - step / _DAY) < 3:
-        months = np.asarray(12 * times.year + times.month)
+    gaps, span = np.diff(np.unique(seconds)), np.ptp(np.quantile(seconds, [0.02, 0.98], method="nearest"))
+    step = max(np.quantile(gaps, 0.5, method="lower") if len(gaps) else 1, span / _MOST_STEPS_PER_ROW / len(times))
+    months, n_months = np.asarray(12 * times.year + times.month), round(step / 30.44 / _DAY)
+    if abs(n_months * 30.44 - step / _DAY) < 3 and n_months and len(np.unique(months)) > len(gaps):
         return (months - months[0]) / n_months, {12 / n_months: "yearly"}
     if step == _DAY and times.day_of_week.max() < 5:
         days = times.values.astype("datetime64[D]")

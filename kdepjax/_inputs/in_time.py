@@ -24,6 +24,7 @@ from kdepjax._time.tuning import TUNED
 
 _MOST_JUDGED = 32  # columns of a sample
 _MOST_NAMED = 4
+_SHORT_TURN = 4  # rows of the smallest sample for each change of sample
 
 
 class InTime(NamedTuple):
@@ -33,6 +34,7 @@ class InTime(NamedTuple):
     keywords: Keywords
     removed: str = ""
     keeps_units: bool = True
+    schedules: tuple[int, ...] = ()  # the columns that time alone sets, counted over all variables
 
 
 def in_time(
@@ -50,6 +52,8 @@ def in_time(
         return settled._replace(rows=ordered) if keywords.series else settled
     calendar = calendar if season in (None, 1) else calendar.counting_rows()
     series, places = _as_series(ordered.variables, calendar.steps, by_column)
+    if isinstance(series.values, np.ndarray):
+        series = series._replace(are_dates=calendar.determines(series.values))
     found = stationary(series, season, list(calendar.seasons))
     if keywords.series is None and not _share_memory(series, found):
         return settled
@@ -61,7 +65,9 @@ def in_time(
         return InTime(ordered._replace(variables=variables), keywords, "any season or trend that was found")
     names = [_name(ordered.variables[at], column, by_column) for at, column in places[: len(series.values)]]
     keeps_units = not (found.logged | found.rescaled).any()
-    return InTime(ordered._replace(variables=variables), keywords, _in_words(found, names, calendar), keeps_units)
+    schedules = tuple(np.flatnonzero(found.is_schedule & (series.sides >= 0)).tolist())
+    removed = _in_words(found, names, calendar)
+    return InTime(ordered._replace(variables=variables), keywords, removed, keeps_units, schedules)
 
 
 def samples_in_time(originals: Sequence[Variable], each: list[Rows], keywords: Keywords) -> tuple[list[Rows], Keywords]:
@@ -74,10 +80,13 @@ def samples_in_time(originals: Sequence[Variable], each: list[Rows], keywords: K
         return ordered, keywords
     dated = [(rows, calendar) for rows, calendar in zip(ordered, calendars, strict=True) if calendar.is_dated]
     is_series = any(_has_memory(rows.variables[0], calendar) for rows, calendar in dated)
-    if is_series and len(dated) == len(each):  # samples that take turns at random share all that changes slowly
-        moments = np.concatenate([moments_of(times_in(v.index))[rows.kept] for v, rows in zip(originals, each, strict=True)])
+    if is_series and len(dated) == len(each):  # samples that often take turns share all that changes slowly
+        moments = np.concatenate(
+            [moments_of(times_in(v.index))[rows.kept] for v, rows in zip(originals, each, strict=True)]
+        )
         turns = np.repeat(np.arange(len(each)), [len(rows.kept) for rows in each])[np.argsort(moments, kind="stable")]
-        is_series = bool(have_memory(turns[None] * 1.0)[0])
+        are_side_by_side = 4 * len(np.unique(moments)) < 3 * len(moments) < 4 * len(each) * len(np.unique(moments))
+        is_series = are_side_by_side or int(np.count_nonzero(np.diff(turns))) * _SHORT_TURN < min(map(len, originals))
     return ordered if is_series else each, keywords._replace(series=is_series)
 
 
@@ -202,7 +211,7 @@ def _name(variable: Variable, column: int, by_column: bool) -> str:
 
 def _in_words(found: Stationary, names: list[str], calendar: Calendar) -> str:
     kinds = {
-        calendar.describe(found.periods) + " in {}": found.deseasoned,
+        calendar.describe(found.periods) + " from {}": found.deseasoned,
         "the trend of {}": found.detrended & ~found.differenced,
         "the wandering of {}, by differences": found.differenced,
         "the changing spread of {}": found.rescaled,

@@ -82,7 +82,7 @@ def read_paired(
     variables = [read_variable(name, value) for name, value in data.items()]
     variables += [read_variable(name, value).acting_as(role_of(name)) for name, value in keywords.by_row().items()]
     rows = read_rows(variables, minimum, nan_policy, mask, in_time=bool(keywords.series))
-    rows, keywords, removed, keeps_units = in_time(variables, rows, keywords)
+    rows, keywords, removed, keeps_units, _ = in_time(variables, rows, keywords)
     return replace(_rounded([variables[0]], [rows], keywords, minimum), removed=removed, keeps_units=keeps_units)
 
 

@@ -50,6 +50,10 @@ class Keywords(NamedTuple):
             raise ValueError(f"{names[-1]}=True has no valid null together with {names[0]}=: {_WHY_ALONE[names[-1]]}")
         return names
 
+    def as_they_are(self) -> "Keywords":
+        """Under these, dates choose no null and nothing is removed."""
+        return self._replace(series=bool(self.series), spent=0.0)
+
     def by_row(self) -> dict[str, Data]:
         return {name: value for name, value in zip(self._fields[:3], self, strict=False) if value is not None}
 

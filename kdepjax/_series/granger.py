@@ -55,7 +55,7 @@ def granger_test(
     # The series are checked here, where a row still has the number that the user knows.
     series = [read_variable(name, values) for name, values in zip("xyz", (x, y, z), strict=True) if values is not None]
     series = [variable for variable in series if variable.width or variable.name != "z"]
-    (series, *_), keywords, removed, keeps_units = read_lagged(series, nan_policy, season)
+    (series, *_), keywords, removed, keeps_units, _ = read_lagged(series, nan_policy, season)
     n, longest = len(series[0]), steps[-1]
     if n - longest < FEWEST_ROWS:
         raise ValueError(f"at least {FEWEST_ROWS} rows are needed after the first {longest}; {describe_shapes(series)}")

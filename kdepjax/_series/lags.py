@@ -129,7 +129,7 @@ def lagged_dependence(
     steps = np.asarray(lags)
     if steps.ndim != 1 or not steps.size or steps.dtype.kind not in "iu":
         raise TypeError(f"lags must be a list or range of whole numbers, such as range(-10, 11); got {lags!r}")
-    rows, _, removed, _ = read_lagged([read_variable("x", x), read_variable("y", y)], nan_policy, season)
+    rows, _, removed, *_ = read_lagged([read_variable("x", x), read_variable("y", y)], nan_policy, season)
     series = dict(zip("xy", rows.variables, strict=True))
     reading = read_paired(
         series, minimum=_FEWEST_ROWS, nan_policy=nan_policy, keywords=Keywords(series=True, spent=0.0)

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from kdepjax._diagnostics.designs import warn_of_few_clusters
 from kdepjax._display import Display, Result, after_removing, format_pvalue, map_in_view, progress_bar, to_frame
-from kdepjax._inputs.cautions import warn
+from kdepjax._inputs.cautions import unchecked, warn
 from kdepjax._inputs.options import as_key, check_choice
 from kdepjax._inputs.sampling import NO_KEYWORDS, Keywords, Sampling
 from kdepjax._inputs.types import Data, Key, NanPolicy
@@ -157,12 +157,20 @@ def pairwise_dependence(
         else np.c_[np.delete(np.arange(p), at_target), np.full(p - 1, at_target)]
     )
 
-    columns = columns_of(table.sample, table.present, table.gaps_are_values)
+    def measured(table: Table) -> Sequence[Array]:
+        columns = columns_of(table.sample, table.present, table.gaps_are_values)
+        if table.adjusting:
+            return _given_others(table, columns, pairs, key, mesh, progress)
+        return _all_pairs(columns, table.sampling, pairs, has_gaps, mesh, progress)
+
     has_gaps = table.present is not None and not table.gaps_are_values
-    if table.adjusting:
-        strength, explained, pvalue, n_used = _given_others(table, columns, pairs, key, mesh, progress)
-    else:
-        strength, explained, pvalue, n_used = _all_pairs(columns, table.sampling, pairs, has_gaps, mesh, progress)
+    found = measured(table)
+    if table.schedules:  # whoever sets one against a column asks about that column's season or trend
+        with unchecked():
+            whole = read_with_target(data, target, categorical, nan_policy, FEWEST_ROWS, keywords.as_they_are(), given)
+        are_whole = np.isin(pairs, table.schedules).any(axis=1)
+        found = [jax.device_put(np.where(are_whole, *own)) for own in zip(measured(whole[0]), found, strict=True)]
+    strength, explained, pvalue, n_used = found
     if has_gaps and np.asarray(n_used).min() < FEWEST_ROWS:
         x, y = (table.names[column] for column in pairs[np.asarray(n_used).argmin()])
         warn(f"columns {x!r} and {y!r} share fewer than {FEWEST_ROWS} rows; such pairs are NaN")
@@ -170,8 +178,8 @@ def pairwise_dependence(
         matrices = _as_matrices(strength, pvalue, n_used, adjust, p)
         return DependenceTable(table.names[:p], None, adjust, matrices)._replace(removed=table.removed)
     names, arrays = tuple(table.names[at] for at in pairs[:, 0]), (strength, pvalue, _adjusted(pvalue, adjust), n_used)
-    found = DependenceTable(names, table.names[at_target], adjust, arrays)
-    return found._replace(explained=explained, removed=table.removed)
+    result = DependenceTable(names, table.names[at_target], adjust, arrays)
+    return result._replace(explained=explained, removed=table.removed)
 
 
 def _given_others(

@@ -37,6 +37,7 @@ class Table(NamedTuple):
     original_rows: np.ndarray
     n_dropped: int  # the rows that were blank, or lacked a group or a given value
     removed: str = ""  # the seasons and trends, in words
+    schedules: tuple[int, ...] = ()  # if any were removed, the columns that time alone sets
 
     def position(self, name: Any, argument: str) -> int:
         return position_of(name, self.names, argument)
@@ -134,7 +135,7 @@ def read_table(
         )
     together = [*variables, *by_row.values()]
     rows = read_rows(together, minimum, nan_policy, keeps_gaps=True, in_time=bool(keywords.series))
-    rows, keywords, removed, _ = in_time(together, rows, keywords, by_column=True)
+    rows, keywords, removed, _, schedules = in_time(together, rows, keywords, by_column=True)
     variables, by_row = (
         rows.variables[: len(variables)],
         dict(zip(by_row, rows.variables[len(variables) :], strict=True)),
@@ -167,6 +168,7 @@ def read_table(
         rows.kept,
         len(whole) - len(rows.kept),
         removed,
+        schedules if removed else (),
     )
 
 

@@ -26,13 +26,16 @@ def autocorrelations(centred: Any, n_lags: int) -> Any:
     return covariances[:, 1:] / xp.maximum(covariances[:, :1], 1e-12)
 
 
-def have_memory(columns: np.ndarray, of_spread: bool = True) -> np.ndarray:
-    """For each column, whether its level or its spread is autocorrelated, at the first lag or over the first few."""
+def have_memory(columns: np.ndarray, only_positive: bool = False) -> np.ndarray:
+    """For each column, whether its level or its spread is autocorrelated, at the first lag or over the first few.
+
+    With `only_positive` it is the level alone, and neighbours must agree.
+    """
     (k, n), middle = columns.shape, np.median(columns, axis=1, keepdims=True)
     sizes = np.abs(columns - middle)
     bounded = (columns - middle) / (sizes + 2 * np.quantile(sizes, 0.75, axis=1, keepdims=True) + 1e-300)
-    both = np.vstack([bounded, np.abs(bounded) * of_spread])
+    both = np.vstack([bounded, np.abs(bounded) * (not only_positive)])
     scores = autocorrelations(both - both.mean(axis=1, keepdims=True), _N_LAGS) * math.sqrt(n)
     sums = np.cumsum(scores, axis=1) / np.sqrt(np.arange(1, _N_LAGS + 1))
-    largest = np.maximum(-sums[:, 0], sums.max(axis=1)).reshape(2, k).max(axis=0)
+    largest = np.maximum(-sums[:, 0] * (not only_positive), sums.max(axis=1)).reshape(2, k).max(axis=0)
     return largest > math.sqrt(TUNED.memory_score**2 + 2 * math.log(max(k / 2, 1)))

@@ -10,7 +10,7 @@ from kdepjax._numerics.host import library_of
 from kdepjax._time.regression import Regression, polynomials, product, standard, tamed
 from kdepjax._time.tuning import TUNED
 
-MOST_COLUMNS, MOST_STEPS, _LONGEST_WHOLE = 16, 2**14, 400
+_MOST_COLUMNS, MOST_STEPS, _LONGEST_WHOLE = 16, 2**14, 400
 _N_HARMONICS = 12  # that count as evidence
 _PADDING = 8  # the spectrum is read between its own frequencies, since a series seldom holds whole cycles
 
@@ -22,8 +22,10 @@ def find_seasons(columns: Any, steps: np.ndarray, suggested: Sequence[float] = (
     passes for none. Those that are `suggested` by the calendar need the least evidence, and only two cycles.
     """
     xp = library_of(columns)
-    levels = _less_line(_on_grid(columns[:: -(-len(columns) // MOST_COLUMNS)], steps))
-    innovations, n = _innovations(levels), levels.shape[1]
+    innovations = _innovations(_less_line(_on_grid(columns, steps)))
+    n = innovations.shape[1]
+    if len(columns) > _MOST_COLUMNS:  # those with the highest peaks
+        innovations = innovations[xp.argsort(xp.abs(xp.fft.rfft(innovations)).max(axis=1))[-_MOST_COLUMNS:]]
     both = xp.vstack([innovations, _innovations(_less_line(xp.abs(innovations)))])
     ratios = _over_neighbours(both)
     whole = np.arange(2, min(n // TUNED.fewest_cycles, _LONGEST_WHOLE) + 1)
@@ -31,23 +33,29 @@ def find_seasons(columns: Any, steps: np.ndarray, suggested: Sequence[float] = (
     costs = dict.fromkeys(whole.tolist(), search_cost)
     costs |= {period: TUNED.usual_cost for period in TUNED.usual_seasons if period * TUNED.fewest_cycles <= n}
     costs |= {period: 0 for period in suggested if 2 <= period <= n / 2}
-    listed = np.array([[*costs, 1], [*costs.values(), search_cost + TUNED.fraction_cost]], ratios.dtype)
-    least = TUNED.season_evidence + math.log(max(len(levels) / 2, 1))
+    listed = np.array([*costs.items(), (1, search_cost + TUNED.fraction_cost)], ratios.dtype).T
+    expected = listed[0, listed[1] <= TUNED.usual_cost]
+    least = TUNED.season_evidence + math.log(max(len(columns) / 2, 1))
 
     frequencies = np.linspace(0, 0.5, ratios.shape[1], dtype=ratios.dtype)
 
     def clearest(ratios: Any) -> Any:
-        periods = xp.append(listed[0, :-1], _highest_peak(ratios, frequencies, n))
-        scores = _evidence(ratios, periods) - listed[1]
+        peak = _highest_peak(ratios, frequencies, n)
+        # The peak of a very clear cycle is always a little off.
+        is_known = xp.any(xp.abs(n / expected - n / peak) < TUNED.same_frequency)
+        periods = xp.append(listed[0, :-1], peak)
+        scores = (_evidence(ratios, periods) - listed[1]) * xp.append(np.ones(len(costs), bool), ~is_known)
         return xp.where(scores.max() > least, periods[scores.argmax()], 1)
 
     first = clearest(ratios)
     if xp is np and first == 1:
         return np.ones(2)
     # A strong cycle spills into the frequencies beside it, so the second is sought in what the first leaves.
-    ratios = _over_neighbours(both - Regression([waves(np.arange(n), first)]).parts(both)[0])
+    steady = waves(np.arange(n), first)
+    growing = steady * polynomials(np.arange(n), 1)[1].astype(steady.dtype)
     orders = frequencies * first
-    second = clearest(xp.where(xp.abs(orders - xp.round(orders)) < 1.5 * first / n, 1, ratios))
+    is_free = xp.abs(orders - xp.round(orders)) > 1.5 * first / n
+    second = clearest(_over_neighbours(both - sum(Regression([steady, growing]).parts(both)), is_free))
     return xp.stack([first, xp.where(first > 1, second, 1)])
 
 
@@ -67,7 +75,9 @@ def waves(steps: np.ndarray, period: Any) -> Any:
 def _on_grid(columns: Any, steps: np.ndarray) -> Any:
     """One value for each of the last steps: the mean of its rows, or else the next row."""
     xp, cells = library_of(columns), np.round(steps - steps[0]).astype(int)
-    grid = np.arange(cells.max() + 1)[-MOST_STEPS:]
+    first, last = np.quantile(cells, [0.02, 0.98], method="nearest")
+    margin = (last - first) // 10  # a stray date must not stretch the grid
+    grid = np.arange(max(first - margin, 0), min(last + margin, cells.max()) + 1)[-MOST_STEPS:]
     starts, ends = (np.searchsorted(np.maximum.accumulate(cells), grid, side) for side in ("left", "right"))
     if np.all(ends - starts <= 1):
         return columns[:, starts]
@@ -85,18 +95,23 @@ def _less_line(columns: Any) -> Any:
 def _innovations(columns: Any) -> Any:
     """What the row before does not predict, which has a nearly flat spectrum. A jump counts as a few deviations."""
     xp, later, earlier = library_of(columns), columns[:, 1:], columns[:, :-1]
-    left = later - xp.clip(xp.mean(later * earlier, axis=1, keepdims=True), 0, 1) * earlier
+    left = later - xp.maximum(1 - tamed(later - earlier).var(axis=1, keepdims=True) / 2, 0) * earlier
     return standard(tamed(xp.pad(left, ((0, 0), (1, 0)), mode="edge")))
 
 
-def _over_neighbours(columns: Any) -> Any:
-    """The power at each frequency from 0 to ½, over its local geometric mean. For noise it is about exponential."""
+def _over_neighbours(columns: Any, is_free: Any = True) -> Any:
+    """The power at each frequency from 0 to ½, over its local geometric mean. For noise it is about exponential.
+
+    Only the frequencies at which `is_free` holds count, and the others get 1.
+    """
     xp, n = library_of(columns), columns.shape[1]
     length = _PADDING << (n - 1).bit_length()
     power = xp.abs(xp.fft.rfft(columns, length)) ** 2 / n + 1e-4
     reach = round(min(1.2 * math.sqrt(n), n / 4) * length / n)
-    sums = xp.cumsum(xp.pad(xp.log(power), ((0, 0), (reach + 1, reach)), mode="reflect"), axis=1)
-    return power / xp.exp((sums[:, 2 * reach + 1 :] - sums[:, : -2 * reach - 1]) / (2 * reach + 1) + np.euler_gamma)
+    both = xp.vstack([xp.log(power), xp.ones_like(power[:1])]) * is_free
+    sums = xp.cumsum(xp.pad(both, ((0, 0), (reach + 1, reach)), mode="reflect"), axis=1)
+    sums = sums[:, 2 * reach + 1 :] - sums[:, : -2 * reach - 1]
+    return xp.where(is_free, power / xp.exp(sums[:-1] / xp.maximum(sums[-1], 1) + np.euler_gamma), 1)
 
 
 def _highest_peak(ratios: Any, frequencies: np.ndarray, n: int) -> Any:

@@ -13,6 +13,7 @@ from kdepjax._time.trends import DEGREE, Trend, are_slow, slack_of
 from kdepjax._time.tuning import TUNED
 
 _KNOTS = np.array([-9, -1.3, -0.6, 0, 0.6, 1.3])  # in standard deviations. The first gives the line
+_FEW_CHANGES = 4
 ROWS_PER_GIVEN = 4 * len(_KNOTS)
 
 
@@ -25,6 +26,7 @@ class Series(NamedTuple):
     are_numbers: np.ndarray  # (k,): the others count as evidence, and are left as they are
     given: Any  # (g, n): what these columns explain is no season and no trend
     present: np.ndarray | None = None
+    are_dates: Any = False  # (k,): whether a part of the date, such as the month, sets the column
 
 
 class Stationary(NamedTuple):
@@ -40,7 +42,8 @@ class Stationary(NamedTuple):
     logged: Any
     rescaled: Any
     is_clear: Any  # whether the column itself shows a season or a trend
-    is_timetable: Any  # whether it is a fixed cycle, such as the day of the week
+    is_schedule: Any  # whether time alone sets it
+    is_timetable: Any  # whether it is a schedule that repeats, such as the day of the week
 
     @property
     def changed(self) -> Any:
@@ -92,17 +95,18 @@ def stationary(series: Series, season: float | None, suggested: Sequence[float] 
     detrended = can_change & (fit.trend.degree > 0)
     left = (values - origin) / unit - fit.trend.values - fit.explained - fit.season * deseasoned[:, None]
     # Values on a grid would still show what was subtracted from them, unless they are spread over their cells.
-    left = left + grid[:, None] / unit * unrelated_generator().uniform(-0.5, 0.5, (k, n)).astype(raw.dtype)
-    spread, rescaled = _spread(regression, left, series, detrended | differenced)
+    noises = unrelated_generator().uniform(-0.5, 0.5, (2, k, n)).astype(raw.dtype)
+    left, rescaled = _evened(
+        regression, left + grid[:, None] / unit * noises[0], noises[1], series, detrended | differenced
+    )
 
     spent = (regression.degrees[1] * deseasoned.any() + xp.max(fit.trend.degree * detrended).astype(raw.dtype)) / n
     spent *= TUNED.unseen_share
     changed = deseasoned | detrended | differenced
-    level = origin + unit * (fit.explained + fit.trend.values.mean(axis=1, keepdims=True))
-    values = xp.where(changed[:, None], level + unit * left / spread, series.values)
+    values = xp.where(changed[:, None], unit * (fit.explained + left), series.values)
     flags = deseasoned, detrended, differenced, logged & changed, rescaled & changed
     is_clear = levels.is_seasonal | (levels.trend.degree > 0) | rescaled
-    return Stationary(values, given, periods, spent, *flags, is_clear, is_timetable)
+    return Stationary(values, given, periods, spent, *flags, is_clear, is_schedule, is_timetable)
 
 
 def _curves(given: Any) -> Any:
@@ -117,6 +121,10 @@ def _fit(regression: Regression, columns: Any, series: Series) -> _Fit:
     xp, n = library_of(columns), columns.shape[1]
     curve, season, explained = regression.parts(columns)
     errors = held(columns - curve - season - explained, series.present)
+    # A season may grow or fade.
+    growth = season * polynomials(series.steps, 1)[1].astype(season.dtype)
+    growth *= xp.sum(errors * growth, axis=1, keepdims=True) / (xp.sum(growth**2, axis=1, keepdims=True) + 1e-12)
+    season, errors = season + growth, errors - growth
     degrees, n_free = xp.maximum(regression.degrees[1], 1), xp.maximum(n - sum(regression.degrees), 1)
     ratio = season.var(axis=1) / degrees / (errors.var(axis=1) / n_free + 1e-15)
     is_seasonal = xp.log(ratio + 1e-9) > TUNED.seasonal_score * xp.sqrt(2 / (degrees + 4) + 2 / n_free)
@@ -127,8 +135,10 @@ def _schedules(tame: Any, fit: _Fit, series: Series) -> tuple[Any, Any]:
     """The columns that time alone sets, such as t, a weekday or "after the launch"; and those of them that repeat."""
     xp = library_of(tame)
     left, n_changes = (fit.errors + fit.explained).var(axis=1), xp.sum(xp.diff(tame, axis=1) != 0, axis=1)
-    is_schedule = (n_changes > 0) & ((left < 1e-6) | ((n_changes < 0.15 * tame.shape[1]) & (left < 0.3)))
-    return is_schedule, is_schedule & (fit.season.var(axis=1) > 0.5)
+    is_seasonal = fit.season.var(axis=1) > 0.5
+    is_steady = (n_changes <= _FEW_CHANGES) | (is_seasonal & (n_changes < 0.15 * tame.shape[1]))
+    is_schedule = (n_changes > 0) & ((left < 1e-6) | (is_steady & (left < 0.3)))
+    return is_schedule | series.are_dates, (is_schedule & is_seasonal) | series.are_dates
 
 
 def _in_logarithms(regression: Regression, tame: Any, fit: _Fit, series: Series, may: Any) -> tuple[Any, _Fit]:
@@ -162,12 +172,13 @@ def _logarithms(columns: Any, chosen: Any) -> Any:
 
 def _wandering(levels: Any, trend: Trend, series: Series) -> Any:
     """The columns to take differences of. Those that wander together get them together, to keep their lags."""
-    xp, (is_slow, jointly) = library_of(levels), are_slow(slack_of(held(levels, series.present)), series.sides)
+    xp, slack = library_of(levels), slack_of(held(levels, series.present))
+    is_slow, jointly = are_slow(slack, series.sides)
     if len(series.given):
         n_slow = xp.sum(slack_of(standard(series.given)) < 3 * TUNED.joint_slack)
-        return xp.full(len(levels), xp.any(jointly & trend.may_wander(len(_KNOTS) * n_slow)))
+        return xp.full(len(levels), xp.any(jointly & trend.may_wander(len(_KNOTS) // 2 * n_slow)))
     wanders = is_slow & trend.may_wander()
-    return wanders | (wanders.any() & is_slow & trend.may_wander(caution=1.6))
+    return wanders | (wanders.any() & (slack < TUNED.partner_slack) & trend.may_wander(caution=1.6))
 
 
 def _differences(columns: Any, series: Series) -> Any:
@@ -191,13 +202,18 @@ def grid_of(columns: Any) -> Any:
     return xp.where(xp.sum(gaps > 0, axis=1) < min(columns.shape[1] // 4, 32), least, 0)
 
 
-def _spread(regression: Regression, left: Any, series: Series, has_trend: Any) -> tuple[Any, Any]:
-    """How the size of what is left follows the season and the trend, with a mean of about 1; and whether it does."""
+def _evened(regression: Regression, left: Any, noise: Any, series: Series, has_trend: Any) -> tuple[Any, Any]:
+    """What is left, with no season or trend in its size; and whether it had any. `noise` is uniform, of width 1."""
     xp, sizes = library_of(left), abs(tamed(left))
-    fit = _fit(regression, sizes / xp.maximum(sizes.mean(axis=1, keepdims=True), 1e-30), series)
+    typical = xp.maximum(sizes.mean(axis=1, keepdims=True), 1e-30)
+    fit = _fit(regression, sizes / typical, series)
     grows, shrunk = has_trend & (fit.trend.degree > 0), fit.is_seasonal * (1 - 1 / xp.maximum(fit.seasonality, 1))
-    spread = xp.maximum(xp.where(grows[:, None], fit.trend.values, 1), TUNED.least_spread / 2)
-    return spread * xp.maximum(1 + shrunk[:, None] * fit.season, TUNED.least_spread), grows | fit.is_seasonal
+    of_trend = xp.maximum(xp.where(grows[:, None], fit.trend.values, 1), TUNED.least_spread / 2)
+    of_season = 1 + shrunk[:, None] * fit.season
+    # Where there is hardly any spread, as in sunshine at night, noise makes it up.
+    lacking = xp.sqrt(1 - xp.clip(of_season / TUNED.least_spread, 0, 1) ** 2)
+    evened = left / of_trend / xp.maximum(of_season, TUNED.least_spread) + lacking * 4 * typical * noise
+    return evened, grows | fit.is_seasonal
 
 
 def held(columns: Any, present: np.ndarray | None) -> Any:

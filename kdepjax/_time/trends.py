@@ -37,7 +37,8 @@ class Trend(NamedTuple):
     def may_wander(self, n_others: Any = 0, caution: float = 1) -> Any:
         """Whether a random walk could leave this slack, after the trend and some other smooth regressors."""
         count = (1 + self.degree + n_others).astype(self.slack.dtype)
-        return self.slack < caution * (5 * count + 9 * count**0.5 + 2)  # about the 95% quantile
+        quantile = 5 * count + 9 * count**0.5 + 2  # about that of 95%
+        return self.slack < (caution * quantile).clip(max=_BLOCKS * 0.9)
 
 
 def slack_of(columns: Any) -> Any:

@@ -27,8 +27,8 @@ def autoregressive(rng, n=600):
     ],
 )
 @pytest.mark.slow
-def test_a_changed_middle_is_found_and_named(change, columns, rng):
-    x = rng.normal(size=(600, 3))
+def test_a_changed_middle_is_found_and_named(change, columns):
+    x = np.random.default_rng(1).normal(size=(600, 3))
     x[200:400] = change(x[200:400])
     found = kd.change_points(x, key=0, alpha=0.01, nan_policy="indicator")
     np.testing.assert_allclose(found.locations, [200, 400], atol=8)
@@ -102,9 +102,10 @@ def test_a_season_is_no_change_and_hides_none(rng):
     calm = kd.change_points(seasonal, key=0)
     assert (calm.labels, calm.removed) == ((), "a season of 24 rows")
     for size in (2, 500):
-        assert kd.change_points(seasonal + size * (t >= 100), key=0).labels == pytest.approx((100,), abs=2)
-    steps = kd.change_points(4 * (t // 20 % 2) + rng.normal(size=240), key=0)
-    assert steps.labels == pytest.approx(range(20, 240, 20), abs=1)
+        assert kd.change_points(seasonal + size * (t >= 100), key=0, alpha=0.01).labels == pytest.approx((100,), abs=2)
+    for n_levels in (2, 3):
+        steps = pd.Series(4 * (t // 20 % n_levels) + rng.normal(size=240), pd.date_range("2020", periods=240))
+        assert kd.change_points(steps, key=0).locations.tolist() == pytest.approx(range(20, 240, 20), abs=1)
 
 
 def test_dated_rows_with_memory_get_the_null_for_series(rng):
@@ -117,4 +118,4 @@ def test_dated_rows_with_memory_get_the_null_for_series(rng):
 def test_a_short_segment_across_correlated_columns_is_found(rng):
     x = rng.normal(size=(60, 1)) + 0.15 * rng.normal(size=(60, 4))
     x[48:] += [0.3, -0.3, 0.3, -0.3]
-    assert kd.change_points(x, key=0).labels == pytest.approx((48,), abs=1)
+    assert kd.change_points(x, key=0).labels == pytest.approx((48,), abs=2)

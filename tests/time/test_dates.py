@@ -98,3 +98,17 @@ def test_tables_are_read_in_time_order_and_say_what_was_removed(rng):
 def test_lags_over_repeated_dates_bring_a_warning(rng):
     with pytest.warns(kd.AssumptionWarning, match="only 30 dates"):
         kd.lagged_dependence(*remembering(rng, DAYS[:30].repeat(4))[:2], key=0, lags=[-2, 2], n_resamples=99)
+
+
+@pytest.mark.filterwarnings("ignore:the rows may not be independent")
+def test_a_part_of_the_date_is_set_against_the_season_itself(rng):
+    heat = pd.Series(3 * np.sin(np.pi * np.arange(N) / 6) + rng.normal(size=N), MONTHS)
+    assert kd.independence_test(MONTHS.quarter, heat, key=0).pvalue < 0.002
+    table = pd.DataFrame({"month": MONTHS.month, "heat": heat, "light": heat.groupby(MONTHS.month).transform("mean")})
+    pairs = kd.pairwise_dependence(table.assign(light=table.light + rng.normal(size=N)), key=0)
+    assert pairs.pvalue[0, 1] < 1e-4 < 0.05 < pairs.pvalue[1, 2]
+
+
+def test_four_weeks_are_no_month():
+    calendar = Calendar.of([pd.date_range("2000", periods=N, freq="28D")], np.arange(N))
+    np.testing.assert_array_equal(calendar.steps, np.arange(N))

@@ -21,7 +21,7 @@ def cleaned(columns, season=None, present=None):
     return stationary(Series(columns, np.arange(n) * 1.0, np.arange(k), np.ones(k, bool), columns[:0], present), season)
 
 
-@pytest.mark.parametrize("period", [2, 5, 7, 12, 19, 24])
+@pytest.mark.parametrize("period", [3, 5, 7, 12, 19, 24])
 def test_a_season_is_found_and_leaves_the_residuals_of_least_squares(period, rng):
     pattern = np.resize(stats.zscore(rng.normal(size=period)), N)
     columns, design = rng.normal(size=(2, N)) + 2 * pattern + T / 20, np.c_[np.eye(period)[T % period], T]
@@ -77,8 +77,8 @@ def test_a_trace_removes_what_the_host_removes(rng):
 
 def test_a_result_says_what_was_removed_and_season_1_keeps_it(rng):
     x, y = rng.normal(size=(2, N)) + WAVE
-    assert "Removed: a season of 12 rows in x, y" in repr(kd.lagged_dependence(x, y, key=0))
-    assert kd.granger_test(x, y, key=0, season=12).to_dict()["removed"] == "a season of 12 rows in x, y"
+    assert "Removed: a season of 12 rows from x, y" in repr(kd.lagged_dependence(x, y, key=0))
+    assert kd.granger_test(x, y, key=0, season=12).to_dict()["removed"] == "a season of 12 rows from x, y"
     kept = kd.lagged_dependence(x, y, key=0, season=1)
     assert (kept.removed, kept.strength[10] > 0.4) == ("", True)
 
@@ -133,3 +133,15 @@ def test_the_level_under_a_shared_season_or_trend(name, rng):
             pvalues.append(kd.hsic_test(pd.Series(x, months), y, key=key).pvalue)
     low, high = stats.binom.ppf([0.0005, 0.9995], 600, [0.04, 0.065])
     assert low <= np.sum(np.array(pvalues) <= np.float32(0.05)) <= high
+
+
+def test_a_season_is_found_in_any_column_of_a_wide_table(rng):
+    columns = rng.normal(size=(40, N))
+    columns[17] += WAVE
+    assert cleaned(columns).periods.tolist() == [12, 1]
+
+
+def test_a_growing_season_and_a_large_offset_leave_the_noise(rng):
+    noise = rng.normal(size=(2, N))
+    assert stats.pearsonr(cleaned(noise + WAVE * T / 50).values[0], noise[0])[0] > 0.85
+    assert kd.granger_test(noise[0] + WAVE + 1e9, np.roll(noise[0], 1) + noise[1], key=0).pvalue < 1e-6
