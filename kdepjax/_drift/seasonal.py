@@ -11,6 +11,7 @@ from kdepjax._time.tuning import TUNED
 _LONGEST_SQUARE = 24  # steps. Longer cycles with jumps that no calendar explains are changes back and forth
 _MOST_COLUMNS, _CLEAR_JUMP = 512, 4  # the jump is in standard errors
 _FEWEST_CYCLES = 3  # with two, a change in one would pass for half a season
+_MANY_CYCLES, _LEAST_LIKENESS = 12, 0.75  # fewer cycles must share so much of their strongest wave
 
 
 class Season:
@@ -23,7 +24,7 @@ class Season:
             steps = self.steps[-MOST_STEPS:]
             suggested = [period for period in calendar.seasons if _FEWEST_CYCLES * period <= np.ptp(steps) + 1]
             found = find_seasons(columns, steps, suggested)
-            self.periods = [p for p in found if p > 1 and (p in suggested or not _are_steps(columns, steps, p))]
+            self.periods = [p for p in found if p > 1 and _is_season(columns, steps, p, p in suggested)]
 
     def of_numbers_removed(self, numbers: np.ndarray, cuts: list[int]) -> np.ndarray:
         """Ranks would make much of small differences, so ties and a series without noise stay tied."""
@@ -52,13 +53,28 @@ def _whole(rows: np.ndarray) -> np.ndarray:
     return np.nan_to_num(held(rows.T, ~gaps)) if gaps.any() else rows.T
 
 
-def _are_steps(columns: np.ndarray, steps: np.ndarray, period: float) -> bool:
-    """Whether a long cycle has a clear jump or is fitted better by two levels than by a wave, where it shows most."""
+def _is_season(columns: np.ndarray, steps: np.ndarray, period: float, is_suggested: bool) -> bool:
+    """Changes of level make long cycles of their own. But those are unlike each other, or have jumps."""
     if period <= _LONGEST_SQUARE:
+        return True
+    turns, cycles = np.exp(2j * np.pi * np.outer(steps, np.arange(1, 13)) / period), (steps - steps[0]) // period
+    sums = columns @ turns.conj()
+    at, order = np.unravel_index(np.abs(sums).argmax(), sums.shape)
+    column, count = columns[at], int((np.ptp(steps) + 1) / period)
+    parts = [
+        (column[rows] - column[rows].mean(), turns[rows, order])
+        for own in range(count)
+        if (rows := cycles == own).any()
+    ]
+    each = np.array([values @ turn for values, turn in parts])
+    if count < _MANY_CYCLES and np.abs(each.mean()) ** 2 < _LEAST_LIKENESS * np.mean(np.abs(each) ** 2):
         return False
-    turns = np.exp(2j * np.pi * steps / period)
-    first = columns @ turns.conj()
-    column, wave = columns[np.abs(first).argmax()], np.real(first[np.abs(first).argmax()] * turns)
+    wave = np.real(sums[at, order] * turns[:, order])
+    return is_suggested or (count >= 2 * _FEWEST_CYCLES and not _are_steps(column, wave, steps, period))
+
+
+def _are_steps(column: np.ndarray, wave: np.ndarray, steps: np.ndarray, period: float) -> bool:
+    """Whether a cycle has a clear jump, or is fitted better by two levels than by its `wave`."""
     levels = wave > np.quantile(wave, [0.25, 0.375, 0.5, 0.625, 0.75])[:, None]
     fits = standard(np.vstack([wave, levels])) @ column
     rises, phases = standard(column[None, 2:] - column[:-2])[0], (steps[2:] % period).astype(int)

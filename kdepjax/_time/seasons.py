@@ -67,8 +67,10 @@ def waves(steps: np.ndarray, period: Any) -> Any:
     orders = np.arange(1, (min(count, int(period // 2)) if xp is np else count) + 1, dtype=period.dtype)[:, None]
     angles = 2 * math.pi * (orders * (steps.astype(period.dtype) % period / period) % 1)
     found = xp.stack([xp.cos(angles), xp.sin(angles)], axis=1) * (2 * orders <= period)[..., None]
-    # A length that is no whole number is only an estimate, so its first wave may slowly change its phase.
-    drifting = found[0] * polynomials(steps, 1)[1].astype(period.dtype) * (period % 1 != 0)
+    # An unusual length may be only an estimate, so its first wave may slowly change its phase.
+    drifting = (
+        found[0] * polynomials(steps, 1)[1].astype(period.dtype) * xp.all(period != np.array(TUNED.usual_seasons))
+    )
     return xp.vstack([found.reshape(-1, len(steps)), drifting])
 
 

@@ -93,7 +93,10 @@ def stationary(series: Series, season: float | None, suggested: Sequence[float] 
     grid = grid_of(values) * ~differenced
     deseasoned = can_change & (periods[0] > 1) & (fit.is_seasonal | (grid == 0))
     detrended = can_change & (fit.trend.degree > 0)
-    left = (values - origin) / unit - fit.trend.values - fit.explained - fit.season * deseasoned[:, None]
+    if len(given):  # slow given columns and a trend can stand in for each other, so it must show without them too
+        detrended &= _fit(Regression([*blocks, curves[:0]], series.present), standard(tame), series).trend.degree > 0
+    left = (values - origin) / unit - fit.explained - fit.season * deseasoned[:, None]
+    left = left - xp.where(detrended[:, None], fit.trend.values, fit.trend.values.mean(axis=1, keepdims=True))
     # Values on a grid would still show what was subtracted from them, unless they are spread over their cells.
     noises = unrelated_generator().uniform(-0.5, 0.5, (2, k, n)).astype(raw.dtype)
     left, rescaled = _evened(

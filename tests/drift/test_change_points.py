@@ -10,7 +10,9 @@ from scipy import signal
 from scipy.signal import lfilter
 
 import kdepjax as kd
+from kdepjax._drift.seasonal import Season
 from kdepjax._drift.segments import likeliest_cut
+from kdepjax._inputs.calendar import Calendar
 
 
 def autoregressive(rng, n=600):
@@ -119,3 +121,11 @@ def test_a_short_segment_across_correlated_columns_is_found(rng):
     x = rng.normal(size=(60, 1)) + 0.15 * rng.normal(size=(60, 4))
     x[48:] += [0.3, -0.3, 0.3, -0.3]
     assert kd.change_points(x, key=0).labels == pytest.approx((48,), abs=2)
+
+
+def test_a_few_steps_are_no_long_season(rng):
+    calendar, levels = Calendar.of([None], np.arange(600)), 2 * (np.arange(600) // 200 == 1)[:, None]
+    assert sum(bool(Season(rng.normal(size=(600, 5)) + levels, calendar, None).periods) for _ in range(60)) <= 3
+    assert Season(
+        rng.normal(size=(600, 1)) + 2 * np.sin(np.arange(600) * np.pi / 25)[:, None], calendar, None
+    ).periods == [50]
