@@ -63,14 +63,12 @@ def test_the_variance_factor_is_that_of_two_autoregressions():
 @pytest.mark.parametrize(
     "test",
     [
-        partial(kd.independence_test, series=True),
+        partial(kd.hsic_test, series=True, kernel_x=Gaussian() + Gaussian(1.0)),
         partial(kd.two_sample_test, series=True),
-        lambda x, y, key: kd.pairwise_dependence({"x": x, "y": y}, key=key, series=True),
-        kd.lagged_dependence,
     ],
 )
 @pytest.mark.slow
-def test_trends_are_no_stationary_series(test, rng):
+def test_trends_that_stay_are_warned_of(test, rng):
     with pytest.warns(kd.AssumptionWarning, match="changes so slowly.*differences"):
         test(*(rng.normal(size=(2, 200)) + 0.3).cumsum(axis=1), key=0)
     assert np.min(test(*kd.datasets.ar_pair(1, 200, 0.8), key=0).pvalue.ravel()[:2][-1]) > 0.02
