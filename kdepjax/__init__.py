@@ -7,6 +7,11 @@ from kdepjax._drift.change_points import ChangePoints, change_points
 from kdepjax._drift.monitor import Alarm, Monitor
 from kdepjax._inputs.cautions import AssumptionWarning
 from kdepjax._inputs.labels import labels
+from kdepjax._judging.forecasts import kernel_score
+from kdepjax._judging.models import ModelScores, score_models
+from kdepjax._judging.predictive import predictive_test
+from kdepjax._judging.sampler import stein_test
+from kdepjax._judging.stein import stein_discrepancy
 from kdepjax._measures.distance import dcor2, dcov2, energy_distance, partial_dcor
 from kdepjax._measures.embeddings import hsic_witness, mean_embedding, mmd_witness
 from kdepjax._measures.hsconic import hsconic
@@ -48,6 +53,7 @@ __all__ = [
     "FeatureSelection",
     "Interval",
     "LagProfile",
+    "ModelScores",
     "Monitor",
     "RKHSFunction",
     "Study",
@@ -79,6 +85,7 @@ __all__ = [
     "interop",
     "joint_mmd2",
     "kci_test",
+    "kernel_score",
     "kernels",
     "kl_divergence",
     "labels",
@@ -96,9 +103,13 @@ __all__ = [
     "permutation_test",
     "plot",
     "power_divergence_test",
+    "predictive_test",
+    "score_models",
     "select_features",
     "selection",
     "simulate",
+    "stein_discrepancy",
+    "stein_test",
     "two_sample_test",
 ]
 

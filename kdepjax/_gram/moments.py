@@ -102,7 +102,7 @@ def hsic_or_cka(grams: Sequence[Gram], features: Sequence[Array] | None, rows: R
     return unless_constant(scale, values[0] * margins[0].unit * margins[1].unit)
 
 
-def hsic_and_row_means(grams: Sequence[Gram], estimator: Estimator) -> tuple[Array, Array]:
+def hsic_and_row_means(grams: Sequence[Gram], estimator: Estimator, has_diagonal: bool = True) -> tuple[Array, Array]:
     """HSIC, and the row means of HKH ∘ HLH up to a constant. A second pass takes the exact offsets from the first."""
     rows = Rows(grams[0], estimator, None, None)
     sides, w = [_RoughlyCentred.of(gram, rows, in_units=False) for gram in grams], rows.shares
@@ -116,6 +116,7 @@ def hsic_and_row_means(grams: Sequence[Gram], estimator: Estimator) -> tuple[Arr
 
     x, y = (margin.diagonal for margin in margins)
     means = w * (rows.sweep(of_strip) + x * y - x * b - y * a) - (k - a.mean()) * (m - b.mean())
+    means = means if has_diagonal else means - w * (x - 2 * a) * (y - 2 * b)
     scale = grams[0].scale * grams[1].scale
     return unless_constant(scale, _hsic(rows, margins[0], margins[1], product)), scale * means
 

@@ -1,4 +1,4 @@
-"""Confidence intervals from the normal limits that hold away from the null."""
+"""Confidence intervals for HSIC and MMD², and their standard errors away from the null."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import ndtri
 from jax.tree_util import GetAttrKey, register_pytree_with_keys
 from jax.typing import ArrayLike
 
@@ -19,9 +18,11 @@ from kdepjax._gram.moments import hsic_and_row_means, unless_constant
 from kdepjax._inputs.options import as_probability, check_choice
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.types import Data, Key, NanPolicy
+from kdepjax._measures.limits import Spread, centred_within, few_rows, weighted
 from kdepjax._measures.mmd import equal_shares
 from kdepjax._numerics.arithmetic import einsum, positive_or_one, safe_sqrt
 from kdepjax._numerics.host import is_concrete
+from kdepjax._numerics.pairs import Tile
 from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
 from kdepjax.kernels._base import describe, fit_kernel
@@ -69,16 +70,16 @@ def hsic_interval(
     confidence_level: ArrayLike = 0.95,
     kernel_x: Kernel | None = None,
     kernel_y: Kernel | None = None,
-    estimator: Estimator = "biased",
+    estimator: Estimator = "unbiased",
     rank: int | None = None,
     key: Key | None = None,
     nan_policy: NanPolicy = "raise",
 ) -> Interval:
-    """HSIC ± z·σ/√n, with σ² = 4·var(row means of HKH ∘ HLH).
+    """HSIC, with limits that cover it whether it is 0 or large.
 
-    The normal limit holds only under dependence, so this is no test; and it takes the bandwidths as fixed. Where the
-    dependence is weak, estimator="unbiased" covers better. The other arguments are those of `hsic`, with x and y of
-    shape (n,) or (n, ...).
+    They hold every value θ ≥ 0 under which the unbiased estimate is no outlier, given a variance and a skewness that
+    grow with θ. So they are not symmetric, and `estimator` changes only the estimate. The bandwidths count as fixed.
+    The other arguments are those of `hsic`, with x and y of shape (n,) or (n, ...).
 
     Example:
         >>> import numpy as np, kdepjax as kd
@@ -87,7 +88,8 @@ def hsic_interval(
         >>> bool(0 < interval.low < interval.estimate < interval.high)
         True
     """
-    kernels, data = read_with_kernels({"x": x, "y": y}, (kernel_x, kernel_y), estimator, nan_policy)
+    check_choice("estimator", estimator, FEWEST_ROWS)
+    kernels, data = read_with_kernels({"x": x, "y": y}, (kernel_x, kernel_y), "unbiased", nan_policy)
     warn_if_slow(kernels := with_rank(kernels, rank, key), data.samples)
     level = as_probability("confidence_level", confidence_level)
     return _hsic_interval(kernels, data.samples, level, estimator)._at(level)
@@ -99,16 +101,15 @@ def mmd2_interval(
     *,
     confidence_level: ArrayLike = 0.95,
     kernel: Kernel | None = None,
-    estimator: Estimator = "biased",
+    estimator: Estimator = "unbiased",
     rank: int | None = None,
     key: Key | None = None,
     nan_policy: NanPolicy = "raise",
 ) -> Interval:
-    """MMD² ± z·√(4·var f(x)/m + 4·var f(y)/n), with f the witness.
+    """MMD², with limits that cover it whether it is 0 or large.
 
-    The normal limit holds only if the distributions differ, so this is no test; and it takes the bandwidth as fixed.
-    Where they differ little, estimator="unbiased" covers better. The other arguments are those of `mmd2`, with x and y
-    of shapes (m, ...) and (n, ...).
+    They are found as those of `hsic_interval` are. The other arguments are those of `mmd2`, with x and y of shapes
+    (m, ...) and (n, ...).
 
     Example:
         >>> import numpy as np, kdepjax as kd
@@ -124,28 +125,50 @@ def mmd2_interval(
     return _mmd2_interval(kernels[0], data.samples, level, estimator)._at(level)
 
 
-def hsic_and_error(kernels: list[Kernel], samples: list[Sample], estimator: Estimator) -> tuple[Array, Array]:
+def hsic_and_error(
+    kernels: list[Kernel], samples: list[Sample], estimator: Estimator, has_diagonal: bool = True
+) -> tuple[Array, Array]:
+    """In many columns the diagonal swells the error, though the unbiased estimate has no part in it."""
     grams = [Gram.of(fit_kernel(kernel, sample), sample) for kernel, sample in zip(kernels, samples, strict=True)]
     if all(isinstance(gram, LowRank) for gram in grams):
-        value, means = _hsic_of_features(*(Centred(gram, estimator) for gram in grams))
+        value, means = _hsic_of_features(*(Centred(gram, estimator) for gram in grams), has_diagonal)
     else:
-        value, means = hsic_and_row_means(grams, estimator)
+        value, means = hsic_and_row_means(grams, estimator, has_diagonal)
     return value, _error_of_means([means])
 
 
-def _hsic_of_features(a: Centred, b: Centred) -> tuple[Array, Array]:
+def _hsic_of_features(a: Centred, b: Centred, has_diagonal: bool) -> tuple[Array, Array]:
     f, g = a.features, b.features
     assert f and g
     cross = f.cross(g)[0] / a.n
     means = f.per_row(lambda rows: jnp.sum(f.at(rows) * einsum("ab,bn->an", cross, g.at(rows)), axis=0))
+    means = means if has_diagonal else means - f.row_products(f.values) * g.row_products(g.values) / a.n
     return inner(a, b), means * a.unit * b.unit
 
 
 def mmd2_and_error(kernel: Kernel, samples: list[Sample], estimator: Estimator) -> tuple[Array, Array]:
+    value, witness = _mmd2_and_witness(kernel, samples, estimator)
+    return value, _error_of_means(jnp.split(witness, [len(samples[0])]))
+
+
+def mmd2_spread(kernel: Kernel, samples: list[Sample]) -> tuple[Spread, Array]:
+    """For a fitted kernel; and the witness at the pooled rows, up to a constant."""
+    (value, witness), sizes = _mmd2_and_witness(kernel, samples, "unbiased"), list(map(len, samples))
+    few = [sample[rows] for sample, rows in zip(samples, few_rows(sizes), strict=True)]
+    degenerate = weighted(_matrix(kernel, stack_samples(few)), list(map(len, few)), sizes)
+    return Spread.of(value, _error_of_means(jnp.split(witness, sizes[:1])), degenerate), witness
+
+
+def _matrix(kernel: Kernel, sample: Sample) -> Array:
+    gram = Gram.of(kernel, sample)
+    return gram.scale * gram.entries()(Tile())
+
+
+def _mmd2_and_witness(kernel: Kernel, samples: list[Sample], estimator: Estimator) -> tuple[Array, Array]:
     pooled = stack_samples(samples)
     gram = Gram.of(fit_kernel(kernel, pooled), pooled)
     value, witness = Contrast(list(map(equal_shares, samples)), estimator).mmd2_and_witness(gram)
-    return unless_constant(gram.scale, value), gram.scale * _error_of_means(jnp.split(witness, [len(samples[0])]))
+    return unless_constant(gram.scale, value), gram.scale * witness
 
 
 def _error_of_means(samples: list[Array]) -> Array:
@@ -154,16 +177,22 @@ def _error_of_means(samples: list[Array]) -> Array:
     return 2 * unit * safe_sqrt(jnp.stack([jnp.var(values / unit) / len(values) for values in samples]).sum())
 
 
-def _normal_interval(estimate: Array, error: Array, level: Array) -> Interval:
-    margin = error * -ndtri((1 - level) / 2).astype(error.dtype)
-    return Interval(estimate, error, estimate - margin, estimate + margin)
-
-
 @core(static="estimator")
 def _hsic_interval(kernels: list[Kernel], samples: list[Sample], level: Array, estimator: Estimator) -> Interval:
-    return _normal_interval(*hsic_and_error(kernels, samples, estimator), level)
+    kernels, (rows,) = list(map(fit_kernel, kernels, samples)), few_rows(sizes := [len(samples[0])])
+    k, m = (
+        centred_within(_matrix(*side), [len(rows)])
+        for side in zip(kernels, (own[rows] for own in samples), strict=True)
+    )
+    value, error = hsic_and_error(kernels, samples, "unbiased", has_diagonal=False)
+    spread = Spread.of(value, error, weighted(k * m, [len(rows)], sizes))
+    estimate = value if estimator == "unbiased" else hsic_and_error(kernels, samples, estimator)[0]
+    return Interval(estimate, spread.error(), *spread.limits(level))
 
 
 @core(static="estimator")
 def _mmd2_interval(kernel: Kernel, samples: list[Sample], level: Array, estimator: Estimator) -> Interval:
-    return _normal_interval(*mmd2_and_error(kernel, samples, estimator), level)
+    kernel = fit_kernel(kernel, stack_samples(samples))
+    spread, _ = mmd2_spread(kernel, samples)
+    estimate = spread.value if estimator == "unbiased" else _mmd2_and_witness(kernel, samples, estimator)[0]
+    return Interval(estimate, spread.error(), *spread.limits(level))

@@ -1,7 +1,6 @@
 """Null distributions: resampled, or in closed form."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +10,10 @@ from jax import Array
 from jax.scipy.special import gammaincc, ndtr
 
 from kdepjax._numerics.arithmetic import epsilon_of, positive_or_one, safe_sqrt
+from kdepjax._numerics.descent import bisect
 from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.pytree import Pytree
 
-_BISECTIONS = 64  # enough for float64
 _LARGE_GAMMA_SHAPE = 2000  # beyond it float32 gammaincc drifts, and the cube root is as good as normal
 
 
@@ -142,14 +141,3 @@ class ChiSquareMixture(ClosedForm):
         at_mean = 8 * jnp.sum(h * w**3) / (2 * jnp.sum(h * w**2)) ** 1.5 / 6
         correction = jnp.where(r < 1e-3, at_mean, jnp.sign(u) * jnp.log(v / positive_or_one(r)) / positive_or_one(r))
         return jnp.where(t <= 0, 1, ndtr(-(jnp.sign(u) * r + correction)))
-
-
-def bisect(is_below: Callable[[Array], Array], low: Array, high: float) -> Array:
-    """The point in [low, high] where `is_below` turns false."""
-
-    def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (ends[0] + ends[1]) / 2
-        below = is_below(middle)
-        return jnp.where(below, middle, ends[0]), jnp.where(below, ends[1], middle)
-
-    return jax.lax.fori_loop(0, _BISECTIONS, halve, (low, jnp.full_like(low, high)))[1]

@@ -24,7 +24,7 @@ INDEPENDENT = "x and y are independent"
 MUTUALLY_INDEPENDENT = "the variables are mutually independent"
 CONDITIONALLY_INDEPENDENT = "x and y are independent given z"
 SAME_DISTRIBUTION = "the samples have the same distribution"
-_NOTABLE = 0.1  # up to this p-value, someone may report an effect
+NOTABLE = 0.1  # up to this p-value, someone may report an effect
 
 
 class TestResult(Result, Pytree):
@@ -106,7 +106,7 @@ class TestResult(Result, Pytree):
             is_default = all(isinstance(kernel, BandPass) for kernel in self.kernels)
             if not is_default:
                 details["kernels"] = describe(self.kernels)
-            elif is_concrete(self.pvalue) and not np.ndim(self.pvalue) and float(self.pvalue) <= _NOTABLE:
+            elif is_concrete(self.pvalue) and not np.ndim(self.pvalue) and float(self.pvalue) <= NOTABLE:
                 details["strongest"] = self._strongest_in_words()
         return details
 

@@ -1,9 +1,10 @@
-"""One step of an optax optimiser."""
+"""Searches: one step of an optax optimiser, and bisection."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 
@@ -17,3 +18,14 @@ def descend(optimizer: Any, loss: Callable[[Any], Array], params: Any, state: An
         gradient, state, params, value=value, grad=gradient, value_fn=loss
     )
     return value, optax.apply_updates(params, updates), state
+
+
+def bisect(is_below: Callable[[Array], Array], low: Array, high: float) -> Array:
+    """The point in [low, high] where `is_below` turns false."""
+
+    def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = (ends[0] + ends[1]) / 2
+        below = is_below(middle)
+        return jnp.where(below, middle, ends[0]), jnp.where(below, ends[1], middle)
+
+    return jax.lax.fori_loop(0, 64, halve, (low, jnp.full_like(low, high)))[1]  # enough for float64

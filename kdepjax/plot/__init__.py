@@ -3,6 +3,7 @@
 from kdepjax.plot._charts import comparison, dependence_matrix, lag_profile, null_distribution, power_curve, selection
 from kdepjax.plot._drift import change_points, monitor
 from kdepjax.plot._graph import graph
+from kdepjax.plot._models import model_scores
 from kdepjax.plot._witness import witness
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "dependence_matrix",
     "graph",
     "lag_profile",
+    "model_scores",
     "monitor",
     "null_distribution",
     "power_curve",

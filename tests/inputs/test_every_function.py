@@ -129,6 +129,7 @@ def both(case, change):
 
 def test_no_function_is_left_out():
     others = ("kd.datasets.", "kd.plot.", "kd.interop.", "kd.labels", "kd.simulate")  # these take no samples
+    others += ("kd.stein_", "kd.predictive_test", "kd.kernel_score", "kd.score_models")  # see tests/judging
     functions = {f for name, f in PUBLIC.items() if inspect.isfunction(f) and not name.startswith(others)}
     assert functions == {case.function for case in CASES}
 

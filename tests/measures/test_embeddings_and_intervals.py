@@ -49,23 +49,43 @@ def test_the_hsic_witness_averages_to_hsic(rng, float64):
     assert gap == near(dense.hsic(dense.gaussian(x), dense.gaussian(y)))
 
 
-def test_standard_errors_match_their_formulas(rng, float64):
+def test_far_from_zero_the_intervals_are_those_of_the_normal_limit(rng, float64):
+    x, noise = rng.normal(size=(2, 900))
+    product = dense.centred(dense.gaussian(x)) * dense.centred(dense.gaussian(x + noise / 2))
+    k = dense.gaussian(np.append(x, noise[:400] + 2))
+    witness = k[:, :900].mean(1) - k[:, 900:].mean(1)
+    errors = np.sqrt([4 * product.mean(1).var() / 900, 4 * witness[:900].var() / 900 + 4 * witness[900:].var() / 400])
+    found = (
+        kd.hsic_interval(x, x + noise / 2, confidence_level=0.9),
+        kd.mmd2_interval(x, noise[:400] + 2, confidence_level=0.9),
+    )
+    for interval, error in zip(found, errors, strict=True):
+        assert interval.standard_error == near(error, rel=0.03)
+        assert interval.high - interval.low == near(2 * stats.norm.ppf(0.95) * error, rel=0.03)
+    assert found[1].estimate == near(dense.mmd2(k, 900, "unbiased"), rel=1e-4)
+
+
+def test_the_estimator_changes_only_the_estimate(rng):
     x, y = rng.normal(size=(2, 30))
-    product = dense.centred(dense.gaussian(x)) * dense.centred(dense.gaussian(y))
-    interval = kd.hsic_interval(x, y, confidence_level=0.9)
-    assert interval.standard_error == near(np.sqrt(4 * product.mean(1).var() / 30))
-    assert interval.high - interval.estimate == near(stats.norm.ppf(0.95) * interval.standard_error)
-    k = dense.gaussian(np.append(x, y[:11]))
-    witness = k[:, :30].mean(1) - k[:, 30:].mean(1)
-    expected = np.sqrt(4 * witness[:30].var() / 30 + 4 * witness[30:].var() / 11)
-    assert kd.mmd2_interval(x, y[:11], estimator="unbiased").standard_error == near(expected)
+    for interval, measure in ((kd.hsic_interval, kd.hsic), (kd.mmd2_interval, kd.mmd2)):
+        assert interval(x, y, estimator="biased").estimate == near(measure(x, y), rel=1e-4)
+        assert interval(x, y, estimator="biased").high == near(interval(x, y).high, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_intervals_cover_zero_in_many_columns(rng):
+    """Only the lower limit can miss it, so 0.975 is asked for."""
+    x, y = rng.normal(size=(2, 800, 40, 50)).astype(np.float32)
+    low, high = stats.binom.ppf([0.0005, 0.9995], 800, [0.02, 0.04])
+    for interval in (kd.hsic_interval, kd.mmd2_interval):
+        assert low <= np.sum(jax.vmap(interval)(x, y).low > 0) <= high
 
 
 @pytest.mark.slow
 def test_intervals_cover_the_population_value(rng):
     x, noise = rng.normal(size=(2, 400, 300))
-    hsic = jax.vmap(lambda x, y: kd.hsic_interval(x, y, kernel_x=Linear(), kernel_y=Linear()))(x, x + noise)
-    mmd = jax.vmap(lambda x, y: kd.mmd2_interval(x, y, kernel=Linear()))(x, noise + 1)
+    hsic = jax.lax.map(lambda xy: kd.hsic_interval(*xy, kernel_x=Linear(), kernel_y=Linear()), (x, x + noise))
+    mmd = jax.lax.map(lambda xy: kd.mmd2_interval(*xy, kernel=Linear()), (x, noise + 1))
     low, high = stats.binom.interval(0.999, 400, 0.95)
     for interval in (hsic, mmd):  # the squared covariance, and the squared gap between the means, are 1
         assert low <= np.sum((interval.low < 1) & (interval.high > 1)) <= high

@@ -1,0 +1,1 @@
+"""Verdicts on generative models, samplers and forecasts."""

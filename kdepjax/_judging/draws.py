@@ -1,0 +1,90 @@
+"""A sampler's draws, in any pytree, and the target's scores at them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import narwhals as nw
+import numpy as np
+
+from kdepjax._inputs.names import columns_by_name
+from kdepjax._inputs.reading import read_paired
+from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.variable import Variable, read_variable
+from kdepjax._numerics.host import is_concrete, library_of
+
+
+class Draws(NamedTuple):
+    points: Sample
+    scores: Sample
+    names: tuple[str, ...]
+
+
+def read_draws(x: Any, log_density: Callable[[Any], Any] | None, scores: Any, minimum: int) -> Draws:
+    if (log_density is None) == (scores is None):
+        raise TypeError("pass either log_density, a function of one draw, or scores, its gradient at every draw")
+    points, tree = _read("x", x)
+    read_paired({"x": points}, minimum=minimum)
+    if log_density is not None:
+        if not callable(log_density):
+            raise TypeError(f"log_density must be a function of one draw, got {type(log_density).__name__}")
+        scores = jax.vmap(partial(_score, log_density))(tree)
+    elif callable(scores):
+        raise TypeError(
+            "scores holds a gradient for every draw: for a function of one draw, pass jax.vmap(function)(x)"
+        )
+    gradients, other = _read("scores", scores)
+    if jax.tree.map(np.size, other) != jax.tree.map(np.size, tree) or len(gradients) != len(points):
+        shapes = [jax.tree.map(np.shape, own) for own in (tree, other)]
+        raise ValueError(f"scores needs the structure and the shapes of x, {shapes[0]}, but has {shapes[1]}")
+    if gradients.is_concrete and (gaps := gradients.gaps()).any():
+        row, column = np.argwhere(gaps)[0]
+        raise ValueError(
+            f"the score is not finite at draw {row}, in {points.names[column]} ({gaps.any(axis=1).sum():,} draws in "
+            "all). The draw may lie outside the target's support, or the log-density may have no gradient there."
+        )
+    return Draws(*read_paired({"x": points, "scores": gradients}, minimum=1).samples, points.names)
+
+
+def _score(log_density: Callable[[Any], Any], draw: Any) -> Any:
+    def as_number(draw: Any) -> Any:
+        if np.size(value := log_density(draw)) != 1:
+            raise ValueError(f"log_density must return one number for one draw, but gives {np.shape(value)}: sum it")
+        return jnp.reshape(value, ())
+
+    # Outside the support a gradient is often 0, which would pass for a flat target.
+    value, gradient = jax.value_and_grad(as_number)(draw)
+    return jax.tree.map(lambda leaf: jnp.where(jnp.isfinite(value), leaf, jnp.nan), gradient)
+
+
+def _read(name: str, data: Any) -> tuple[Variable, Any]:
+    """All leaves side by side, and the pytree with arrays of floats in place of lists, columns and tables."""
+    data = columns_by_name(data) if nw.dependencies.is_into_dataframe(data) else data
+    is_leaf = lambda node: isinstance(node, list) and all(np.isscalar(own) or isinstance(own, list) for own in node)  # noqa: E731
+    found, structure = jax.tree.flatten_with_path(data, is_leaf)
+    paths = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in found]
+    leaves = [read_variable(f"{name} {path}".strip(), leaf) for path, (_, leaf) in zip(paths, found, strict=True)]
+    if len({len(leaf) for leaf in leaves}) != 1:
+        shapes = {path: leaf.shape for path, leaf in zip(paths, leaves, strict=True)}
+        raise ValueError(f"every array in {name} needs one row for each draw, but the shapes are {shapes}")
+    for leaf in (leaf for leaf in leaves if leaf.label_columns):
+        raise TypeError(f"{leaf.name} holds labels, and a Stein discrepancy needs numbers with a smooth density")
+    blocks = [block for leaf in leaves for block in leaf.blocks]
+    if not all(is_concrete(block.values) for block in blocks):
+        blocks = [blocks[0]._replace(values=jnp.hstack([block.values for block in blocks]), missing=None)]
+    names = tuple(
+        (path or "x") + str(list(at)) * bool(at)
+        for path, leaf in zip(paths, leaves, strict=True)
+        for at in np.ndindex(leaf.shape[1:])
+    )
+    whole = Variable(name, (len(leaves[0]), len(names)), blocks, names)
+    return replace(whole, device=leaves[0].device), structure.unflatten(map(_as_floats, leaves))
+
+
+def _as_floats(leaf: Variable) -> Any:
+    parts = [block.values for block in leaf.blocks]
+    values = library_of(*parts).hstack(parts).reshape(leaf.shape)
+    return values if values.dtype in (np.float32, np.float64) else values.astype(float)

@@ -1,0 +1,115 @@
+"""The Stein discrepancy against its formula, and the test on draws and chains."""
+
+import pickle
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.signal import lfilter
+
+import kdepjax as kd
+from kdepjax.kernels import Gaussian, Laplace, RationalQuadratic
+from tests import dense
+from tests.dense import near
+
+
+def stein_matrix(x, s, bandwidth):
+    squared, rate = dense.distances(x) ** 2, bandwidth**-2
+    q, cross = 1 / (1 + rate * squared), np.einsum("ijd,ijd->ij", s[:, None] - s, x[:, None] - x)
+    return np.sqrt(q) * (s @ s.T + rate * q * (cross + x.shape[1] - 3 * rate * q * squared))
+
+
+@pytest.mark.parametrize("n", [30, 701])
+def test_the_default_discrepancy_is_the_formula_on_standardised_columns(n, rng):
+    x, scores = rng.normal(size=(2, n, 3)) * [[[1, 1e3, 1e-3]], [[1, 1e-3, 1e3]]] + [[[0, 1e7, 0]], [[0.3, 0, 0]]]
+    h = stein_matrix(unit := x / x.std(axis=0), scores * x.std(axis=0), dense.median(unit))
+    assert kd.stein_discrepancy(x, scores=scores, estimator="biased") == near(h.mean(), rel=1e-3)
+    assert kd.stein_discrepancy(x, scores=scores) == near((h.sum() - h.trace()) / n / (n - 1), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        RationalQuadratic(2.0, alpha=0.5),
+        pytest.param(RationalQuadratic(2.0, alpha=0.5).on([0, 1]), marks=pytest.mark.slow),
+    ],
+)
+def test_any_smooth_kernel_is_differentiated(kernel, rng):
+    x, scores = rng.normal(size=(2, 20, 2))
+    found = kd.stein_discrepancy(x, scores=scores, kernel=kernel, estimator="biased")
+    assert found == near(stein_matrix(x, scores, 2.0).mean(), rel=1e-3)
+
+
+def normal(draw):
+    return -sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(draw)) / 2
+
+
+def test_every_form_of_the_draws_reads_alike(rng):
+    x = rng.normal(size=(40, 3)) + 0.5
+    expected = near(kd.stein_discrepancy(x, scores=-x), rel=1e-4)
+    for form in (x.tolist(), {"a": x[:, 0], "b": (x[:, 1:2, None], x[:, 2])}, pd.DataFrame(x, columns=list("cab"))):
+        assert kd.stein_discrepancy(form, log_density=normal) == expected
+
+
+@pytest.mark.slow
+def test_the_discrepancy_fits_a_model(rng):
+    x = rng.normal(2, 1, 200).astype(np.float32)
+    slope = jax.jit(jax.grad(lambda mean: kd.stein_discrepancy(x, log_density=lambda draw: normal(draw - mean))))
+    assert -slope(0.0) / (slope(1.0) - slope(0.0)) == near(x.mean(), abs=0.05)  # it is a parabola in the mean
+
+
+@pytest.mark.parametrize(
+    ("change", "finding"),
+    [
+        (lambda x: x + np.array([0, 0, 0.4]), "b[1] lies too high"),
+        (lambda x: x * [0.7, 1, 1], "a is too narrow"),
+        (
+            lambda x: x @ np.linalg.cholesky([[1, 0.5, 0], [0.5, 1, 0], [0, 0, 1]]).T,
+            "a and b[0] have the wrong correlation",
+        ),
+        (lambda x: x * [0, 1, 1], "a is too narrow"),
+        (lambda x: x, ""),
+    ],
+)
+def test_the_parameter_that_is_most_off_is_named(change, finding, rng):
+    x = change(rng.normal(size=(300, 3)))
+    result = kd.stein_test({"a": x[:, 0], "b": x[:, 1:]}, key=0, scores={"a": -x[:, 0], "b": -x[:, 1:]})
+    assert pickle.loads(pickle.dumps(result)).to_dict()["finding"] == finding
+    assert finding in repr(result)
+
+
+def test_bad_input_is_refused_with_its_cause(rng):
+    x, test = rng.normal(size=(200, 2)), partial(kd.stein_test, key=0)
+    with pytest.raises(TypeError, match="either log_density"):
+        test(x)
+    with pytest.raises(ValueError, match=r"not finite at draw 0, in x\[1\]"):
+        test(x, scores=x * [1, np.inf])
+    with pytest.raises(ValueError, match="outside the target's support"):
+        test(x, log_density=lambda draw: jnp.where(draw[0] > 0, normal(draw), -jnp.inf))
+    with pytest.raises(ValueError, match="one number for one draw"):
+        test(x, log_density=jnp.square)
+    with pytest.raises(ValueError, match="structure and the shapes"):
+        test(x, scores=x.T)
+    with pytest.raises(ValueError, match="too short for its memory"):
+        test(walk := x.cumsum(axis=0), scores=-walk, series=True)
+    with pytest.warns(kd.AssumptionWarning, match="series=True"):
+        test(walk, scores=-walk)
+    with pytest.raises(ValueError, match="two derivatives"):
+        kd.stein_discrepancy(x, scores=-x, kernel=Gaussian() + Laplace())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("memory", "n", "most"), [(0, 60, 0.05), (0.7, 300, 0.075)])
+def test_the_level_of_the_stein_test(memory, n, most, rng):
+    x = lfilter([(1 - memory**2) ** 0.5], [1, -memory], rng.normal(size=(800, n + 30, 2)), axis=1)[:, 30:]
+    x[0, 5] = np.nan
+
+    def pvalue(run):
+        return kd.stein_test(run[1], key=run[0], log_density=normal, series=memory > 0, n_resamples=99).pvalue
+
+    pvalues = np.asarray(jax.lax.map(pvalue, (np.arange(800), x.astype(np.float32)), batch_size=4))
+    assert np.isnan(pvalues[0])
+    dense.assert_level(np.append(pvalues[1:], 1), most=most)
