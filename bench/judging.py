@@ -136,6 +136,8 @@ def stein_level(n_runs: int = 600) -> Table:
         "500 from t with 3 degrees": (lambda rng: rng.standard_t(3, (500, 2)), lambda x: -4 * x / (3 + x**2), False),
         "AR(0.9), 1,000 steps": (lambda rng: series(rng, 0.9, 1, 1000).T, np.negative, True),
         "AR(0.9), 1,000 steps, 5 parameters": (lambda rng: series(rng, 0.9, 5, 1000).T, np.negative, True),
+        "AR(−0.8), 1,000 steps": (lambda rng: series(rng, -0.8, 2, 1000).T, np.negative, True),
+        "500 from the lognormal": (lambda rng: rng.lognormal(size=500), lambda x: -(1 + np.log(x)) / x, False),
         "Metropolis, 1,000 steps": (partial(_metropolis, d=1), np.negative, True),
         "Metropolis, 1,000 steps, 5 parameters": (partial(_metropolis, d=5), np.negative, True),
     }

@@ -27,11 +27,22 @@ def read_draws(x: Any, log_density: Callable[[Any], Any] | None, scores: Any, mi
     if (log_density is None) == (scores is None):
         raise TypeError("pass either log_density, a function of one draw, or scores, its gradient at every draw")
     points, tree = _read("x", x)
-    read_paired({"x": points}, minimum=minimum)
+    if len(points) < minimum:
+        raise ValueError(
+            f"at least {minimum} draws are needed, but x has {len(points)}, of {points.width:,} numbers each. Its "
+            "first axis counts the draws, so reshape (chains, draws, …) to put the chains one after another."
+        )
+    (sample,) = read_paired({"x": points}, minimum=minimum).samples
     if log_density is not None:
         if not callable(log_density):
             raise TypeError(f"log_density must be a function of one draw, got {type(log_density).__name__}")
-        scores = jax.vmap(partial(_score, log_density))(tree)
+        sample.warn_if_rounding_hurts("log_density")
+        try:
+            scores = jax.vmap(partial(_score, log_density))(tree)
+        except jax.errors.TracerArrayConversionError as error:
+            raise TypeError(
+                "log_density must be written with jax.numpy; otherwise pass its gradients as scores="
+            ) from error
     elif callable(scores):
         raise TypeError(
             "scores holds a gradient for every draw: for a function of one draw, pass jax.vmap(function)(x)"
@@ -46,7 +57,8 @@ def read_draws(x: Any, log_density: Callable[[Any], Any] | None, scores: Any, mi
             f"the score is not finite at draw {row}, in {points.names[column]} ({gaps.any(axis=1).sum():,} draws in "
             "all). The draw may lie outside the target's support, or the log-density may have no gradient there."
         )
-    return Draws(*read_paired({"x": points, "scores": gradients}, minimum=1).samples, points.names)
+    both = read_paired({"x": points, "scores": gradients}, minimum=1).samples
+    return Draws(both[0], both[1], points.names)
 
 
 def _score(log_density: Callable[[Any], Any], draw: Any) -> Any:
@@ -60,11 +72,20 @@ def _score(log_density: Callable[[Any], Any], draw: Any) -> Any:
     return jax.tree.map(lambda leaf: jnp.where(jnp.isfinite(value), leaf, jnp.nan), gradient)
 
 
+def _is_one_array(node: Any) -> bool:
+    """A list of numbers, or of more rows than one of them is long. Other lists hold parameters."""
+    if not (isinstance(node, list) and node):
+        return False
+    are_rows = all(hasattr(own, "shape") and own.shape == node[0].shape for own in node)
+    return all(np.isscalar(own) or isinstance(own, list) for own in node) or (
+        are_rows and node[0].shape[:1] < (len(node),)
+    )
+
+
 def _read(name: str, data: Any) -> tuple[Variable, Any]:
     """All leaves side by side, and the pytree with arrays of floats in place of lists, columns and tables."""
     data = columns_by_name(data) if nw.dependencies.is_into_dataframe(data) else data
-    is_leaf = lambda node: isinstance(node, list) and all(np.isscalar(own) or isinstance(own, list) for own in node)  # noqa: E731
-    found, structure = jax.tree.flatten_with_path(data, is_leaf)
+    found, structure = jax.tree.flatten_with_path(data, _is_one_array)
     paths = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in found]
     leaves = [read_variable(f"{name} {path}".strip(), leaf) for path, (_, leaf) in zip(paths, found, strict=True)]
     if len({len(leaf) for leaf in leaves}) != 1:
@@ -81,7 +102,7 @@ def _read(name: str, data: Any) -> tuple[Variable, Any]:
         for at in np.ndindex(leaf.shape[1:])
     )
     whole = Variable(name, (len(leaves[0]), len(names)), blocks, names)
-    return replace(whole, device=leaves[0].device), structure.unflatten(map(_as_floats, leaves))
+    return replace(whole, device=leaves[0].device), jax.tree.unflatten(structure, map(_as_floats, leaves))
 
 
 def _as_floats(leaf: Variable) -> Any:

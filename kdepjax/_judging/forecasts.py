@@ -28,6 +28,7 @@ def read_forecasts(y: Data, draws: Data, minimum: int, x: Data = None) -> Readin
     if len(made.shape) < 2 or len(made) != len(outcomes) or not is_alike:
         wanted = ", ".join(map(str, [len(outcomes), "m", *outcomes.shape[1:]]))
         hint = ". Swap its first two axes" * (made.shape[1:2] == (len(outcomes),) and len(made) != len(outcomes))
+        hint += ". For one draw each, pass draws[:, None]" * (made.shape == outcomes.shape)
         raise ValueError(
             f"draws needs the shape ({wanted}), with m for each row, but {describe_shapes([outcomes, made])}{hint}"
         )

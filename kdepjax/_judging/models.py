@@ -1,6 +1,8 @@
 """Which generative model is closest to the real rows, and whether one copies its training rows."""
 
+import operator
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any
 
 import jax
@@ -10,19 +12,21 @@ import scipy
 from jax import Array
 
 from kdepjax._display import USUAL_LEVEL, Display, Result, format_pvalue, to_frame
+from kdepjax._inputs.cautions import caution
 from kdepjax._inputs.options import as_key, as_static_probability, generator_of
 from kdepjax._inputs.reading import Reading, read_unpaired
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.types import Data, Key, NanPolicy
 from kdepjax._judging.copying import copying_pvalue
 from kdepjax._measures.intervals import mmd2_spread
+from kdepjax._numerics.orders import unrelated_generator
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
-from kdepjax.kernels import Delta, Gaussian, Kernel
+from kdepjax.kernels import Gaussian, Kernel
 from kdepjax.kernels._base import fit_kernel
 from kdepjax.kernels._defaults import resolve_kernel
 
-_FEWEST_ROWS = 10
+_FEWEST_ROWS, _COMPARED_ROWS = 10, 2000
 _FIELDS = "mmd2", "low", "high", "pvalue", "adjusted_pvalue", "copying_pvalue"
 
 
@@ -38,7 +42,7 @@ class ModelScores(Result, Pytree):
 
     Example:
         >>> import kdepjax as kd
-        >>> kd.score_models(range(30), {"late": range(9, 39)}, key=0).to_frame().columns.tolist()
+        >>> kd.score_models(range(30), {"late": range(30, 60)}, key=0).to_frame().columns.tolist()
         ['model', 'mmd2', 'low', 'high', 'pvalue', 'adjusted_pvalue', 'copying_pvalue']
     """
 
@@ -90,8 +94,9 @@ def score_models(
         real: rows that no model was trained on: a table or an array of shape (m, ...).
         samples: a mapping from each model's name to its draws, with the same columns and any number of rows.
         key: a JAX key or a seed.
-        kernel: by default Gaussian, with a scale for each column of a table, times Delta on labels. Bandwidths come
-            from the real rows alone. `Polynomial(3, scale=1 / d)` on d columns gives the kernel inception distance.
+        kernel: by default Gaussian, with a scale for each column of a table, times one on how many labels differ.
+            Bandwidths come from the real rows alone. `Polynomial(3, scale=1 / d)` on d columns gives the kernel
+            inception distance.
         training: the rows that the models were trained on. They and `real` must be a random split of one data set.
         confidence_level: of the intervals.
         nan_policy: for missing or infinite values: "raise", "omit" their rows, or read them as values, "indicator".
@@ -117,6 +122,7 @@ def score_models(
 
     columns, witnesses = [], []
     for name, draws in zip(samples, made, strict=True):
+        _warn_if_real(name, held_out, draws)
         values, witness = map(np.asarray, _scored(kernel, [held_out, draws], np.asarray(level)))
         if not np.isfinite(values).all():
             raise ValueError(f"the kernel's values on model {name!r} are beyond {draws.dtype}: rescale the data")
@@ -132,10 +138,20 @@ def score_models(
 
 def _kernel_for(reading: Reading, kernel: Kernel | None) -> Kernel:
     first, names = reading.samples[0], reading.column_names[0]
-    if kernel is None and names and first.number_columns:  # a table's columns have units of their own
-        kernel = Gaussian("per_column").on(first.number_columns)
-        kernel = kernel * Delta().on(first.label_columns) if first.label_columns else kernel
+    if kernel is None and (names or first.label_columns):  # a table's columns have units of their own
+        kinds = [Gaussian("per_column").on(own) for own in (first.number_columns, first.label_columns) if own]
+        kernel = reduce(operator.mul, kinds)
     return resolve_kernel("kernel", kernel, reading.samples, names)
+
+
+def _warn_if_real(name: Any, real: Sample, draws: Sample) -> None:
+    weights = unrelated_generator().normal(size=real.width)
+    ours, theirs = (np.vecdot(np.asarray(own.parts[0][:_COMPARED_ROWS]), weights) for own in (real, draws))
+    if len(np.unique(ours)) > 0.99 * len(ours) and np.isin(theirs, ours).mean() > 0.2 < np.isin(ours, theirs).mean():
+        caution(
+            f"many draws of model {name!r} are rows of real, so it looks better than a perfect model, and the others "
+            "look worse. Pass real rows that no model has seen."
+        )
 
 
 @core

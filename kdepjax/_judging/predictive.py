@@ -27,7 +27,8 @@ from kdepjax._tests.multiscale.grams import smooth_grams
 # dependence on one column; its dependence on all columns together; and all outcomes' bias and spread.
 _WEIGHTS = np.array([2.0, 3, 1, 3, 1, 1])
 _COLUMN_COSTS = np.array([0, 1, 4, 4])  # of z², for a column's level, spread and two shapes
-_FEWEST_ROWS, _MOST_PAIRED, _MOST_OWN = 5, 8, 4
+_CLEAR = 10  # a z²
+_FEWEST_ROWS, _MOST_PAIRED, _MOST_OWN = 5, 16, 4
 
 
 def predictive_test(x: Data, y: Data, draws: Data, *, key: Key, n_resamples: int = 999) -> ModelResult:
@@ -35,7 +36,8 @@ def predictive_test(x: Data, y: Data, draws: Data, *, key: Key, n_resamples: int
 
     Each outcome is ranked among its own draws. The place and the spread of those ranks are tested overall, and for
     dependence on x and on the forecasts themselves, so a model that ignores x does not pass. The null lets a random
-    member of each row's pool be the outcome. The result's `finding` says how the model fails.
+    member of each row's pool be the outcome. The result's `finding` says how the model fails. Correlations are checked
+    among the outcome's first 16 columns.
 
     Args:
         x: what the model was given: a table or an array of shape (n, ...), or None.
@@ -82,7 +84,7 @@ def _findings(y: Variable, x: Variable | None = None) -> tuple[str, ...]:
 
 def _member_features(pool: Sample) -> tuple[Array, Array]:
     """Each member's features, (members, kinds·columns + pairs), with mean 0; and the pool's level and width."""
-    values, size = sum(part - part[:1] for part in pool.parts).T, len(pool)
+    values, size = jnp.stack([part - part[:1] for part in pool.parts]).sum(axis=0).T, len(pool)
     below, up_to = jax.vmap(count_below_and_up_to, out_axes=1)(sort_floats(values), values)
     z = normal_scores((below + up_to - size).astype(pool.dtype) / size)
     first, second = np.triu_indices(min(len(z), _MOST_PAIRED), 1)
@@ -134,15 +136,23 @@ def _tested(y: Sample, draws: Sample, x: Sample | None, key: Array, n_resamples:
     verdict = join_by_harmonic_mean(
         _WEIGHTS, Draws(values, nan_unless(is_finite, jnp.full(len(_WEIGHTS), SCORE_NOISE, dtype)))
     )
-    finding = _clearest(scored(indexes[0])[1], c, features.shape[2], verdict.strongest == 4)
+    is_own = np.repeat(np.isin(np.arange(known.width) - len(known.number_columns), range(-own.shape[1], 0)), 2 * c)
+    finding = _clearest(scored(indexes[0])[1], c, features.shape[2], verdict.strongest == 4, is_own)
     return ModelResult(
         verdict, "Predictive test, exact, by ranks among the draws", "the draws are calibrated given x", n, finding
     )
 
 
-def _clearest(scores: Array, c: int, n_features: int, is_joint: Any) -> Array:
+def _clearest(scores: Array, c: int, n_features: int, is_joint: Any, is_own: np.ndarray) -> Array:
     """The place among `_findings`. A plainer fault is preferred, since it shows in the others too."""
     plain, shapes, pairs, by_column = jnp.split(scores, [2 * c, 3 * c, n_features])
+    bias, spread = jnp.split(plain, 2)
+    # A large bias piles the ranks up at one end, and a rare outcome shows in its pool's level.
+    plain = jnp.concatenate([bias, jnp.where((bias**2 > _CLEAR) & (4 * bias**2 > spread**2), 0, spread)])
+    shapes, by_column = (
+        jnp.where(bias**2 > _CLEAR, 0, shapes),
+        jnp.where(is_own & jnp.any(plain**2 > _CLEAR), 0, by_column),
+    )
     rising, falling = jnp.maximum(plain, 0) ** 2, jnp.minimum(plain, 0) ** 2
     cost = 2 * np.log(len(by_column) / c).astype(scores.dtype)
     each = jnp.concatenate(

@@ -21,7 +21,7 @@ from kdepjax._memory.estimators import slowest_column, stretches
 from kdepjax._nulls.pvalues import Draws, join_by_harmonic_mean
 from kdepjax._numerics.arithmetic import einsum, nan_unless, safe_divide, safe_sqrt
 from kdepjax._numerics.host import is_concrete
-from kdepjax._numerics.orders import nth_key, random_order, take
+from kdepjax._numerics.orders import nth_key, random_order
 from kdepjax._runtime import core
 from kdepjax._time.correlations import autocorrelations
 
@@ -33,7 +33,7 @@ _WEIGHTS = np.array(
 _TIMES_PER_BLOCK, _RAMP = 4, 0.8  # the length of a chain's blocks and of their faded ends, in autocorrelation times
 _FEWEST_BLOCKS, _FEWEST_TIMES = 10, 12
 _MOST_PAIRED, _COST_OF_PAIR = 32, 0.5  # a pair is named only if it is so many standard errors further off
-_MOST_RUNS = 512
+_MOST_RUNS, _AT_EDGE = 512, 12
 _FAULTS = "lies too high", "lies too low", "is too wide", "is too narrow"
 
 
@@ -50,7 +50,8 @@ def stein_test(
 
     Σ wᵢwⱼ h(xᵢ, xⱼ), with the h of `stein_discrepancy` at three bandwidths, is ranked among random signs w. So is each
     parameter's own place and spread, and the result's `finding` names the one that is most off. The density must be
-    smooth, and fall to 0 at the edges of its support. No such test sees wrong weights on modes that lie far apart.
+    smooth, so test a bounded parameter on an unbounded scale. No such test sees wrong weights on modes that lie far
+    apart.
 
     Args:
         x, log_density, scores: as in `stein_discrepancy`. Put several chains one after another.
@@ -73,34 +74,58 @@ def stein_test(
         raise ValueError(
             f"the chain is too short for its memory: {names[np.argmax(memory) % len(names)]} takes about "
             f"{np.max(memory):.0f} steps to forget, so the test needs at least {needed:,.0f}, and has {len(points):,}. "
-            "Run it longer, and drop its warm-up."
+            "Run it longer, and drop its warm-up. If these are several chains, they may disagree: test each alone."
         )
-    columns = points.parts[0]
-    if not series and isinstance(columns, np.ndarray) and (at := slowest_column(bounded_scores(columns.T))) is not None:
-        caution(
-            f"the draws are autocorrelated in {names[at]}, and a right sampler is then rejected far too often. For a "
-            "Markov chain pass series=True. If the draws are only sorted, the result holds."
-        )
+    if isinstance(points.parts[0], np.ndarray) and isinstance(gradients.parts[0], np.ndarray):
+        _check_draws(np.sum(points.parts, axis=0, dtype=float), gradients.parts[0], names, bool(series))
     ties = [f"{names[a]} and {names[b]} have the wrong correlation" for a, b in zip(*_pairs(len(names)), strict=True)]
     return result._replace(_findings=(*(f"{name} {fault}" for fault in _FAULTS for name in names), *ties))
 
 
+def _check_draws(points: np.ndarray, scores: np.ndarray, names: tuple[str, ...], series: bool) -> None:
+    """Warns of what makes the test reject a right sampler."""
+    bounded, order = bounded_scores(points.T), np.argsort(points, axis=0)
+    if not series and (at := slowest_column(np.vstack([bounded, np.abs(bounded)]))) is not None:
+        caution(
+            f"the draws are autocorrelated in {names[at % len(names)]}, and a right sampler is then rejected far too "
+            "often. For a Markov chain pass series=True. If the draws are only sorted, the result holds."
+        )
+    elif not series and 1 < len(np.unique(points, axis=0)) < 0.9 * len(points):
+        caution(
+            "many draws are copies of others, as resampled particles are, and a right sampler is then rejected far too "
+            "often. Move them apart by a few steps of a chain, or keep the copies together and pass series=True."
+        )
+    for sign, rows in ((1, order[:_AT_EDGE]), (-1, order[-_AT_EDGE:])):
+        values, slopes = (np.take_along_axis(own, rows, axis=0) for own in (points, scores))
+        is_edge = (np.ptp(values, axis=0) < 0.25 * points.std(axis=0)) & (np.diff(values, axis=0) > 0).all(axis=0)
+        if (is_edge := is_edge & (sign * slopes <= 0).all(axis=0)).any():
+            caution(
+                f"the draws of {names[is_edge.argmax()]} end at an edge where the density does not fall. If the target "
+                "is bounded there, a right sampler is rejected: test it on an unbounded scale, such as the logarithm."
+            )
+
+
 @core(static="series n_resamples")
 def _tested(points: Sample, scores: Sample, key: Array, series: bool, n_resamples: int) -> tuple[ModelResult, Array]:
-    """And the autocorrelation times of the columns and of their scores."""
+    """And the autocorrelation times of the columns, their scores and their sizes, which a chain that swings keeps."""
     draws, n = Standardised.of(*jax.lax.stop_gradient((points, scores))), len(points)
     size = -(-n // _MOST_RUNS)
     n_runs, d = -(-n // size), points.width
     if series:
-        memory = _autocorrelation_times(jnp.hstack(draws[:2]).T)
+        memory = _autocorrelation_times(jnp.hstack([*draws[:2], abs(draws.points - draws.points.mean(axis=0))]).T)
         lasting = memory.max() - 1
         count = jnp.clip(n / (1 + _TIMES_PER_BLOCK * lasting), _FEWEST_BLOCKS, n_runs).astype(jnp.int32)
         blocks, from_edge = stretches(n_runs, count)
         # The ends of a block count less, since they resemble its neighbours.
         weights = jnp.minimum(from_edge.astype(points.dtype) * size / (_RAMP * lasting + 0.1), 1)
     else:  # rows that share a sign must be unrelated, as sorted ones are not
-        memory, blocks, weights = jnp.ones(1, points.dtype), jnp.arange(n_runs, dtype=jnp.int32), 1
-        draws = Standardised(*take(draws[:2], random_order(nth_key(key, 1), n)), draws.median)
+        memory, blocks, weights = (
+            jnp.ones(1, points.dtype),
+            jnp.arange(n_runs, dtype=jnp.int32),
+            jnp.ones(1, points.dtype),
+        )
+        order = random_order(nth_key(key, 1), n)
+        draws = Standardised(draws.points[order], draws.scores[order], draws.median)
     signs = jax.random.rademacher(nth_key(key, 0), (1 + n_resamples, n_runs), points.dtype).at[0].set(1)
     signs = signs[:, blocks] * weights
 

@@ -109,10 +109,16 @@ def stein_discrepancy(
     if kernel is None:
         return _by_default(points, gradients, estimator)
     kernel = resolve_kernel("kernel", kernel, [points], names)
-    for part in jax.tree.leaves(kernel, lambda node: isinstance(node, Radial | Distance | Delta)):
-        if isinstance(part, Distance | Delta) or (isinstance(part, Radial) and not part._is_smooth):
-            raise ValueError(f"a Stein discrepancy needs a kernel with two derivatives, such as Gaussian; got {part!r}")
+    _refuse_rough(kernel)
     return _by_derivatives(kernel, points, gradients, estimator)
+
+
+def _refuse_rough(kernel: Kernel) -> None:
+    if isinstance(kernel, Distance | Delta) or (isinstance(kernel, Radial) and not kernel._is_smooth):
+        raise ValueError(f"a Stein discrepancy needs a kernel with two derivatives, such as Gaussian; got {kernel!r}")
+    for part in jax.tree.leaves(kernel._attributes(), lambda node: isinstance(node, Kernel)):
+        if isinstance(part, Kernel):
+            _refuse_rough(part)
 
 
 @core(static="estimator")
@@ -132,7 +138,7 @@ def _by_derivatives(kernel: Kernel, points: Sample, scores: Sample, estimator: E
 
     def k(a: Array, b: Array) -> Array:
         if is_radial:
-            return jnp.exp(kernel._log_profile(jnp.sum(((a - b) / kernel.bandwidth) ** 2) + _NEARLY_0))  # type: ignore[attr-defined]
+            return jnp.exp(kernel._log_profile(jnp.sum(((a - b) / kernel.bandwidth) ** 2) + _NEARLY_0))
         return kernel.evaluate(a, b)
 
     def h(a: Array, s: Array, b: Array, t: Array) -> Array:

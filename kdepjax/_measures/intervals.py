@@ -131,7 +131,7 @@ def hsic_and_error(
     """In many columns the diagonal swells the error, though the unbiased estimate has no part in it."""
     grams = [Gram.of(fit_kernel(kernel, sample), sample) for kernel, sample in zip(kernels, samples, strict=True)]
     if all(isinstance(gram, LowRank) for gram in grams):
-        value, means = _hsic_of_features(*(Centred(gram, estimator) for gram in grams), has_diagonal)
+        value, means = _hsic_of_features(Centred(grams[0], estimator), Centred(grams[1], estimator), has_diagonal)
     else:
         value, means = hsic_and_row_means(grams, estimator, has_diagonal)
     return value, _error_of_means([means])
@@ -157,6 +157,11 @@ def mmd2_spread(kernel: Kernel, samples: list[Sample]) -> tuple[Spread, Array]:
     few = [sample[rows] for sample, rows in zip(samples, few_rows(sizes), strict=True)]
     degenerate = weighted(_matrix(kernel, stack_samples(few)), list(map(len, few)), sizes)
     return Spread.of(value, _error_of_means(jnp.split(witness, sizes[:1])), degenerate), witness
+
+
+def _root_mean_square(values: Array) -> Array:
+    unit = positive_or_one(jax.lax.stop_gradient(jnp.abs(values).max()))
+    return unit * safe_sqrt(jnp.mean((values / unit) ** 2))
 
 
 def _matrix(kernel: Kernel, sample: Sample) -> Array:
@@ -185,7 +190,9 @@ def _hsic_interval(kernels: list[Kernel], samples: list[Sample], level: Array, e
         for side in zip(kernels, (own[rows] for own in samples), strict=True)
     )
     value, error = hsic_and_error(kernels, samples, "unbiased", has_diagonal=False)
-    spread = Spread.of(value, error, weighted(k * m, [len(rows)], sizes))
+    # Two rare values may never meet in the sample, so t₂ is at least what it would be under independence.
+    least = _root_mean_square(k) * _root_mean_square(m) / (sizes[0] - 1)
+    spread = Spread.of(value, error, weighted(k * m, [len(rows)], sizes), least)
     estimate = value if estimator == "unbiased" else hsic_and_error(kernels, samples, estimator)[0]
     return Interval(estimate, spread.error(), *spread.limits(level))
 

@@ -31,12 +31,19 @@ class Spread(NamedTuple):
     c: Array
 
     @classmethod
-    def of(cls, value: Array, error: Array, degenerate: Array) -> "Spread":
-        """`error` is that of the normal limit, which counts t₂ twice over."""
-        unit = jax.lax.stop_gradient(jnp.abs(value) + error + jnp.abs(degenerate).max())
+    def of(cls, value: Array, error: Array, degenerate: Array, least: Array | float = 0.0) -> "Spread":
+        """`error` is that of the normal limit, which counts t₂ twice over. √t₂ is known to be at `least` so much."""
+        unit = jax.lax.stop_gradient(jnp.abs(value) + error + jnp.abs(degenerate).max() + least)
         estimate, error, g = (safe_divide(values, unit) for values in (value, error, degenerate))
         t2 = jnp.sum(g**2)
         t3 = jnp.maximum(jnp.sum(einsum("ij,jk->ik", g, g) * g), 1e-3 * t2 * safe_sqrt(t2))
+        # The few rows may lack the rare ones that matter. The error, which all rows gave, shows one eigenvalue too.
+        lead = jnp.maximum(estimate, 0)
+        shown = jnp.maximum(
+            safe_divide(error**2 / 2, lead + safe_sqrt(lead**2 + error**2)), safe_divide(least + 0 * unit, unit)
+        )
+        missed = jnp.maximum(shown**2 - t2, 0)
+        t2, t3 = t2 + missed, t3 + missed * safe_sqrt(missed)
         # Near 0 the data cannot tell c, and a typical eigenvalue takes its place.
         at_zero = safe_sqrt(2 * t2)
         c = safe_divide(
@@ -60,7 +67,7 @@ class Spread(NamedTuple):
             theta = jax.lax.stop_gradient(jnp.expm1(bisect(lambda u: excess(jnp.expm1(u), z) < 0, 0 * estimate, 8)))
             value, slope = jax.jvp(lambda theta: excess(theta, z), (theta,), (jnp.ones_like(theta),))
             moved = theta - safe_divide(value - jax.lax.stop_gradient(value), jax.lax.stop_gradient(slope))
-            return jnp.where(excess(0 * theta, z) < 0, moved, 0 * z)
+            return jnp.where(excess(0 * theta, z) < 0, moved, 0 * jnp.abs(z))
 
         both = jnp.stack([z, -z])
         return self.unit * jax.vmap(root)(both.ravel()).reshape(both.shape)

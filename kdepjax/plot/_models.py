@@ -13,7 +13,8 @@ def model_scores(scores: ModelScores, *, ax: Any = None) -> Any:
 
     Example:
         >>> import kdepjax as kd
-        >>> scores = kd.score_models(range(30), {"far": range(20, 50), "near": range(1, 31)}, key=0)
+        >>> made = {"far": range(30, 60), "near": [value + 0.5 for value in range(30)]}
+        >>> scores = kd.score_models(range(30), made, key=0)
         >>> [label.get_text() for label in kd.plot.model_scores(scores).get_yticklabels()]
         ['near', 'far (differs; another is closer)']
     """

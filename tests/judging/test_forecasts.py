@@ -39,6 +39,7 @@ def test_the_true_spread_scores_best(rng):
         (lambda mean, noise, _: mean + noise, ""),
         (lambda mean, noise, _: mean + 1.5 * noise, "the draws are too wide"),
         (lambda mean, noise, _: mean + noise - 0.4, "the draws are biased low"),
+        (lambda mean, noise, _: mean + noise + 9, "the draws are biased high"),
         (lambda mean, noise, _: 2**0.5 * noise, "the bias of the draws depends on x, column 'dose'"),
         (
             lambda mean, noise, site: mean + noise * np.where(site == "a", 0.6, 1.6),

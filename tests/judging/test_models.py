@@ -61,3 +61,16 @@ def test_the_levels_of_the_verdicts(rng):
     found = [kd.score_models(real, {0: a}, key=at, training=own) for at, (real, a, _, own) in enumerate(runs)]
     dense.assert_level([own.pvalue[0] for own in found], least=0.04, most=0.06)
     dense.assert_level([own.copying_pvalue[0] for own in found])
+
+
+def test_many_label_columns_hide_nothing(rng):
+    def rows(shift=0):
+        return pd.DataFrame(rng.choice(list("abcd"), (200, 15))).assign(x=rng.normal(size=200) + shift)
+
+    scores = kd.score_models(rows(), {"good": rows(), "far": rows(1)}, key=0)
+    assert scores.pvalue[1] < 1e-3 < scores.pvalue[0]
+
+
+def test_a_model_of_the_real_rows_is_warned_of(rng):
+    with pytest.warns(kd.AssumptionWarning, match="rows of real"):
+        kd.score_models(real := table(rng), {"leak": real[::-1]}, key=0)

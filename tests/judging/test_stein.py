@@ -50,7 +50,12 @@ def normal(draw):
 def test_every_form_of_the_draws_reads_alike(rng):
     x = rng.normal(size=(40, 3)) + 0.5
     expected = near(kd.stein_discrepancy(x, scores=-x), rel=1e-4)
-    for form in (x.tolist(), {"a": x[:, 0], "b": (x[:, 1:2, None], x[:, 2])}, pd.DataFrame(x, columns=list("cab"))):
+    for form in (
+        x.tolist(),
+        list(x),
+        {"a": x[:, 0], "b": (x[:, 1:2, None], x[:, 2])},
+        pd.DataFrame(x, columns=list("cab")),
+    ):
         assert kd.stein_discrepancy(form, log_density=normal) == expected
 
 
@@ -97,18 +102,24 @@ def test_bad_input_is_refused_with_its_cause(rng):
         test(walk := x.cumsum(axis=0), scores=-walk, series=True)
     with pytest.warns(kd.AssumptionWarning, match="series=True"):
         test(walk, scores=-walk)
+    with pytest.warns(kd.AssumptionWarning, match="end at an edge"):
+        test(np.abs(x), scores=-np.abs(x))
+    with pytest.warns(kd.AssumptionWarning, match="copies of others"):
+        test(copies := rng.choice(x, 200), scores=-copies)
+    with pytest.raises(ValueError, match="chains one after another"):
+        test(x.reshape(4, 50, 2), log_density=normal)
     with pytest.raises(ValueError, match="two derivatives"):
         kd.stein_discrepancy(x, scores=-x, kernel=Gaussian() + Laplace())
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("memory", "n", "most"), [(0, 60, 0.05), (0.7, 300, 0.075)])
+@pytest.mark.parametrize(("memory", "n", "most"), [(0, 60, 0.05), (0.7, 300, 0.075), (-0.8, 300, 0.075)])
 def test_the_level_of_the_stein_test(memory, n, most, rng):
     x = lfilter([(1 - memory**2) ** 0.5], [1, -memory], rng.normal(size=(800, n + 30, 2)), axis=1)[:, 30:]
     x[0, 5] = np.nan
 
     def pvalue(run):
-        return kd.stein_test(run[1], key=run[0], log_density=normal, series=memory > 0, n_resamples=99).pvalue
+        return kd.stein_test(run[1], key=run[0], log_density=normal, series=memory != 0, n_resamples=99).pvalue
 
     pvalues = np.asarray(jax.lax.map(pvalue, (np.arange(800), x.astype(np.float32)), batch_size=4))
     assert np.isnan(pvalues[0])

@@ -5,6 +5,7 @@ import pytest
 from scipy import stats
 
 import kdepjax as kd
+from kdepjax._measures.limits import few_rows
 from kdepjax.kernels import Exponential, Gaussian, Linear
 from tests import dense
 from tests.dense import near
@@ -89,3 +90,10 @@ def test_intervals_cover_the_population_value(rng):
     low, high = stats.binom.interval(0.999, 400, 0.95)
     for interval in (hsic, mmd):  # the squared covariance, and the squared gap between the means, are 1
         assert low <= np.sum((interval.low < 1) & (interval.high > 1)) <= high
+
+
+def test_rare_values_prove_nothing_by_their_absence():
+    a = (np.arange(300) < 9) * 1.0
+    assert kd.hsic_interval(a, np.roll(a, 50)).low == 0
+    unseen = np.setdiff1d(np.arange(1000), few_rows([1000, 1000])[0])
+    assert kd.mmd2_interval(*(np.isin(np.arange(1000), unseen[:count]) * 1.0 for count in (3, 7))).low == 0
