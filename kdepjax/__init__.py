@@ -1,6 +1,7 @@
 """Kernel measures and tests of dependence, on JAX."""
 
 from kdepjax import _stored, datasets, interop, kernels, operators, plot, selection
+from kdepjax._balancing.balance import Balance, balance
 from kdepjax._causal.graph import CausalGraph
 from kdepjax._causal.pc import pc
 from kdepjax._drift.change_points import ChangePoints, change_points
@@ -46,6 +47,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Alarm",
     "AssumptionWarning",
+    "Balance",
     "CausalGraph",
     "ChangePoints",
     "Comparison",
@@ -58,6 +60,7 @@ __all__ = [
     "RKHSFunction",
     "Study",
     "TestResult",
+    "balance",
     "bootstrap",
     "change_points",
     "cka",

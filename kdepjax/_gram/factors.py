@@ -3,23 +3,21 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kdepjax._numerics.arithmetic import einsum, epsilon_of, nan_unless
 from kdepjax._numerics.linalg import cholesky, cholesky_solve, eigh, solve_lower
 
 _TOLERATED_ERROR = 5e-3  # relative, in the result of a solve
+N_EPSILONS = 24  # that leave-one-out tries: about four to a decade in float32
 
 
-class Ridge(NamedTuple):
-    """Regression with the matrix K, by M = nε(K + nεI)⁻¹."""
-
-    residuals: Callable[[Array], Array]  # V -> MV
-    diagonal: Callable[[], Array]  # M's: 1 less each row's leverage
+Ridge = Callable[[Array], Array]  # the residuals of a regression with the matrix K: V -> MV, for M = nε(K + nεI)⁻¹
 
 
 @dataclass(frozen=True)
@@ -92,20 +90,17 @@ class Whole(Factored):
 
     def ridge(self, epsilon: Array) -> Ridge:
         factor, shift = self.factor(epsilon), self.n * epsilon
-        return Ridge(
-            lambda values: shift * cholesky_solve(factor, values),
-            lambda: shift * jnp.sum(solve_lower(factor, jnp.eye(self.n, dtype=factor.dtype)) ** 2, 0),
-        )
+        return lambda values: shift * cholesky_solve(factor, values)
 
     def spectrum(self) -> tuple[Array, Array]:
         values, vectors = eigh(self.array)
         return jnp.maximum(values, 0), vectors * jnp.sqrt(jnp.maximum(values, 0))
 
     def sandwiched(self, ridge: Ridge) -> "Whole":
-        return Whole(ridge.residuals(ridge.residuals(self.array).T))
+        return Whole(ridge(ridge(self.array).T))
 
     def regularised(self, epsilon: Array) -> "Whole":
-        return Whole(self.ridge(epsilon).residuals(self.array) / (self.n * epsilon))
+        return Whole(self.ridge(epsilon)(self.array) / (self.n * epsilon))
 
     def inner(self, other: "Whole") -> Array:
         return jnp.sum(self.array * other.array)
@@ -126,7 +121,7 @@ class Thin(Factored):
 
     def ridge(self, epsilon: Array) -> Ridge:
         q = self.regularised(epsilon).array
-        return Ridge(lambda v: v - einsum("nr,rk->nk", q, einsum("nr,nk->rk", q, v)), lambda: 1 - jnp.sum(q**2, axis=1))
+        return lambda values: values - einsum("nr,rk->nk", q, einsum("nr,nk->rk", q, values))
 
     def spectrum(self) -> tuple[Array, Array]:
         features = jax.lax.stop_gradient(self.array)
@@ -134,7 +129,7 @@ class Thin(Factored):
         return jnp.maximum(values, 0), einsum("nr,rs->ns", features, vectors)
 
     def sandwiched(self, ridge: Ridge) -> "Thin":
-        return Thin(ridge.residuals(self.array))
+        return Thin(ridge(self.array))
 
     def regularised(self, epsilon: Array) -> "Thin":
         return Thin(solve_lower(self.factor(epsilon), self.array.T).T)
@@ -143,20 +138,24 @@ class Thin(Factored):
         return jnp.sum(einsum("nr,ns->rs", self.array, other.array) ** 2)
 
 
-def leave_one_out(gram: Factored, targets: Array, *, intercept: bool) -> tuple[Array, Array]:
-    """The ε with the least leave-one-out error in regressing `targets`, (n, k), and that error."""
+def leave_one_out(gram: Factored, *targets: Array, least: Array | None = None) -> tuple[Array, Array]:
+    """For each of the targets, (n, k): the ε with the least leave-one-out error, and that error.
+
+    The matrix and the targets are centred, as for an intercept. `least` is the least ε that it resolved before that.
+    """
     values, scaled = gram.spectrum()
-    targets, n = jax.lax.stop_gradient(targets), gram.n
-    projections = einsum("nr,nk->rk", scaled, targets)
+    columns, n = jax.lax.stop_gradient(jnp.hstack(targets)), gram.n
+    projections, ends = einsum("nr,nk->rk", scaled, columns), np.cumsum([own.shape[1] for own in targets])
     size = jnp.where(values.sum() > 0, values.sum() / n, 1)
-    least = jnp.maximum(4 * gram.least_epsilon(), 1e-8 * size)
-    epsilons = jnp.geomspace(least, 10 * size, 24, dtype=values.dtype)
+    lowest = jnp.maximum(4 * (gram.least_epsilon() if least is None else least), 1e-8 * size)
+    epsilons = jnp.geomspace(lowest, jnp.maximum(10 * size, lowest), N_EPSILONS, dtype=values.dtype)
+    shrinkages = 1 / (values + n * epsilons[:, None])
 
-    def error(epsilon: Array) -> Array:
-        shrunk = scaled / (values + n * epsilon)
-        left_out = 1 - intercept / n - jnp.sum(shrunk * scaled, axis=1, keepdims=True)
-        mean_square = jnp.mean(((targets - einsum("nr,rk->nk", shrunk, projections)) / left_out) ** 2)
-        return jnp.where(left_out.min() > 1e3 * epsilon_of(left_out), mean_square, jnp.inf)  # else rounding decides it
+    def error(own: tuple[Array, Array]) -> Array:
+        shrinkage, left_out = own
+        residuals = (columns - einsum("nr,rk->nk", scaled, shrinkage[:, None] * projections)) / left_out[:, None]
+        means = jnp.stack([jnp.mean(part**2) for part in jnp.split(residuals, ends[:-1], axis=1)])
+        return jnp.where(left_out.min() > 1e3 * epsilon_of(left_out), means, jnp.inf)  # else rounding decides it
 
-    errors = jax.lax.map(error, epsilons)
-    return epsilons[jnp.argmin(errors)], errors.min()
+    errors = jax.lax.map(error, (shrinkages, 1 - 1 / n - einsum("er,nr->en", shrinkages, scaled**2)))
+    return epsilons[jnp.argmin(errors, axis=0)], errors.min(axis=0)

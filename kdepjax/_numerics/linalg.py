@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kdepjax._numerics.arithmetic import einsum, safe_divide
+from kdepjax._numerics.arithmetic import einsum, epsilon_of
 
 _LARGEST_BLOCK = 30  # rows of a triangle, which OpenBLAS still solves on one thread
+_TIED = 16  # roundings of the largest singular value, within which LAPACK does not tell two apart
 
 
 def _unbatched(function: Callable[..., Any], *arrays: Array) -> Any:
@@ -30,22 +31,33 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
     return _unbatched(lambda square: tuple(jnp.linalg.eigh(square)), jax.lax.stop_gradient(matrix))
 
 
-@jax.custom_jvp
-def eigh_with_gradient(matrix: Array) -> tuple[Array, Array]:
-    return eigh(matrix)
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def svd(matrix: Array, is_covariance: bool = False) -> tuple[Array, Array, Array]:
+    """U, the falling singular values, and Vᵀ. Vectors whose values tie do not turn into each other under `grad`."""
+    if not is_covariance:
+        return _unbatched(lambda single: tuple(jnp.linalg.svd(single, full_matrices=False)), matrix)
+    values, vectors = eigh(matrix)
+    return vectors[:, ::-1], jnp.maximum(values[::-1], 0), vectors[:, ::-1].T
 
 
-@eigh_with_gradient.defjvp
-def _eigh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
-    values, vectors = eigh_with_gradient(*primals)
-    change = einsum("ai,ab,bj->ij", vectors, (tangents[0] + tangents[0].T) / 2, vectors)
-    turns = change * safe_divide(jnp.ones_like(change), values[None] - values[:, None])
-    return (values, vectors), (jnp.diag(change), einsum("ai,ij->aj", vectors, turns))
+@svd.defjvp
+def _svd_jvp(is_covariance: bool, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
+    left, values, right = svd(*primals, is_covariance)
 
+    def inverse(gaps: Array) -> Array:
+        is_tie = jnp.abs(gaps) <= _TIED * epsilon_of(values) * values[0]
+        return jnp.where(is_tie, 0, 1 / jnp.where(is_tie, 1, gaps))
 
-def svd(matrix: Array) -> tuple[Array, Array, Array]:
-    """U, the falling singular values, and Vᵀ. No gradient passes."""
-    return _unbatched(lambda single: tuple(jnp.linalg.svd(single, full_matrices=False)), jax.lax.stop_gradient(matrix))
+    on_right, on_left = einsum("ab,kb->ak", tangents[0], right), einsum("ak,ab->kb", left, tangents[0])
+    change = einsum("ai,aj->ij", left, on_right)
+    together = (change + change.T) / 2 * inverse(values - values[:, None])
+    apart = (change - change.T) / 2 * inverse(values + values[:, None])
+    of_left, of_right = einsum("ai,ij->aj", left, together + apart), einsum("ij,ib->jb", together - apart, right)
+    if len(left) > len(values):
+        of_left += (on_right - einsum("ai,ij->aj", left, change)) * inverse(values)
+    if right.shape[1] > len(values):
+        of_right += (on_left - einsum("ij,jb->ib", change, right)) * inverse(values)[:, None]
+    return (left, values, right), (of_left, jnp.diag(change), of_right)
 
 
 @jax.custom_jvp
@@ -57,6 +69,28 @@ def singular_values(matrix: Array) -> Array:
 def _singular_values_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     left, values, right = svd(*primals)
     return values, einsum("ak,ab,kb->k", left, tangents[0], right)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def power_less_identity(covariance: Array, p: float) -> Array:
+    """(I + covariance)^p − I."""
+    vectors, values, _ = svd(covariance, True)
+    return einsum("ak,bk->ab", vectors * jnp.expm1(p * jnp.log1p(values)), vectors)
+
+
+@power_less_identity.defjvp
+def _power_jvp(p: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """By the power's slope between each two eigenvalues (Daleckii and Krein), which stays finite where they tie."""
+    vectors, values, _ = svd(*primals, True)
+    logs = jnp.log1p(values)
+    gaps = logs[:, None] - logs
+    is_close = jnp.abs(gaps) < epsilon_of(gaps) ** 0.5
+    apart = jnp.where(is_close, 1, gaps)
+    ratios = jnp.where(is_close, p, jnp.sinh(p * apart / 2) / jnp.sinh(apart / 2))
+    slopes = ratios * jnp.exp((p - 1) * (logs[:, None] + logs) / 2)
+    change = slopes * einsum("ai,ab,bj->ij", vectors, tangents[0], vectors)
+    power = einsum("ak,bk->ab", vectors * jnp.expm1(p * logs), vectors)
+    return power, einsum("ai,ij,bj->ab", vectors, change, vectors)
 
 
 def eigvalsh(matrix: Array) -> Array:

@@ -45,7 +45,10 @@ MONITOR_PARTS = (
     "Baseline BandPass Column ColumnFeatures Detector Fences InterpolatedScores Margins Periods RowFeatures Schema "
     "State"
 )
-_LATER = "Alarm ChangePoints Comparison FeatureSelection GapsOf LagProfile ModelResult ModelScores Monitor"
+_LATER = (
+    "Alarm Balance ChangePoints Comparison Components FeatureSelection GapsOf LagProfile ModelResult ModelScores "
+    "Monitor"
+)
 
 CLASSES: dict[str, Any] = {}
 

@@ -1,13 +1,12 @@
 """Covariance operators of paired samples."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from kdepjax._arguments.regularised import checked_epsilon, read_variables, refuse_unresolved
-from kdepjax._gram.factors import Thin
 from kdepjax._gram.variables import Variables
 from kdepjax._inputs.options import check_choice
 from kdepjax._inputs.types import Data, Key, NanPolicy
@@ -15,7 +14,10 @@ from kdepjax._numerics.arithmetic import einsum
 from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
 from kdepjax.kernels._nystrom import Basis
+from kdepjax.operators._components import Scoring
 from kdepjax.operators._operator import Operator, shifted_power
+
+Parts = tuple[Basis, Array, Basis]  # an operator's target, matrix and source
 
 
 def covariance(
@@ -45,8 +47,8 @@ def covariance(
         raise ValueError("kernel_y was given without y")
     data = {"x": (x, kernel_x)} | ({} if y is None else {"y": (y, kernel_y)})
     variables, (_, names) = read_variables(data, rank, key, nan_policy)
-    target, matrix, source = _covariance(variables)
-    return Operator(target, matrix, source, (names[-1], names[0]), is_covariance=y is None)
+    parts, scorings = _covariance(variables)
+    return Operator(*parts, (names[-1], names[0]), is_covariance=y is None)._replace(_scorings=scorings)
 
 
 def correlation(
@@ -72,9 +74,9 @@ def correlation(
     """
     variables, (_, names) = read_variables({"x": (x, kernel_x), "y": (y, kernel_y)}, rank, key, nan_policy)
     epsilon = checked_epsilon(epsilon, variables.dtype)
-    (target, matrix, source), least = _correlation(variables, epsilon)
+    parts, scorings, least = _correlation(variables, epsilon)
     refuse_unresolved(epsilon, least)
-    return Operator(target, matrix, source, (names[1], names[0]))
+    return Operator(*parts, (names[1], names[0]))._replace(_scorings=scorings)
 
 
 def conditional_covariance(
@@ -109,16 +111,18 @@ def conditional_covariance(
         {"x": (x, kernel_x), "y": (y, kernel_y), "z": (z, kernel_z)}, rank, key, nan_policy
     )
     epsilon = checked_epsilon(epsilon, variables.dtype)
-    (target, matrix, source), least = _conditional_covariance(variables, epsilon, pair)
+    parts, scorings, least = _conditional_covariance(variables, epsilon, pair)
     refuse_unresolved(epsilon, least)
-    return Operator(
-        target, matrix, source, (None if pair == "both" else names[1], names[0] if pair == "none" else None)
-    )
+    named = None if pair == "both" else names[1], names[0] if pair == "none" else None
+    return Operator(*parts, named)._replace(_scorings=scorings)
 
 
-def _centred_features(variables: Variables, index: int) -> tuple[Basis, Array]:
+def _centred_features(variables: Variables, index: int) -> tuple[Basis, Array, Array]:
+    """The basis, the rows' mean in it, and their features less that."""
     basis = variables.basis(index)
-    return basis, Thin(basis.features(variables.samples[index])).centred().array
+    features = basis.features(variables.samples[index])
+    shifted = features - features[0]  # exactly 0 for constant data
+    return basis, features[0] + shifted.mean(axis=0), shifted - shifted.mean(axis=0)
 
 
 def _cross(first: Array, second: Array) -> Array:
@@ -126,28 +130,30 @@ def _cross(first: Array, second: Array) -> Array:
 
 
 @core
-def _covariance(variables: Variables) -> tuple[Basis, Array, Basis]:
-    (source, f), (target, g) = (_centred_features(variables.fitted(), i) for i in (0, len(variables.samples) - 1))
-    return target, _cross(g, f), source
+def _covariance(variables: Variables) -> tuple[Parts, tuple[Scoring, Scoring]]:
+    sides = [_centred_features(variables.fitted(), index) for index in range(len(variables.samples))]
+    (source, mean_x, f), (target, mean_y, g) = sides[0], sides[-1]
+    return (target, _cross(g, f), source), ((mean_y, None), (mean_x, None))
 
 
 @core
-def _correlation(variables: Variables, epsilon: Array) -> tuple[Any, Array]:
-    def whitened(index: int) -> tuple[Basis, Array, Array]:
-        basis, features = _centred_features(variables.fitted(), index)
+def _correlation(variables: Variables, epsilon: Array) -> tuple[Parts, tuple[Scoring, Scoring], Array]:
+    def whitened(index: int) -> tuple[Basis, Scoring, Array, Array]:
+        basis, mean, features = _centred_features(variables.fitted(), index)
         change, least = shifted_power(_cross(features, features), epsilon, -0.5)
-        return basis, einsum("na,ab->nb", features, change) + features / jnp.sqrt(epsilon), least
+        whitener = change + jnp.eye(len(change), dtype=change.dtype) / jnp.sqrt(epsilon)
+        return basis, (mean, whitener), einsum("na,ab->nb", features, whitener), least
 
-    (source, f, least_x), (target, g, least_y) = whitened(0), whitened(1)
-    return (target, _cross(g, f), source), jnp.maximum(least_x, least_y)
+    (source, of_x, f, least_x), (target, of_y, g, least_y) = whitened(0), whitened(1)
+    return (target, _cross(g, f), source), (of_y, of_x), jnp.maximum(least_x, least_y)
 
 
 @core(static="pair")
-def _conditional_covariance(variables: Variables, epsilon: Array, pair: str) -> tuple[Any, Array]:
+def _conditional_covariance(
+    variables: Variables, epsilon: Array, pair: str
+) -> tuple[Parts, tuple[Scoring, Scoring], Array]:
     variables = variables.fitted().paired_with_z(("none", "x", "both").index(pair))
-    (source, f), (target, g), z = (
-        _centred_features(variables, 0),
-        _centred_features(variables, 1),
-        variables.gram(2).centred(),
-    )
-    return (target, _cross(g, z.ridge(epsilon).residuals(f)), source), z.least_epsilon()
+    (source, mean_x, f), (target, mean_y, g) = _centred_features(variables, 0), _centred_features(variables, 1)
+    z = variables.gram(2).centred()
+    matrix = _cross(g, z.ridge(epsilon)(f))
+    return (target, matrix, source), ((mean_y, None), (mean_x, None)), z.least_epsilon()

@@ -103,8 +103,9 @@ class RKHSFunction(Pytree):
         values = evaluate(self.kernel, self._sample, self.weights, rows)
         return nan_unless(shares_space, einsum("i,i->", values, weights.astype(values.dtype)))
 
-    def _read(self, name: str, points: Data) -> Sample:
-        if np.ndim(self.weights) > 1:
+    def _read(self, name: str, points: Data, columns: bool = False) -> Sample:
+        """`columns` says that the weights have a column for each of several functions."""
+        if np.ndim(self.weights) > 1 + columns:
             raise ValueError("this is a batch of functions from vmap: use it under jax.vmap too")
         sample = read_points(name, points, self._sample, self._column_names)
         self.kernel._checked([sample], self._column_names)

@@ -10,17 +10,18 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from kdepjax._arguments.regularised import checked_epsilon, refuse_large, refuse_unresolved
-from kdepjax._gram.factors import Thin
-from kdepjax._inputs.options import as_number, as_static_number
+from kdepjax._gram.factors import Whole
+from kdepjax._inputs.options import as_count, as_number, as_static_number
 from kdepjax._inputs.sample import stack_samples
 from kdepjax._inputs.types import Names
 from kdepjax._numerics.arithmetic import einsum, nan_unless, safe_sqrt
 from kdepjax._numerics.host import is_concrete
-from kdepjax._numerics.linalg import eigh_with_gradient, singular_values
+from kdepjax._numerics.linalg import power_less_identity, singular_values
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
 from kdepjax.kernels._base import Kernel
 from kdepjax.kernels._nystrom import Basis
+from kdepjax.operators._components import Components, Scoring, leading
 from kdepjax.operators._function import RKHSFunction, check_same_kernel, scaled
 
 
@@ -40,6 +41,7 @@ class Operator(Pytree):
     """
 
     __array_ufunc__ = None  # makes NumPy leave `number * op` to __rmul__
+    _scorings: tuple[Scoring, Scoring] = ((None, None), (None, None))  # of the target, and of the source
 
     def __init__(
         self, target: Basis, matrix: Array, source: Basis, names: tuple[Names, Names], is_covariance: bool = False
@@ -61,7 +63,8 @@ class Operator(Pytree):
     def T(self) -> "Operator":
         """The adjoint."""
         names = {"_target_names": self._source_names, "_source_names": self._target_names}
-        return self._replace(_target=self._source, _matrix=_transposed(self._matrix), _source=self._target, **names)
+        swapped = self._replace(_target=self._source, _source=self._target, _scorings=self._scorings[::-1], **names)
+        return swapped._replace(_matrix=_transposed(self._matrix))
 
     def __call__(self, function: RKHSFunction) -> RKHSFunction:
         if not isinstance(function, RKHSFunction):
@@ -117,6 +120,34 @@ class Operator(Pytree):
         """From the largest down."""
         return _singular_values(self._finite_matrix())
 
+    def svd(self, k: int) -> tuple[Components, Array, Components]:
+        """`left, values, right`: the k largest singular values, and their functions of y and of x.
+
+        `right(x)` and `left(y)` have shape (rows, k). For `covariance` and `correlation` they have mean 0 on the fitted
+        rows, where Cov[left_i(y), right_j(x)] is values_j if i = j, and otherwise 0. Those of `covariance` have
+        norm 1, so `covariance(x)` gives kernel PCA. Those of `correlation` are the canonical functions of kernel CCA,
+        with Var[f] + ε‖f‖² = 1. Each function of x is positive at the row, or landmark, where it is furthest from 0.
+
+        Example:
+            >>> import numpy as np, kdepjax as kd
+            >>> x = np.linspace(-1, 1, 100)
+            >>> left, values, right = kd.operators.correlation(x, x**2).svd(2)
+            >>> print(right(x).shape, f"{np.corrcoef(left(x**2)[:, 0], right(x)[:, 0])[0, 1]:.2f}")
+            (100, 2) 1.00
+        """
+        matrix = self._finite_matrix()
+        if (k := as_count("k", k)) > min(matrix.shape):
+            raise ValueError(f"k={k} is more than this operator's {min(matrix.shape)} singular values, set by its rank")
+        left, values, right = leading(matrix, (self._target, self._source), self._scorings, k, self._is_covariance)
+        return left._named(self._target_names), values, right._named(self._source_names)
+
+    def trace(self) -> Array:
+        """The sum of the eigenvalues, if x and y share a kernel. For `covariance(x)` it is the total variance."""
+        same, rows = check_same_kernel(self.kernel_x, self.kernel_y), (self._source.landmarks, self._target.landmarks)
+        if len({(own.width, own.label_columns) for own in rows}) > 1:
+            raise ValueError("trace needs an operator from a space to itself, but x and y have different columns")
+        return _trace(_transported(self._finite_matrix(), self._target, self._source), same)
+
     def power(self, p: float, *, epsilon: ArrayLike) -> "Operator":
         """(Σ + εI)^p, for a covariance Σ = `covariance(x)`."""
         if not self._is_covariance:
@@ -132,7 +163,7 @@ class Operator(Pytree):
     def _finite_matrix(self) -> Array:
         if self._identity is not None:
             raise ValueError(
-                "a power (Σ + εI)^p holds a multiple of the identity, which has no finite Hilbert-Schmidt norm. "
+                "a power (Σ + εI)^p holds a multiple of the identity, which has no finite norm or trace. "
                 "Compose it with a covariance first."
             )
         return self._matrix
@@ -140,14 +171,11 @@ class Operator(Pytree):
 
 def shifted_power(covariance: Array, epsilon: Array, p: float) -> tuple[Array, Array]:
     """(Σ + εI)^p − ε^p·I, and the least ε for which that is accurate."""
-    values, vectors = eigh_with_gradient(covariance)
-    values = jnp.maximum(values, 0)
-    least = Thin(jnp.sqrt(values)[None]).least_epsilon() * (p < 0)
-    changes = nan_unless(epsilon >= least, epsilon**p * jnp.expm1(p * jnp.log1p(values / epsilon)))
-    return einsum("ak,bk->ab", vectors * changes, vectors), least
+    least = len(covariance) * Whole(covariance).least_epsilon() * (p < 0)
+    return nan_unless(epsilon >= least, epsilon**p * power_less_identity(covariance / epsilon, p)), least
 
 
-@core
+@core(static="p")
 def _power(covariance: Array, epsilon: Array, p: float) -> tuple[Array, Array, Array]:
     return *shifted_power(covariance, epsilon, p), epsilon**p
 
@@ -175,6 +203,11 @@ def _transposed(matrix: Array) -> Array:
 @core
 def _frobenius_norm(matrix: Array) -> Array:
     return safe_sqrt(jnp.sum(matrix**2))
+
+
+@core
+def _trace(matrix: Array, shares_space: Any) -> Array:
+    return nan_unless(shares_space, jnp.trace(matrix))
 
 
 @core

@@ -1,6 +1,7 @@
 """Every public function of data, through every kind of input that users bring."""
 
 import inspect
+import warnings
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -55,6 +56,12 @@ def with_halves(x, y):
     return {"x": x, "y": y}, np.arange(len(y)) % 2
 
 
+def imbalance(f, x, y, **options):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "the samples do not overlap")  # some of the awkward samples lie far apart
+        return f(x, y, key=0, **options).mmd2_before
+
+
 def split(f, x, y):
     return f(lambda x, y: None, lambda _, x, y, key: kd.hsic(x, y), x, y, key=0, paired=True)
 
@@ -69,6 +76,7 @@ CASES = [
     measure(kd.energy_distance, kind="samples", ignores_units=False),
     measure(kd.mmd2_interval, kind="samples", read=lambda interval: interval.high),
     Case(kd.mmd_witness, lambda f, x, y, **o: f(x, y, **o).norm(), "samples", ignores_units=True),
+    Case(kd.balance, imbalance, "samples", 0, ignores_units=True),
     Case(kd.hsic_witness, lambda f, x, y, **o: f(x, y, **o)(x[1:2], y[1:2])[0], ignores_units=True),
     Case(kd.mean_embedding, lambda f, x, y, **o: f(x, kernel=None, **o).norm(), "single", ignores_units=True),
     Case(kd.entropy, lambda f, x, y, **o: f(x, **o), "single", 0),

@@ -113,6 +113,12 @@ OBJECTS = {
         lambda alarm: (alarm.raised, alarm.row, alarm.columns, alarm.start, alarm.statistics, alarm.threshold),
     ),
     "monitor": (monitor, lambda watching: (watching.update(Y)[1].statistics, watching.check(Y).effect)),
+    "components": (lambda: operators.correlation(X, Y).svd(2)[2], lambda functions: functions(Z)),
+    "tuned ridge": (lambda: operators.kernel_ridge(X, 9 + Y), lambda f: f(Z)),
+    "tuned mean": (lambda: operators.conditional_mean(X, Y), lambda mean: mean.expect(Y, Z)),
+    "balance": (lambda: kd.balance(X, X[3:], key=0), lambda found: (found.weights, found.mmd2_after)),
+    "scores": (lambda: kd.score_models(X, {"a": Y}, key=0), lambda found: (found.mmd2, found.high)),
+    "stein": (lambda: kd.stein_test(X, scores=-X, key=0, n_resamples=15), of_result),
     "test in clusters": (
         lambda: kd.independence_test(X, Y, key=0, clusters=np.arange(16) % 12, n_resamples=15),
         of_result,

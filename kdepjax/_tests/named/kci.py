@@ -83,7 +83,7 @@ def _compiled_test(
         """Scaled to a mean diagonal of 1, so that squares stay in range; and that scale."""
         penalty = epsilon
         if penalty is None:
-            penalty, _ = leave_one_out(z, Thin(paired.as_targets(side)).centred().array, intercept=True)
+            penalty = leave_one_out(z, Thin(paired.as_targets(side)).centred().array)[0][0]
         gram = paired.gram(side).centred().sandwiched(z.ridge(penalty))
         size = jax.lax.stop_gradient(gram.trace() / n)
         return gram.over(positive_or_one(size)), size

@@ -1,0 +1,184 @@
+"""Weights that give one sample the kernel mean of another."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from kdepjax._arguments.regularised import checked_epsilon
+from kdepjax._balancing.overlap import lack_of_overlap
+from kdepjax._balancing.simplex import nearest_mixture
+from kdepjax._display import Display, Result, left_out, to_frame
+from kdepjax._inputs.cautions import caution
+from kdepjax._inputs.options import as_key
+from kdepjax._inputs.reading import read_unpaired
+from kdepjax._inputs.sample import Sample, join_columns, stack_samples, typical_sample
+from kdepjax._inputs.types import Data, Key, NanPolicy
+from kdepjax._numerics.arithmetic import einsum, nan_unless, positive_or_one
+from kdepjax._numerics.batching import map_axis
+from kdepjax._numerics.host import is_concrete
+from kdepjax._numerics.orders import scrambled
+from kdepjax._numerics.pairs import Matched
+from kdepjax._numerics.pytree import Pytree
+from kdepjax._runtime import core
+from kdepjax.kernels import Gaussian, Kernel, Linear
+from kdepjax.kernels._base import fit_kernel
+from kdepjax.kernels._defaults import resolve_kernel
+from kdepjax.kernels._features import _Anchored
+from kdepjax.kernels._nystrom import Basis, draw_landmarks
+from kdepjax.operators._function import evaluate
+
+# The first two were set by the errors of weighted means on ten problems, most of which are in `bench/operators.py`.
+_LINEAR_WEIGHT = 0.4  # over the number of columns. It makes the two terms of the default kernel vary alike
+_EPSILON = 0.05  # of the kernel's variance over the source
+_EXACT_SOURCE, _EXACT_TARGET = 2000, 20_000  # rows, up to which an exact solution takes a few seconds
+_RANK = 512  # the most landmarks that are chosen with care, and not just drawn
+_FITTED_ROWS = 2048
+
+
+class Balance(Result, Pytree):
+    """What `balance` returns.
+
+    Attributes:
+        weights: one for each row of the source. They are at least 0 and sum to 1; a row that was left out has 0.
+        effective_size: 1/Σw², the number of equally weighted rows whose mean would be as precise.
+        mmd2_before, mmd2_after: the biased MMD² from the target, without the weights and with them.
+        note: why the samples do not overlap enough, if they do not. Under `jit` and `vmap` it is empty.
+
+    Example:
+        >>> import kdepjax as kd
+        >>> kd.balance(range(50), range(20, 40), key=0).to_frame().columns.tolist()
+        ['weight']
+    """
+
+    _plain = "weights effective_size mmd2_before mmd2_after note"
+
+    def __init__(self, weights: Array, mmd2_before: Array, mmd2_after: Array) -> None:
+        self.weights, self.effective_size = weights, 1 / jnp.sum(weights**2)
+        self.mmd2_before, self.mmd2_after = mmd2_before, mmd2_after
+        self.note, self.n_dropped = "", 0
+
+    def to_frame(self) -> Any:
+        """One row for each of the source's, as a pandas table, or a polars one if only that is there."""
+        return to_frame({"weight": np.asarray(self.weights)})
+
+    def _display(self) -> Display:
+        if not is_concrete(self.weights) or np.ndim(self.weights) > 1:
+            return Display(f"Balancing weights of shape {np.shape(self.weights)}", [])
+        rows = [
+            ["effective size", f"{float(self.effective_size):,.0f} rows"],
+            ["largest weight", f"{np.max(np.asarray(self.weights)):.2g}"],
+            ["squared MMD", f"{float(self.mmd2_before):.2g} before, {float(self.mmd2_after):.2g} after"],
+        ]
+        title = f"Balancing weights for {len(self.weights):,} rows{left_out(self.n_dropped)}"
+        return Display(title, rows + [["too little overlap", self.note]] * bool(self.note))
+
+
+def balance(
+    source: Data,
+    target: Data,
+    *,
+    key: Key,
+    kernel: Kernel | None = None,
+    epsilon: ArrayLike | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> Balance:
+    """Weights w on the source's rows that minimise MMD²(weighted source, target) + ε·Σw², with w ≥ 0 and Σw = 1.
+
+    A weighted mean over the source then estimates the mean over the target, for any outcome that depends on the columns
+    in the same way in both. It warns if the samples do not overlap enough. The weights are constants under `grad`.
+
+    Args:
+        source, target: tables or arrays with the same columns, of shapes (n, ...) and (m, ...).
+        key: a JAX key or a seed. Beyond n = 2,000 or m = 20,000, it draws 512 landmarks that stand in for the kernel,
+            and the time is linear in n + m.
+        kernel: by default Gaussian plus linear, on standardised columns. Your own sees the columns as they are.
+        epsilon: a larger one gives more even weights, and less balance. By default 5% of the kernel's variance.
+        nan_policy: for missing or infinite values: "raise", "omit" their rows, or read them as values, "indicator".
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> source, target = np.linspace(0, 1, 200), np.linspace(0, 1, 300) ** 0.5
+        >>> weights = kd.balance(source, target, key=0).weights
+        >>> print(f"{np.mean(source**3):.2f} {np.average(source**3, weights=weights):.2f} {np.mean(target**3):.2f}")
+        0.25 0.40 0.40
+    """
+    reading = read_unpaired({"source": source, "target": target}, minimum=2, nan_policy=nan_policy)
+    if kernel is not None:
+        kernel = resolve_kernel("kernel", kernel, reading.samples, reading.column_names[0])
+    epsilon = None if epsilon is None else checked_epsilon(epsilon, reading.samples[0].dtype)
+    result, imbalance = _balance(reading.samples, as_key(key, "balance"), kernel, epsilon)
+    if reading.n_dropped[0]:
+        result = _with_all_rows(result, reading.rows[0].kept, len(reading.samples[0]) + reading.n_dropped[0])
+    if not is_concrete(imbalance):
+        return result
+    if np.isnan(np.asarray(imbalance)):
+        raise ValueError(f"no weights were found in {imbalance.dtype}: raise epsilon, or rescale the data")
+    if note := lack_of_overlap(reading, float(result.effective_size), float(imbalance)):
+        caution(
+            f"the samples do not overlap enough: {note}. Weighted means may be far from the target's. Keep only the "
+            "target's rows that have their like in the source, or balance fewer columns."
+        )
+    return result._replace(note=note)
+
+
+@core(static="n")
+def _with_all_rows(result: Balance, kept: ArrayLike, n: int) -> Balance:
+    return result._replace(
+        weights=jnp.zeros(n, result.weights.dtype).at[kept].set(result.weights), n_dropped=n - len(result.weights)
+    )
+
+
+@core
+def _balance(samples: list[Sample], key: Array, kernel: Kernel | None, epsilon: Array | None) -> tuple[Balance, Array]:
+    """Also the MMD² that is left, over what chance gives two samples of one law and of these effective sizes."""
+    samples, kernel, epsilon = jax.lax.stop_gradient((samples, kernel, epsilon))
+    (n, m), pooled = map(len, samples), stack_samples(samples)
+    if kernel is None:
+        pooled, kernel = _standardised(pooled), Gaussian("per_column") + _LINEAR_WEIGHT / pooled.width * Linear()
+    source, target, some = pooled[:n], pooled[n:], pooled[scrambled(n + m)[:_FITTED_ROWS]]
+    kernel = _Anchored(fit_kernel(kernel, some), typical_sample(some))
+    is_exact = n <= _EXACT_SOURCE and m <= _EXACT_TARGET
+    basis = Basis(kernel, source if is_exact else draw_landmarks(kernel, pooled, _RANK, key))
+
+    # What the features miss of the kernel lies mostly on its diagonal, where it acts as more ε.
+    features = _features(basis, source)
+    diagonal = kernel._entries(source, for_centring=False)(Matched())
+    missed = jnp.maximum(diagonal - jnp.sum(features**2, axis=1), 0).mean()
+    wanted = basis.coordinates(_means(kernel, basis.landmarks, target))
+    points, variance = features - wanted, features.var(axis=0).sum() + missed
+    epsilon = _EPSILON * positive_or_one(variance) if epsilon is None else epsilon
+    weights = nan_unless(pooled.is_finite(), nearest_mixture(points, epsilon + missed))
+
+    beyond = jnp.maximum(_means(kernel, target, target).mean() - jnp.sum(wanted**2), 0) if is_exact else missed / m
+
+    def mmd2(shares: Array) -> Array:
+        return jnp.sum(einsum("nr,n->r", points, shares) ** 2) + missed * jnp.sum(shares**2) + beyond
+
+    result = Balance(weights, mmd2(jnp.full_like(weights, 1 / n)), mmd2(weights))
+    return result, result.mmd2_after / (positive_or_one(variance) * (1 / result.effective_size + 1 / m))
+
+
+def _standardised(pooled: Sample) -> Sample:
+    numbers = pooled.centred_numbers()
+    numbers = numbers / positive_or_one(jnp.abs(numbers).max(axis=0))  # or the squares could overflow
+    numbers = (numbers - numbers.mean(axis=0)) / positive_or_one(numbers.std(axis=0))
+    if not pooled.label_columns:
+        return Sample.of(numbers)
+    labels = pooled.columns(pooled.label_columns)
+    return join_columns(Sample.of(numbers), labels) if pooled.number_columns else labels
+
+
+def _features(basis: Basis, sample: Sample) -> Array:
+    features = basis.feature_map()
+    return map_axis(
+        lambda *parts: features(sample._replace(parts=parts)).T, sample.parts, axis=0, item_size=len(basis.factor)
+    )
+
+
+def _means(kernel: Kernel, points: Sample, sample: Sample) -> Array:
+    """Each point's mean kernel value with the sample's rows."""
+    return evaluate(kernel, sample, jnp.full(len(sample), 1 / len(sample), sample.dtype), points)

@@ -1,0 +1,194 @@
+"""The law of y given x, as weights on the rows."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from kdepjax._arguments.regularised import checked_epsilon, read_variables, refuse_unresolved
+from kdepjax._gram.variables import Variables
+from kdepjax._inputs.cautions import unchecked
+from kdepjax._inputs.labels import Labels
+from kdepjax._inputs.reading import read_paired, read_points
+from kdepjax._inputs.sample import Sample
+from kdepjax._inputs.types import Data, Key, Names, NanPolicy
+from kdepjax._inputs.user_function import is_flat
+from kdepjax._inputs.variable import as_array, read_variable
+from kdepjax._numerics.arithmetic import einsum, epsilon_of
+from kdepjax._numerics.linalg import whitener
+from kdepjax._numerics.pytree import Pytree
+from kdepjax._runtime import core
+from kdepjax.kernels import Kernel
+from kdepjax.operators._function import RKHSFunction
+from kdepjax.operators._ridge import _Regression, in_range, regressions_on
+
+
+class ConditionalMean(Pytree):
+    """What `conditional_mean` returns. `kernel_x`, `kernel_y` and `epsilon` describe the fit."""
+
+    _of_mean: _Regression | None = None  # tuned for the mean of y alone, if the settings were chosen
+    _is_flat, _has_codes = True, False  # whether y came with one axis, and from `labels`
+    _is_used: Any = None  # for each of the user's rows, if some were left out
+    _classes: tuple[Any, ...] = ()  # as the user wrote them, if y is one column of text or a categorical
+    _class_of: Any = None  # each row's place among those
+
+    def __init__(self, regression: _Regression, kernel_y: Kernel, y: Sample, names: list[Names]) -> None:
+        self._regression, self.kernel_y, self._y = regression, kernel_y, y
+        self._names_x, self._names_y = names
+
+    @property
+    def kernel_x(self) -> Kernel:
+        return self._regression.kernel
+
+    @property
+    def epsilon(self) -> Array:
+        return self._regression.epsilon
+
+    def __call__(self, point: Data) -> RKHSFunction:
+        """The embedding at one row of x, which may also come as an array or table of one row."""
+        like = self._regression.anchors
+        if not hasattr(point, "columns") and not isinstance(point, Labels):
+            rows = as_array("point", point)
+            if rows.size != like.width:
+                raise ValueError(f"give one point of shape {like.row_shape}, or use expect for more; got {rows.shape}")
+            point = rows.reshape(1, *like.row_shape)
+        elif isinstance(point, Labels):
+            point = Labels(point.codes.reshape(1, -1), point.n_classes)
+        sample = read_points("point", point, like, self._names_x)
+        if len(sample) != 1:
+            raise ValueError(f"give one point, or use expect for more; got {len(sample)} rows")
+        return RKHSFunction(self.kernel_y, self._y, self._weights_at(sample), self._names_y)
+
+    def expect(self, f: Callable[[Any], Any] | Data, x_new: Data) -> Array:
+        """E[f(y) | x] at each row of `x_new`, as Σ_i w_i f(y_i). The result has shape (len(x_new), *shape of f(y)).
+
+        Some weights are negative, so a chance can come out a little below 0 or above 1.
+
+        Args:
+            f: a JAX function of one row of y, or its values on the rows that were fitted, of shape (n,) or (n, ...).
+                If y is one column of text or a categorical, it is any function of a class.
+            x_new: rows with the columns of x.
+
+        Example:
+            >>> import numpy as np, kdepjax as kd
+            >>> x = np.linspace(0, 6, 200)
+            >>> mean = kd.operators.conditional_mean(x, np.sin(x))
+            >>> print(np.asarray(mean.expect(lambda y: y**2, [np.pi / 4, np.pi / 2])).round(2))
+            [0.5 1. ]
+        """
+        if np.ndim(self.epsilon):
+            raise ValueError("this is a batch of conditional means from vmap: use it under jax.vmap too")
+        points = read_points("x_new", x_new, self._regression.anchors, self._names_x)
+        values = self._values_of(f) if callable(f) else f
+        variable = read_variable("f", values)
+        if self._is_used is not None and len(variable) == len(self._is_used):
+            variable = variable.rows(np.asarray(self._is_used))
+        if len(variable) != len(self._y):
+            raise ValueError(f"f needs a value for each of the {len(self._y)} rows of y; got shape {variable.shape}")
+        if variable.label_columns or variable.grades:
+            raise TypeError('f must give numbers or booleans: for the chance of a class, pass y == "its name"')
+        with unchecked():
+            (targets,) = read_paired({"f": variable}, minimum=1).samples
+        return self._expectations(targets, points, () if is_flat(values) else targets.row_shape)
+
+    @core
+    def _weights_at(self, point: Sample) -> Array:
+        weights = self._regression.weights_at(point)
+        if self._of_mean is None:
+            return weights
+        return weights + self._along_y((self._of_mean.weights_at(point) - weights)[:, None])[:, 0]
+
+    @core(static="row_shape")
+    def _expectations(self, values: Sample, points: Sample, row_shape: tuple[int, ...]) -> Array:
+        targets, origin = self._regression.apart_from_origin(values)
+        if self._of_mean is None:
+            found = self._regression.predict(targets, points)
+        else:
+            linear = self._along_y(targets)
+            found = self._of_mean.predict(linear, points) + self._regression.predict(targets - linear, points)
+        return (found + origin).reshape(len(points), *row_shape)
+
+    def _along_y(self, columns: Array) -> Array:
+        """Their projections on y's centred columns.
+
+        The mean of y is often far smoother in x than the rest of its law. So the part of f(y) that is linear in y gets
+        the regression that suits the mean, and what is left gets the one that suits y's features.
+        """
+        y = in_range(self._y.centred_numbers())
+        y = y / jnp.sqrt(jnp.sum(y**2, axis=0) + jnp.finfo(y.dtype).tiny)
+        basis = einsum("ab,nb->na", whitener(einsum("na,nb->ab", y, y), 16 * y.shape[1] * epsilon_of(y)), y)
+        return einsum("na,ak->nk", basis, einsum("na,nk->ak", basis, columns - columns.mean(axis=0)))
+
+    def _values_of(self, f: Callable[[Any], Any]) -> Any:
+        if isinstance(f, RKHSFunction):
+            return f(self._y)
+        if self._classes:
+            return np.array([f(own) for own in self._classes])[np.asarray(self._class_of)]
+        if (self._y.label_columns or self._y.grades) and not self._has_codes:
+            raise TypeError(
+                "a function cannot take these rows of y, which hold labels: pass its values on them instead"
+            )
+        rows = self._y.for_user()
+        self._y.warn_if_rounding_hurts("f")
+        try:
+            return jax.vmap(lambda row: jnp.asarray(f(row)))(rows[:, 0] if self._is_flat else rows)
+        except jax.errors.JAXTypeError as error:
+            raise TypeError("f must be written with jax.numpy. Otherwise pass its values on the rows of y") from error
+
+    def __repr__(self) -> str:
+        return f"ConditionalMean(kernel_x={self.kernel_x!r}, kernel_y={self.kernel_y!r})"
+
+
+def conditional_mean(
+    x: Data,
+    y: Data,
+    *,
+    epsilon: ArrayLike | None = None,
+    kernel_x: Kernel | None = None,
+    kernel_y: Kernel | None = None,
+    rank: int | None = None,
+    key: Key | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> ConditionalMean:
+    """The law of y given x = a, as the weights w on the rows with which a kernel ridge regression predicts at a.
+
+    `mean.expect(f, x_new)` gives E[f(y) | x] on many rows. `mean(a)` gives the embedding Σ_i w_i l(·, y_i) at one.
+
+    Args:
+        x, y: paired observations, of shape (n,) or (n, ...).
+        epsilon: if None, it and an unset bandwidth of x are chosen by the leave-one-out error in y's features. The
+            weights then sum to 1, and are tilted along y so that its mean is `kernel_ridge`'s.
+            If it is given, w = (K + nεI)⁻¹k(x, a), which shrinks towards 0.
+        kernel_x, kernel_y, rank, key, nan_policy: as in `covariance`.
+
+    Example:
+        >>> import numpy as np, kdepjax as kd
+        >>> x = np.linspace(-1, 1, 100)
+        >>> mean = kd.operators.conditional_mean(x, np.where(x > 0, "up", "down"))
+        >>> print(mean.expect(lambda y: y == "up", [-0.6, 0.6]) > 0.5)
+        [False  True]
+    """
+    variables, reading = read_variables({"x": (x, kernel_x), "y": (y, kernel_y)}, rank, key, nan_policy)
+    epsilon = None if epsilon is None else checked_epsilon(epsilon, variables.dtype)
+    (regression, *of_mean), fitted_y = _conditional_mean(variables, epsilon)
+    refuse_unresolved(regression.epsilon, regression.least)
+    mean = ConditionalMean(regression, fitted_y, variables.samples[1], reading.column_names)
+    kept, outcome = reading.rows[0].kept, reading.variables[1]
+    if reading.n_dropped[0]:
+        mean = mean._replace(_is_used=np.isin(np.arange(len(kept) + reading.n_dropped[0]), kept))
+    if outcome.width == 1 and outcome.is_concrete and outcome.blocks[0].texts:
+        _, firsts, places = np.unique(outcome.blocks[0].values[:, 0], return_index=True, return_inverse=True)
+        classes = np.asarray(y, object).ravel()[kept[firsts]].tolist()
+        mean = mean._replace(_classes=tuple(classes), _class_of=places.astype(np.int32))
+    return mean._replace(_of_mean=next(iter(of_mean), None), _is_flat=is_flat(y), _has_codes=isinstance(y, Labels))
+
+
+@core
+def _conditional_mean(variables: Variables, epsilon: Array | None) -> tuple[list[_Regression], Kernel]:
+    fitted, y = variables.fitted(), variables.samples[1]
+    targets = [fitted.as_targets(1), *([y.centred_numbers()] if y.number_columns else [])]
+    return regressions_on(fitted, variables.kernels[0], epsilon, *targets), fitted.kernels[1]

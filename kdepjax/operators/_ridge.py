@@ -1,0 +1,114 @@
+"""The ridge regression behind `kernel_ridge` and `conditional_mean`, and the choice of its settings."""
+
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kdepjax._gram.factors import leave_one_out
+from kdepjax._gram.variables import Variables
+from kdepjax._inputs.sample import Sample
+from kdepjax._numerics.arithmetic import einsum, nan_unless, positive_or_one
+from kdepjax._numerics.linalg import cholesky_solve, solve_lower
+from kdepjax._numerics.pytree import Pytree, layout_of
+from kdepjax._numerics.sorting import typical
+from kdepjax.kernels import Kernel
+from kdepjax.kernels._nystrom import gram_between
+from kdepjax.kernels._radial import with_changed_rules
+from kdepjax.operators._function import evaluate
+
+LOG_FACTORS = math.log(2) * np.arange(-5.0, 4.0)  # on a median bandwidth
+
+
+class _Regression(Pytree):
+    """A factorised ridge regression on x, for any targets. With an intercept, it is that of the centred features."""
+
+    centre: Array | None = None  # the rows' mean features, or with no rank their mean kernel values
+
+    def __init__(self, variables: Variables, epsilon: Array, intercept: bool) -> None:
+        gram = variables.gram(0)
+        self.kernel, self.epsilon, self.least = variables.kernels[0], epsilon, gram.least_epsilon()
+        if intercept:
+            self.centre, gram = gram.array.mean(axis=0), gram.centred()
+        self.factor = nan_unless(variables.samples[1].is_finite(), gram.factor(epsilon))
+        self.basis = None if variables.rank is None else variables.basis(0)
+        self.anchors = variables.samples[0] if self.basis is None else self.basis.landmarks
+        self.features = None if self.basis is None else gram.array
+
+    def fit(self, targets: Array) -> tuple[Array, Array]:
+        """Weights and an intercept for targets of shape (n, k): f(a) = k(a, anchors)ᵀ·weights + intercept."""
+        solved = self._solved(self._centred(targets))
+        weights = solved if self.basis is None else self.basis.weights(solved)
+        if self.centre is None:
+            return weights, jnp.zeros_like(targets[0])
+        return weights, targets.mean(axis=0) - einsum("r,rk->k", self.centre, solved)
+
+    def loo_residuals(self, targets: Array) -> Array:
+        """Each residual over 1 less its row's leverage."""
+        n, targets = len(targets), self._centred(targets)
+        if self.features is None:
+            inverse = solve_lower(self.factor, self._centred(jnp.eye(n, dtype=targets.dtype)))
+            return self._solved(targets) / jnp.sum(inverse**2, axis=0)[:, None]
+        leverages = jnp.sum(solve_lower(self.factor, self.features.T) ** 2, axis=0) + (self.centre is not None) / n
+        return (targets - einsum("nr,rk->nk", self.features, self._solved(targets))) / (1 - leverages[:, None])
+
+    def predict(self, targets: Array, points: Sample) -> Array:
+        weights, intercept = self.fit(targets)
+        return evaluate(self.kernel, self.anchors, weights, points) + intercept
+
+    def apart_from_origin(self, targets: Sample) -> tuple[Array, Array]:
+        """The targets less an origin, so that a large one costs no digits; and that. It is 0 without an intercept."""
+        origin = typical(targets.parts[0]) * (self.centre is not None)
+        return targets.less(origin), origin
+
+    def weights_at(self, point: Sample) -> Array:
+        """The weights on the targets that predict at the point."""
+        at = gram_between(self.kernel, self.anchors, point)[:, 0]
+        at = (at if self.basis is None else self.basis.coordinates(at)) - (0 if self.centre is None else self.centre)
+        weights = cholesky_solve(self.factor, self._centred(at) if self.features is None else at)
+        weights = weights if self.features is None else einsum("nr,r->n", self.features, weights)
+        return weights if self.centre is None else self._centred(weights) + 1 / len(weights)
+
+    def _solved(self, targets: Array) -> Array:
+        if self.features is None:
+            return self._centred(cholesky_solve(self.factor, targets))  # the solve magnifies a rounded mean
+        return cholesky_solve(self.factor, einsum("nr,nk->rk", self.features, targets))
+
+    def _centred(self, values: Array) -> Array:
+        return values if self.centre is None else values - values.mean(axis=0)
+
+
+def regressions_on(variables: Variables, given: Kernel, epsilon: Array | None, *targets: Array) -> list[_Regression]:
+    """With no ε, one with an intercept for each of the targets, whose leave-one-out error chooses ε and any bandwidth.
+
+    Args:
+        variables: with their kernels fitted.
+        given: the kernel of x before that, which shows the bandwidths that are left to choose.
+    """
+    if epsilon is not None:
+        return [_Regression(variables, epsilon, intercept=False)]
+    fitted, centred = variables.kernels[0], [in_range(own) for own in targets]
+
+    def with_bandwidth(log_factor: Array) -> Variables:
+        kernel = with_changed_rules(given, fitted, partial(jnp.add, log_factor))
+        return variables._replace(kernels=[kernel, *variables.kernels[1:]])
+
+    def best_at(log_factor: Array) -> tuple[Array, Array]:
+        gram = jax.lax.stop_gradient(with_bandwidth(log_factor)).gram(0)
+        return leave_one_out(gram.centred(), *centred, least=gram.least_epsilon())
+
+    log_factors = jnp.asarray(LOG_FACTORS if layout_of(given) != layout_of(fitted) else [0], variables.dtype)
+    epsilons, errors = jax.lax.map(best_at, log_factors)
+    return [
+        _Regression(with_bandwidth(log_factors[best]), epsilons[best, at], intercept=True)
+        for at, best in enumerate(jnp.argmin(errors, axis=0))
+    ]
+
+
+def in_range(columns: Array) -> Array:
+    """Centred, and at most 2 in size, so that their squares neither overflow nor vanish."""
+    columns = columns / jax.lax.stop_gradient(positive_or_one(jnp.abs(columns).max()))
+    return columns - columns.mean(axis=0)
