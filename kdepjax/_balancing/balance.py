@@ -15,7 +15,7 @@ from kdepjax._display import Display, Result, left_out, to_frame
 from kdepjax._inputs.cautions import caution
 from kdepjax._inputs.options import as_key
 from kdepjax._inputs.reading import read_unpaired
-from kdepjax._inputs.sample import Sample, join_columns, stack_samples, typical_sample
+from kdepjax._inputs.sample import Sample, all_finite, join_columns, stack_samples, typical_sample
 from kdepjax._inputs.types import Data, Key, NanPolicy
 from kdepjax._numerics.arithmetic import einsum, nan_unless, positive_or_one
 from kdepjax._numerics.batching import map_axis
@@ -110,7 +110,7 @@ def balance(
     if kernel is not None:
         kernel = resolve_kernel("kernel", kernel, reading.samples, reading.column_names[0])
     epsilon = None if epsilon is None else checked_epsilon(epsilon, reading.samples[0].dtype)
-    result, imbalance = _balance(reading.samples, as_key(key, "balance"), kernel, epsilon)
+    result, imbalance = _balance(*_prepared(reading.samples, as_key(key, "balance"), kernel), epsilon)
     if reading.n_dropped[0]:
         result = _with_all_rows(result, reading.rows[0].kept, len(reading.samples[0]) + reading.n_dropped[0])
     if not is_concrete(imbalance):
@@ -132,28 +132,39 @@ def _with_all_rows(result: Balance, kept: ArrayLike, n: int) -> Balance:
     )
 
 
+def _is_exact(n: int, m: int) -> bool:
+    return n <= _EXACT_SOURCE and m <= _EXACT_TARGET
+
+
 @core
-def _balance(samples: list[Sample], key: Array, kernel: Kernel | None, epsilon: Array | None) -> tuple[Balance, Array]:
-    """Also the MMD² that is left, over what chance gives two samples of one law and of these effective sizes."""
-    samples, kernel, epsilon = jax.lax.stop_gradient((samples, kernel, epsilon))
+def _prepared(samples: list[Sample], key: Array, kernel: Kernel | None) -> tuple[Basis, Sample, Sample]:
+    """The basis and the samples that it acts on. Apart from the rest, this needs no compiling on large samples."""
+    samples, kernel = jax.lax.stop_gradient((samples, kernel))
     (n, m), pooled = map(len, samples), stack_samples(samples)
     if kernel is None:
         pooled, kernel = _standardised(pooled), Gaussian("per_column") + _LINEAR_WEIGHT / pooled.width * Linear()
-    source, target, some = pooled[:n], pooled[n:], pooled[scrambled(n + m)[:_FITTED_ROWS]]
+    some = pooled[scrambled(n + m)[:_FITTED_ROWS]]
     kernel = _Anchored(fit_kernel(kernel, some), typical_sample(some))
-    is_exact = n <= _EXACT_SOURCE and m <= _EXACT_TARGET
-    basis = Basis(kernel, source if is_exact else draw_landmarks(kernel, pooled, _RANK, key))
+    landmarks = pooled[:n] if _is_exact(n, m) else draw_landmarks(kernel, pooled, _RANK, key)
+    return Basis(kernel, landmarks), pooled[:n], pooled[n:]
 
+
+@core
+def _balance(basis: Basis, source: Sample, target: Sample, epsilon: Array | None) -> tuple[Balance, Array]:
+    """Also the MMD² that is left, over what chance gives two samples of one law and of these effective sizes."""
+    kernel, n, m = basis.kernel, len(source), len(target)
     # What the features miss of the kernel lies mostly on its diagonal, where it acts as more ε.
-    features = _features(basis, source)
-    diagonal = kernel._entries(source, for_centring=False)(Matched())
-    missed = jnp.maximum(diagonal - jnp.sum(features**2, axis=1), 0).mean()
     wanted = basis.coordinates(_means(kernel, basis.landmarks, target))
-    points, variance = features - wanted, features.var(axis=0).sum() + missed
-    epsilon = _EPSILON * positive_or_one(variance) if epsilon is None else epsilon
-    weights = nan_unless(pooled.is_finite(), nearest_mixture(points, epsilon + missed))
+    points, diagonal = _features(basis, source, wanted), kernel._entries(source, for_centring=False)(Matched()).mean()
+    squares, offset = einsum("nr,nr->", points, points) / n, einsum("nr,n->r", points, jnp.full(n, 1 / n, points.dtype))
+    missed = jnp.maximum(diagonal - squares - jnp.sum(wanted * (2 * offset + wanted)), 0)
+    variance = jnp.maximum(squares - jnp.sum(offset**2), 0) + missed
+    epsilon = _EPSILON * positive_or_one(variance) if epsilon is None else jax.lax.stop_gradient(epsilon)
+    weights = nan_unless(all_finite([source, target]), nearest_mixture(points, epsilon + missed))
 
-    beyond = jnp.maximum(_means(kernel, target, target).mean() - jnp.sum(wanted**2), 0) if is_exact else missed / m
+    beyond = (
+        jnp.maximum(_means(kernel, target, target).mean() - jnp.sum(wanted**2), 0) if _is_exact(n, m) else missed / m
+    )
 
     def mmd2(shares: Array) -> Array:
         return jnp.sum(einsum("nr,n->r", points, shares) ** 2) + missed * jnp.sum(shares**2) + beyond
@@ -172,10 +183,13 @@ def _standardised(pooled: Sample) -> Sample:
     return join_columns(Sample.of(numbers), labels) if pooled.number_columns else labels
 
 
-def _features(basis: Basis, sample: Sample) -> Array:
+def _features(basis: Basis, sample: Sample, origin: Array) -> Array:
     features = basis.feature_map()
     return map_axis(
-        lambda *parts: features(sample._replace(parts=parts)).T, sample.parts, axis=0, item_size=len(basis.factor)
+        lambda *parts: features(sample._replace(parts=parts)).T - origin,
+        sample.parts,
+        axis=0,
+        item_size=4 * len(origin),
     )
 
 

@@ -5,10 +5,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from kdepjax._numerics.arithmetic import einsum, epsilon_of, nan_unless, positive_or_one
+from kdepjax._numerics.batching import sum_over
 from kdepjax._numerics.linalg import cholesky, cholesky_solve
 
 _MOST_STEPS = 200  # samples that overlap take about 5 to 10, and those that do not up to about 40
 _SETTLED = 1e-3  # a whole step that would move less of the total weight is the last
+_BLOCK_ROWS = 2048  # that are multiplied at once, so that the points are not copied
 _SEARCH_STEPS = 8  # of Newton's method along each direction
 
 
@@ -25,9 +27,9 @@ def nearest_mixture(points: Array, penalty: Array) -> Array:
 
     def step(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         theta, scores, _, count = state
-        weights, active = jnp.maximum(scores, 0), jnp.where(scores[:, None] > 0, rows, 0)
+        weights = jnp.maximum(scores, 0)
         gradient = einsum("nr,n->r", rows, weights) + penalty * theta - identity[-1]
-        hessian = einsum("nr,ns->rs", active, active)
+        hessian = _products(rows, scores > 0)
         hessian += identity * (penalty + 16 * epsilon_of(rows) * jnp.diag(hessian))  # or rounding makes it indefinite
         direction = -cholesky_solve(cholesky(hessian), gradient)
         change = einsum("nr,r->n", rows, direction)
@@ -46,3 +48,15 @@ def nearest_mixture(points: Array, penalty: Array) -> Array:
     _, scores, _, count = jax.lax.while_loop(lambda at: (at[2] > _SETTLED) & (at[3] < _MOST_STEPS), step, start)
     weights = jnp.maximum(scores, 0)
     return nan_unless(count < _MOST_STEPS, weights / weights.sum())
+
+
+def _products(rows: Array, is_used: Array) -> Array:
+    """AᵀA, over the rows that are used."""
+    n, n_blocks = len(rows), -(-len(rows) // _BLOCK_ROWS)
+
+    def of_block(block: Array) -> Array:
+        at = block + n_blocks * jnp.arange(-(-n // n_blocks))
+        used = jnp.where(((at < n) & is_used[at % n])[:, None], rows[at % n], 0)
+        return einsum("nr,ns->rs", used, used)
+
+    return sum_over(of_block, n_blocks)

@@ -42,7 +42,7 @@ class Variables(Pytree):
 
     def both_vary(self) -> Array:
         """0 if x or y is constant, and otherwise 1."""
-        return (~self.samples[0].is_constant() & ~self.samples[1].is_constant()).astype(self.dtype)
+        return (~jnp.any(jnp.stack([sample.is_constant() for sample in self.samples[:2]]))).astype(self.dtype)
 
     def paired_with_z(self, count: int) -> "Variables":
         """With z joined to x if `count` is 1, and to y too if it is 2."""

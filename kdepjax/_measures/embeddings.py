@@ -158,7 +158,7 @@ def _evaluate_hsic_witness(witness: HSICWitness, x: Sample, y: Sample) -> Array:
     row_x, row_y = kernel_rows(f.kernel, f._sample, x), kernel_rows(g.kernel, g._sample, y)
 
     def covariance(point: Array) -> Array:
-        a, b = row_x(point), row_y(point)
+        a, b = row_x(point[None])[0], row_y(point[None])[0]
         return jnp.mean((a - jnp.sum(f.weights * a)) * (b - jnp.sum(g.weights * b)))
 
     return batched_map(covariance, jnp.arange(len(x)), item_size=2 * len(f._sample))

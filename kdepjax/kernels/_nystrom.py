@@ -64,15 +64,18 @@ def draw_landmarks(kernel: Kernel, sample: Sample, rank: int, key: Array) -> Sam
     diagonal = entries(Matched())
     floor = 1e-4 * positive_or_one(diagonal.mean())  # below it, rounding would choose
 
-    def draw(state: tuple[Array, Array], step: Array) -> tuple[tuple[Array, Array], Array]:
-        factor, is_free = state
-        left = jnp.maximum(diagonal - jnp.sum(factor**2, axis=0), floor)
-        pivot = jnp.argmax(is_free * left / jax.random.exponential(nth_key(key, 1 + step), left.shape, jnp.float32))
+    # Each row has an exponential lifetime, which runs down at the rate of what is left. The first to end is drawn.
+    def draw(state: tuple[Array, Array, Array], step: Array) -> tuple[tuple[Array, Array, Array], Array]:
+        factor, left, lives = state
+        waits = lives / left
+        pivot = jnp.argmin(waits)
         column = entries(Tile(pivot[None]))[0] - einsum("r,rn->n", factor[:, pivot], factor)
         column = jnp.where(left[pivot] > floor, column / jnp.sqrt(left[pivot]), 0)
-        return (factor.at[step].set(column), is_free.at[pivot].set(0)), pivot
+        lives = (left * (waits - waits[pivot])).at[pivot].set(jnp.inf)
+        return (factor.at[step].set(column), jnp.maximum(left - column**2, floor), lives), pivot
 
-    start = jnp.zeros((rank, len(rows)), sample.dtype), jnp.ones(len(rows), sample.dtype)
+    lives = jax.random.exponential(nth_key(key, 1), diagonal.shape, jnp.float32).astype(sample.dtype)
+    start = jnp.zeros((rank, len(rows)), sample.dtype), jnp.maximum(diagonal, floor), lives
     return sample[rows[jax.lax.scan(draw, start, jnp.arange(rank))[1]]]
 
 

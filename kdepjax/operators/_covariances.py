@@ -11,6 +11,8 @@ from kdepjax._gram.variables import Variables
 from kdepjax._inputs.options import check_choice
 from kdepjax._inputs.types import Data, Key, NanPolicy
 from kdepjax._numerics.arithmetic import einsum
+from kdepjax._numerics.batching import sum_over
+from kdepjax._numerics.orders import scrambled
 from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
 from kdepjax.kernels._nystrom import Basis
@@ -18,6 +20,8 @@ from kdepjax.operators._components import Scoring
 from kdepjax.operators._operator import Operator, shifted_power
 
 Parts = tuple[Basis, Array, Basis]  # an operator's target, matrix and source
+_BLOCK_ROWS = 512  # whose features stay in the processor's cache
+_ROWS_FOR_ORIGIN = 32  # their mean is taken off first, or the products would cancel
 
 
 def covariance(
@@ -131,9 +135,22 @@ def _cross(first: Array, second: Array) -> Array:
 
 @core
 def _covariance(variables: Variables) -> tuple[Parts, tuple[Scoring, Scoring]]:
-    sides = [_centred_features(variables.fitted(), index) for index in range(len(variables.samples))]
-    (source, mean_x, f), (target, mean_y, g) = sides[0], sides[-1]
-    return (target, _cross(g, f), source), ((mean_y, None), (mean_x, None))
+    """Summed over blocks of rows, which is twice as quick as storing all the features."""
+    variables, n = variables.fitted(), len(variables)
+    bases = [variables.basis(index) for index in range(len(variables.samples))]
+    maps, n_blocks = [basis.feature_map() for basis in bases], -(-n // _BLOCK_ROWS) if variables.rank else 1
+    size, some = -(-n // n_blocks), scrambled(n)[:_ROWS_FOR_ORIGIN]
+    origins = [of(rows[some]).mean(axis=1, keepdims=True) for of, rows in zip(maps, variables.samples, strict=True)]
+
+    def sums(block: Array) -> tuple[Array, Array, Array]:
+        at = block * size + jnp.arange(size)
+        each = zip(maps, variables.samples, origins, strict=True)
+        shifted = [jnp.where(at < n, of(rows[at % n]) - origin, 0) for of, rows, origin in each]
+        return einsum("an,bn->ab", shifted[-1], shifted[0]), shifted[-1].sum(axis=1), shifted[0].sum(axis=1)
+
+    products, of_y, of_x = (total / n for total in sum_over(sums, n_blocks))
+    matrix = (products - jnp.outer(of_y, of_x)) * variables.both_vary()
+    return (bases[-1], matrix, bases[0]), ((origins[-1][:, 0] + of_y, None), (origins[0][:, 0] + of_x, None))
 
 
 @core

@@ -16,13 +16,16 @@ from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.types import Data, Names
 from kdepjax._inputs.variable import read_variable
 from kdepjax._numerics.arithmetic import cast_floats, einsum, nan_unless, safe_sqrt
-from kdepjax._numerics.batching import batched_map
+from kdepjax._numerics.batching import BATCH_ELEMENTS, map_axis
 from kdepjax._numerics.host import is_concrete, library_of, to_host
 from kdepjax._numerics.pairs import Tile
 from kdepjax._numerics.pytree import Pytree, layout_of
 from kdepjax._runtime import core
 from kdepjax.kernels._base import Kernel, fit_kernel
 from kdepjax.kernels._defaults import resolve_kernel
+
+_IN_CACHE = 2**18  # kernel values. Blocks of this size stay in the processor's cache, and run three times as fast
+_FEWEST_POINTS = 32  # in a block, for which it pays to read the sample
 
 
 class RKHSFunction(Pytree):
@@ -148,14 +151,16 @@ _fitted = core(fit_kernel)
 
 
 def kernel_rows(kernel: Kernel, sample: Sample, points: Sample) -> Callable[[Array], Array]:
-    """The function from j to the vector k(points_j, sample_i) over i."""
+    """The function from some places j to the matrix k(points_j, sample_i)."""
     both, n = stack_samples([sample, points]), len(sample)
     entries = cast_floats(kernel, both.dtype)._entries(both, for_centring=False)
     finite = jnp.all(jnp.isfinite(points.parts[0]), axis=1)
-    return lambda j: nan_unless(finite[j], entries(Tile(n + j[None], slice(n)))[0])
+    return lambda places: nan_unless(finite[places, None], entries(Tile(n + places, slice(n))))
 
 
 @core
 def evaluate(kernel: Kernel, sample: Sample, weights: Array, points: Sample) -> Array:
-    row = kernel_rows(kernel, sample, points)
-    return batched_map(lambda j: einsum("i,i...->...", row(j), weights), jnp.arange(len(points)), item_size=len(sample))
+    rows = kernel_rows(kernel, sample, points)
+    at_places = jax.checkpoint(lambda places: einsum("ji,i...->j...", rows(places), weights))
+    block = max(_IN_CACHE // len(sample), min(_FEWEST_POINTS, BATCH_ELEMENTS // len(sample)), 1)
+    return map_axis(at_places, [jnp.arange(len(points))], axis=0, item_size=max(BATCH_ELEMENTS // block, 1))
