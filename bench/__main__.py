@@ -1,4 +1,4 @@
-"""Runs the named tables, or all, and writes each into its place in the docs. Its targets are only printed."""
+"""Runs the named tables, or all, and writes each into its place in two pages. Its targets are only printed."""
 
 import argparse
 import inspect
@@ -14,6 +14,7 @@ import jax
 
 # A module is imported only if one of its tables is asked for, so that the others' peers need not be installed.
 TABLES = {
+    "calls": "first_calls.calls",
     "first-calls": "first_calls.first_calls",
     "repeated-calls": "first_calls.repeated_calls",
     "losses": "losses.speed",
@@ -89,7 +90,7 @@ TABLES = {
     "sizes": "sizes.speed",
     "plug-ins": "plugins.static",
 }
-PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
+PAGES = Path(__file__).parent.parent / "docs" / "benchmarks.md", Path(__file__).parent / "README.md"
 
 
 def machine() -> str:
@@ -105,7 +106,7 @@ def write(name: str, rows: list[list[str]]) -> None:
     lines = ["| " + " | ".join(cells[at] for at in kept) + " |" for cells in rows]
     lines.insert(1, "|" + " --- |" * len(kept))
     start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
-    path = next((path for path in PAGE.parent.glob("*.md") if start in path.read_text()), PAGE)
+    path = next((path for path in PAGES if start in path.read_text()), PAGES[-1])
     page = path.read_text()
     before, rest = (page if start in page else f"{page}\n## {name}\n\n{start}{end}\n").split(start)
     path.write_text(before + "\n".join([start, *lines, end]) + rest.split(end)[1])

@@ -16,11 +16,7 @@ from bench.measure import (
     at_least,
     at_most_as_long,
     memory,
-    once,
-    side_by_side,
-    speedup,
     time_and_peak,
-    warm,
 )
 
 NULLS = ["null1", "null2", "null3", "null4", "index", "spread", "product", "warped", "tight"]
@@ -29,7 +25,7 @@ HEADER = ["problem", "kdepjax", "KCI", "RCIT", "target"]
 PEER_RUNS = 40
 
 
-def _peer(method: str, x: Any, y: Any, z: Any) -> float:
+def causal_learn_test(method: str, x: Any, y: Any, z: Any) -> float:
     table = np.column_stack([x, y, getattr(z, "codes", z)]).astype(float)
     return CIT(table, method)(0, 1, list(range(2, table.shape[1])))
 
@@ -38,7 +34,7 @@ def _rates(generator: Callable[..., Any], problem: str, n: int, n_runs: int, pee
     # Plain calls, so that problems of one shape share a compilation.
     draw = jax.jit(lambda seed: generator(jax.random.key(seed), n, problem))
     pvalues = [[kd.conditional_independence_test(*draw(seed), key=seed).pvalue.item() for seed in range(n_runs)]]
-    pvalues += [[_peer(method, *draw(seed)) for seed in range(PEER_RUNS)] for method in peers]
+    pvalues += [[causal_learn_test(method, *draw(seed)) for seed in range(PEER_RUNS)] for method in peers]
     if np.isnan(pvalues[0]).any():
         raise ArithmeticError(f"a p-value on {problem} is NaN")
     return [np.mean(np.array(values) <= 0.05) for values in pvalues]
@@ -71,14 +67,6 @@ def level_held_out() -> Table:
 
 def speed() -> Table:
     yield SPEED_HEADER
-    data = [np.asarray(array) for array in kd.datasets.conditional(0, 2000, "product")]
-    ours, kci, rcit = side_by_side(
-        warm(lambda: kd.conditional_independence_test(*data, key=0)),
-        lambda: once(lambda: _peer("kci", *data)),
-        warm(lambda: _peer("rcit", *data)),
-    )
-    yield speedup("n = 2,000", ours, "KCI", kci, 100)
-    yield speedup("n = 2,000", ours, "RCIT", rcit, 1)
     (small, _), (large, peak) = (
         time_and_peak(
             "kd.conditional_independence_test(*data, key=0)", f"data = kd.datasets.conditional(0, {n}, 'product')"

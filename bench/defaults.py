@@ -6,6 +6,7 @@ import dcor
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
+from jax.scipy.stats import norm
 
 import kdepjax as kd
 from bench.measure import (
@@ -13,10 +14,10 @@ from bench.measure import (
     SPEED_HEADER,
     Table,
     at_least,
-    at_most_as_long,
     normal_pair,
     once,
     rate,
+    relative_time,
     side_by_side,
     speedup,
     warm,
@@ -32,10 +33,10 @@ def speed() -> Table:
         (kd.two_sample_test, kd.mmd_test, normal_pair(2000), "2,000 + 2,000"),
     ):
         ours, theirs = side_by_side(*(warm(partial(test, x, y, key=0)) for test in (default, single)))
-        yield at_most_as_long(f"`{default.__name__}`, {size}", ours, f"`{single.__name__}`", theirs, 6)
+        yield relative_time(f"`{default.__name__}`, {size}", ours, f"`{single.__name__}`", theirs, 6)
 
     prime, smooth = side_by_side(*(warm(partial(kd.hsic_test, *normal_pair(n), key=0)) for n in (2003, 2000)))
-    yield at_most_as_long("`hsic_test`, prime n = 2,003", prime, "n = 2,000", smooth, 2.5)
+    yield relative_time("`hsic_test`, prime n = 2,003", prime, "n = 2,000", smooth, 2.5)
 
     test, (x, y) = partial(kd.hsic_test, n_resamples=199), normal_pair(200)
 
@@ -84,18 +85,30 @@ def _moved(key: Array, shift: float, scale: float) -> tuple[Array, Array]:
     return x, shift + scale * y
 
 
+def _correlations(x: Array, y: Array, key: Array) -> Array:
+    """Of each column with its counterpart, under Bonferroni's rule."""
+    n, columns = len(x), [own.reshape(len(own), -1).T for own in (x, y)]
+    r = jnp.diag(jnp.corrcoef(*columns), len(columns[0]))
+    return jnp.minimum(1, 2 * len(r) * norm.sf((n - 3) ** 0.5 * jnp.arctanh(abs(r).max())))
+
+
+def _t_tests(x: Array, y: Array, key: Array) -> Array:
+    t = abs(x.mean(axis=0) - y.mean(axis=0)) / jnp.sqrt(x.var(axis=0, ddof=1) / len(x) + y.var(axis=0, ddof=1) / len(y))
+    return jnp.minimum(1, 2 * t.size * norm.sf(t.max()))
+
+
 def power() -> Table:
-    yield ["problem", "default test", "median kernel", "distance kernel", "target"]
-    independence = kd.independence_test, kd.hsic_test, kd.dcov_test
+    yield ["problem", "default test", "median kernel", "distance kernel", "correlation or t test", "target"]
+    independence = kd.independence_test, kd.hsic_test, kd.dcov_test, _correlations
     for frequency, target in ((2.0, 0.95), (3.0, 0.78), (4.0, 0.5)):
         rates = [rate(test, kd.datasets.sinusoid, POWER_RUNS, n=200, frequency=frequency) for test in independence]
         yield _row(f"sinusoid, frequency {frequency:g}", rates, target)
     problems = [(coarse, {"problem": float(index)}) for index in range(4)] + [(ten_columns, {})]
     for name, (sampler, point) in zip(("linear", "scale", "circle", "wave", "10 columns"), problems, strict=True):
         rates = [rate(test, sampler, POWER_RUNS, **point) for test in independence]
-        yield _row(name, rates, max(max(rates[1:]) - 0.1, 0))
+        yield _row(name, rates, max(max(rates[1:3]) - 0.1, 0))
 
-    two_samples = kd.two_sample_test, kd.mmd_test, kd.energy_test
+    two_samples = kd.two_sample_test, kd.mmd_test, kd.energy_test, _t_tests
     for sigma, target in ((0.7, 0.51), (1.4, 0.25), (1.6, 0.68)):
         rates = [rate(test, kd.datasets.mixture, POWER_RUNS, n=500, sigma=sigma) for test in two_samples]
         yield _row(f"mixture, σ = {sigma}", rates, target)

@@ -11,7 +11,16 @@ from scipy.signal import lfilter
 from statsmodels.datasets import elnino
 
 import kdepjax as kd
-from bench.measure import SPEED_HEADER, Table, against, at_least, at_most_as_long, normal_pair, side_by_side, warm
+from bench.measure import (
+    SPEED_HEADER,
+    Table,
+    against,
+    at_least,
+    normal_pair,
+    relative_time,
+    side_by_side,
+    warm,
+)
 
 RUNS, N = 1000, 300
 SHAPES = {"normal": lambda v: v, "skewed": np.exp, "discrete": lambda v: np.digitize(v, [0.3, 1.2]) * 1.0}
@@ -275,4 +284,4 @@ def speed() -> Table:
         plain = warm(partial(test, *data, key=0))
         for name, design in designs.items():
             ours, theirs = side_by_side(warm(partial(test, *data, key=0, **design)), plain)
-            yield at_most_as_long(f"`{test.__name__}`, {name}", ours, "no design", theirs, 3)
+            yield relative_time(f"`{test.__name__}`, {name}", ours, "no design", theirs, 3)

@@ -4,6 +4,9 @@ import subprocess
 import sys
 from functools import partial
 
+import numpy as np
+
+from bench.conditional import causal_learn_test
 from bench.core import dcor_energy_test, dcor_test
 from bench.measure import (
     SPEED_HEADER,
@@ -16,6 +19,7 @@ from bench.measure import (
     seconds,
     side_by_side,
     speedup,
+    warm,
 )
 
 TESTS = {
@@ -27,6 +31,14 @@ TESTS = {
 _COUNTING = """
 compilations = []
 jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: compilations.append("backend" in name))
+"""
+_UNTIL = f"""{_COUNTING}
+from bench.measure import warm
+def until_compiled(call):
+    times = [once(call)]
+    while not any(compilations):
+        times.append(once(call))
+    return times[0], len(times), times[-1], warm(call)()
 """
 _MANY_SIZES = """
 from pathlib import Path
@@ -59,14 +71,30 @@ def first_calls() -> Table:
             raise AssertionError(f"the first call of {name} compiled something")
         ours, compiled = side_by_side(_calls(call, 300), _calls(call, 300, mode="always"), rounds=1)
         yield speedup(f"`{name}`, n = 300", ours, "compiled at once", compiled, 6)
-    defaults = list(TESTS)[1:]
-    peer, *ours = side_by_side(dcor_test(*normal_pair(347, 3)), *(_calls(TESTS[name], 347, 3) for name in defaults))
-    for name, own in zip(defaults, ours, strict=True):
-        yield at_most_as_long(f"`{name}`, n = 347, d = 3", own, "dcor", peer, 2)
-    peers = dcor_test(*normal_pair(2000)), dcor_energy_test(*normal_pair(2000))
-    independence, energy, *ours = side_by_side(*peers, *(_calls(call, 2000) for call in TESTS.values()), rounds=1)
-    for name, own in zip(TESTS, ours, strict=True):
-        yield speedup(f"`{name}`, n = 2,000", own, "dcor", energy if name == "two_sample_test" else independence, 10)
+
+
+def calls() -> Table:
+    yield ["test", "rows", "first call", "call that compiles", "later calls", "peer", "target"]
+    for name in list(TESTS)[1:]:
+        for n in (300, 2000):
+            first, count, stall, later = in_fresh_process(
+                f"until_compiled(lambda: {TESTS[name]})", _data(n, 5) + _UNTIL
+            )
+            peers = _peers(name, n)
+            compiling = "the first" if count == 1 else f"number {count:.0f}: {seconds(stall)}"
+            theirs = "; ".join(f"{peer} {seconds(time)}" for peer, time in peers.items())
+            goal = against("2× at most", first <= 2 * max(peers.values())) if n == 300 else ""
+            yield [f"`{name}`", f"{n:,}", seconds(first), compiling, seconds(later), theirs, goal]
+
+
+def _peers(name: str, n: int) -> dict[str, float]:
+    x, y = normal_pair(n)
+    if name != "conditional_independence_test":
+        return {
+            "dcor": side_by_side((dcor_test if name == "independence_test" else dcor_energy_test)(x, y), rounds=2)[0]
+        }
+    data = x[:, 0], y[:, 0], np.random.default_rng(1).normal(size=(n, 3))
+    return {peer.upper(): warm(partial(causal_learn_test, peer, *data))() for peer in ("kci", "rcit")}
 
 
 def repeated_calls() -> Table:

@@ -145,6 +145,11 @@ def at_least(value: float, target: float) -> str:
     return against(f"{target:.2f}", round(value, 3) >= round(target, 3))
 
 
+def relative_time(case: str, ours: float, other: str, theirs: float, limit: float) -> list[str]:
+    """The ratio alone, for times that another table gives."""
+    return [case, "", other, *at_most_as_long(case, ours, other, theirs, limit)[3:]]
+
+
 def at_most_as_long(case: str, ours: float, other: str, theirs: float, limit: float) -> list[str]:
     target = against(f"{limit:g}× at most", ours <= limit * theirs)
     return [case, seconds(ours), f"{other}, {seconds(theirs)}", f"{times(ours / theirs)} as long", target]

@@ -20,7 +20,7 @@ BLOCK = 10
 class WholeBlocks(Permutations):
     """Blocks of rows are exchangeable, and keep their inner order."""
 
-    words = "approximate, by permuting blocks"
+    words = "an approximate p-value from permuting blocks"
     is_exact = False
 
     def draw(self, key):

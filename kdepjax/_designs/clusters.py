@@ -74,11 +74,13 @@ class Clusters(Design):
 
     def __init__(self, sampling: Sampling, sizes: tuple[int, ...], can_move: Any) -> None:
         self.n, self.sampling, self.sizes, self.can_move = sum(sizes), sampling, sizes, can_move
-        signs = f"approximate, by random signs on {'weighted ' * (sampling.weights is not None)}"
+        signs = f"an approximate p-value from random signs on {'weighted ' * (sampling.weights is not None)}"
         signs += "clusters" if sampling.clusters else "rows"
-        moved = "exact, by permuting clusters"
+        moved = "an exact p-value from permuting clusters"
         words = (
-            (moved if can_move else signs) if isinstance(can_move, bool) else f"{moved} with one label, else {signs}"
+            (moved if can_move else signs)
+            if isinstance(can_move, bool)
+            else f"{moved} if each has one label, or else {signs}"
         )
         self.words = words + " within strata" * bool(sampling.strata)
         self.is_exact = can_move is not False

@@ -29,7 +29,7 @@ class Shifts(Design):
     most a hundredth of all.
     """
 
-    words = "approximate, by a null for series"
+    words = "an approximate p-value from a null for series"
     is_exact = False
 
     def draws(self, problem: Problem, key: Array, n_resamples: int) -> Draws:
@@ -61,7 +61,8 @@ class Stretches(Design):
 
     def __init__(self, sizes: tuple[int, ...]) -> None:
         self.n, self.sizes, self.are_alike = sum(sizes), sizes, max(sizes) <= TUNED.alike_lengths * min(sizes)
-        self.words = f"approximate, by {'permuting' if self.are_alike else 'random signs on'} stretches of the series"
+        moves = "permuting" if self.are_alike else "random signs on"
+        self.words = f"an approximate p-value from {moves} stretches of the series"
 
     def draws(self, problem: Problem, key: Array, n_resamples: int) -> Draws:
         return problem.about_the_measure(partial(self._resampled, key, n_resamples))

@@ -25,7 +25,7 @@ class Strata(Permutations):
     `centres` is as for `Sorted`, and holds by itself in a free test. `most_triples` is as for `WithinTuples`.
     """
 
-    words = "exact, by permutations within strata"
+    words = "an exact p-value from permutations within strata"
 
     def __init__(self, labels: Any, centres: bool = False, most_triples: int | None = None) -> None:
         self.n, self.labels, self.centres = len(labels), labels, centres
@@ -61,4 +61,4 @@ def _for_strata(reading: Reading) -> Design:
 @design("paired")
 def _for_pairs(reading: Reading) -> Design:
     pairs = np.tile(np.arange(reading.sizes[0], dtype=np.int32), 2)
-    return Strata(pairs, most_triples=0)._replace(words="exact, by swaps within pairs")
+    return Strata(pairs, most_triples=0)._replace(words="an exact p-value from swaps within pairs")

@@ -53,15 +53,15 @@ def compared(
     sums: Any = sum(values.sum(axis=0, dtype=float) for values in baseline.deviations(rows))
     deviations, size = baseline.beyond_tolerance(sums / len(rows)).astype(np.float32), np.float32(len(rows))
     pvalue, pvalues = map(np.asarray, _ranked(baseline.without_periods(), deviations, size, null))
-    method = "Frozen features, bootstrap of the reference"
+    method = "Check of a batch, with an approximate p-value from a bootstrap of the reference"
     if periods is not None:
         among = periods.pvalues(np.asarray(all_scores(baseline, deviations, size)))
         joined = np.min(among[:_N_COMPONENTS] * TUNED.component_weights.sum() / TUNED.component_weights)
         pvalue = np.clip(joined, pvalue, 1)
         pvalues = np.clip(among[_N_COMPONENTS:] * len(pvalues), pvalues, 1)
-        method += f", and its {periods.count} periods"
+        method += f" and from its {periods.count} periods"
 
-    method += "" if baseline.tolerances is None else ", beyond min_effect"
+    method += "" if baseline.tolerances is None else ", for changes beyond min_effect"
 
     n_now, n_numbers, back = _counts(rows), schema.n_numbers, np.argsort(schema.order)
     effects = [

@@ -66,7 +66,7 @@ class ChangePoints(Result, Pytree):
     def _display(self) -> Display:
         count = len(self.columns)
         title = f"{count or 'No'} change{'s' * (count > 1)} in {self.n_rows:,} rows: {stated_pvalue(self.pvalue)}"
-        title += f", {self.method}" * (self.method == _FOR_SERIES) + after_removing(self.removed)
+        title += ", allowing for the memory of a series" * (self.method == _FOR_SERIES) + after_removing(self.removed)
         cells = {"location": [f"{at:,}" for at in self.locations.tolist()]}
         cells |= {
             name: [str(own).removesuffix(" 00:00:00") for own in labels] for name, labels in self._named().items()

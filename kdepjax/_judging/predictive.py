@@ -139,7 +139,11 @@ def _tested(y: Sample, draws: Sample, x: Sample | None, key: Array, n_resamples:
     is_own = np.repeat(np.isin(np.arange(known.width) - len(known.number_columns), range(-own.shape[1], 0)), 2 * c)
     finding = _clearest(scored(indexes[0])[1], c, features.shape[2], verdict.strongest == 4, is_own)
     return ModelResult(
-        verdict, "Predictive test, exact, by ranks among the draws", "the draws are calibrated given x", n, finding
+        verdict,
+        "Predictive test, with an exact p-value from ranks among the draws",
+        "the draws are calibrated given x",
+        n,
+        finding,
     )
 
 

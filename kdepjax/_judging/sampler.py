@@ -142,7 +142,7 @@ def _tested(points: Sample, scores: Sample, key: Array, series: bool, n_resample
     verdict = join_by_harmonic_mean(_WEIGHTS, Draws(values, noise))
     place, spread, ties = jnp.split(leads[0], [d, 2 * d])
     finding = jnp.argmax(jnp.concatenate([-place, place, -spread, spread, jnp.abs(ties) - _COST_OF_PAIR]))
-    method = "Kernel Stein test, random signs" + " on blocks of the chain" * series
+    method = "Kernel Stein test, with an approximate p-value from random signs" + " on blocks of the chain" * series
     return ModelResult(verdict, method, "the draws follow the density", n, finding), memory
 
 

@@ -27,6 +27,15 @@ SAME_DISTRIBUTION = "the samples have the same distribution"
 NOTABLE = 0.1  # up to this p-value, someone may report an effect
 
 
+def null_in_words(null: str) -> str:
+    """The end of a result's `method`, after "with"."""
+    return (
+        "an exact p-value from permutations"
+        if null == "permutation"
+        else f"an approximate p-value from the {null} null"
+    )
+
+
 class TestResult(Result, Pytree):
     """The outcome of a test, which unpacks as `statistic, pvalue`. Under `vmap` its arrays gain a leading axis.
 
@@ -126,14 +135,14 @@ class TestResult(Result, Pytree):
         return "p " * text.startswith("<") + text
 
     def _display(self) -> Display:
-        resamples = f", {self.n_resamples} resamples" if self.n_resamples else ""
+        resamples = f", {self.n_resamples:,} resamples" if self.n_resamples else ""
         details = {"null hypothesis": self.null_hypothesis} | self._details()
         details |= {"removed": self.removed} if self.removed else {}
         if any(self.n_dropped):
             names = ["x", "y", *(f"sample {place}" for place in range(3, len(self.n_dropped) + 1))]
             each = (f"{count} of {name}" for count, name in zip(self.n_dropped, names, strict=False))
             details["rows omitted"] = ", ".join(each) if len(self.n_dropped) > 1 else str(self.n_dropped[0])
-        return Display(f"{self.method} ({self.n_used} rows{resamples})", [(f"{k}:", v) for k, v in details.items()])
+        return Display(f"{self.method} ({self.n_used:,} rows{resamples})", [(f"{k}:", v) for k, v in details.items()])
 
 
 def _in_words(kernels: tuple[BandPass, ...]) -> str:

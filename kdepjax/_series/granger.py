@@ -85,6 +85,6 @@ def granger_test(
     back = ", ".join(map(str, steps)) if len(steps) < longest else f"1 to {longest}" if longest > 1 else "1"
     hypothesis = "y is independent of x's past, given its own" + " and z's" * (z is not None)
     return result._replace(
-        method=f"Granger test at lag{'s' * (len(steps) > 1)} {back}, by residual covariances",
+        method=f"Granger test at lag{'s' * (len(steps) > 1)} {back}, with an approximate p-value",
         null_hypothesis=hypothesis,
     )

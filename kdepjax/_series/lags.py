@@ -82,9 +82,8 @@ class LagProfile(Result, Pytree):
             return Display(title, [])
         strength, pvalues = np.asarray(self.strength), np.asarray(self.adjusted_pvalue)
         found = np.flatnonzero(pvalues <= np.float32(USUAL_LEVEL))
-        title += (
-            f": {stated_pvalue(self.pvalue)}. {len(found) or 'None'} above the band, at {float(self.threshold):.2g}"
-        )
+        count = f"{len(found) or 'No'} lag{'s pass' if len(found) > 1 else ' passes'}"
+        title += f": {stated_pvalue(self.pvalue)}. {count} the threshold of {float(self.threshold):.2g}"
         title += after_removing(self.removed) + ("" if len(found) else ". The strongest is")
         rows = [
             [str(lag), "x" if lag > 0 else "y" if lag else "", f"{strength[at]:.3g}", format_pvalue(pvalues[at], 2)]

@@ -15,7 +15,7 @@ from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.sampling import Sampling
 from kdepjax._nulls.laws import Verdict
 from kdepjax._nulls.problem import NULLS, Problem
-from kdepjax._nulls.result import INDEPENDENT, SAME_DISTRIBUTION, TestResult
+from kdepjax._nulls.result import INDEPENDENT, SAME_DISTRIBUTION, TestResult, null_in_words
 from kdepjax._numerics.devices import spread
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
@@ -62,6 +62,6 @@ def _run_test(
     problem = problem._replace(x=problem.x._replace(scale=sampling.marked(problem.x.scale)))
     verdict = NULLS[null].run(problem, design, key, n_resamples)
     hypothesis = (SAME_DISTRIBUTION if choice.is_pooled else INDEPENDENT) + sampling.scope
-    method = f"{choice.describe(design.n)}, {design.words or f'{null} null'}{choice.joined}"
+    method = f"{choice.describe(design.n)}{choice.joined}, with {design.words or null_in_words(null)}"
     result = TestResult(verdict, method=method, null_hypothesis=hypothesis, n_used=design.n)
     return result._replace(**report(verdict))

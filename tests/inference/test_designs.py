@@ -73,7 +73,7 @@ def test_clusters_with_one_value_list_every_permutation_of_clusters(rng):
     result = kd.hsic_test(x, y, key=0, clusters=clusters)
     assert result.pvalue == near(np.mean(values >= values[0] - 1e-7))
     assert result.statistic == near(kd.hsic(x, y), rel=1e-4)
-    assert "exact, by permuting clusters" in result.method
+    assert "an exact p-value from permuting clusters" in result.method
 
 
 @pytest.mark.slow

@@ -50,7 +50,7 @@ class ConditionalResult(TestResult):
     slope_high: Any = None
 
     def __init__(self, verdict: Verdict, n_used: int, tested: Array, explained_x: Array, explained_y: Array) -> None:
-        method = "Residual covariance test, Cauchy combination"
+        method = "Conditional test of what z leaves of x and y, with an approximate p-value"
         super().__init__(verdict, method=method, null_hypothesis=CONDITIONALLY_INDEPENDENT, n_used=n_used)
         self.tested, self.explained_x, self.explained_y = tested, explained_x, explained_y
 
@@ -168,5 +168,5 @@ def _result(
     result = ConditionalResult(verdict, len(samples[0]), tested, *explained)
     if slope is not None and all(sample.width == 1 and sample.number_columns for sample in samples[:2]):
         result = result._replace(**dict(zip(_SLOPE_FIELDS, sampling.marked(mark(slope)), strict=True)))
-    variances = ", variances over clusters" if sampling.clusters else ", variances of series" * sampling.series
+    variances = " that allows for clusters" if sampling.clusters else " that allows for series" * sampling.series
     return result._replace(method=result.method + variances)

@@ -116,8 +116,8 @@ class AllScales(Choice):
         return weights
 
     def describe(self, n: int) -> str:
-        kernels = "exact kernels" if n <= TUNED.exact_rows else f"low rank {TUNED.rank(n, self.is_pooled)}"
-        return f"Multi-scale {'MMD' if self.is_pooled else 'HSIC'} test, {kernels}"
+        kernels = "" if n <= TUNED.exact_rows else f" on low rank kernels of {TUNED.rank(n, self.is_pooled)} features"
+        return f"Multi-scale {'MMD' if self.is_pooled else 'HSIC'} test{kernels}"
 
 
 def _indicators(sizes: np.ndarray, dtype: Any) -> Array:

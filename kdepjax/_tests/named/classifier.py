@@ -46,7 +46,7 @@ class ClassifierResult(TestResult):
     _plain = TestResult._plain + " ranked_rows ranked_scores"
 
     def __init__(self, verdict: Verdict, scorer: Scorer, encodings: list[Encoding], rows: Array, scores: Array) -> None:
-        method = "Classifier test, permutation null on held-out rows"
+        method = "Classifier test, with an exact p-value from permutations of held-out rows"
         super().__init__(verdict, method=method, null_hypothesis=INDEPENDENT, n_used=len(rows))
         order = jnp.argsort(-scores)
         self.ranked_rows, self.ranked_scores = rows[order], scores[order]

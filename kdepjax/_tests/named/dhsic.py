@@ -21,7 +21,7 @@ from kdepjax._measures.joint import Kernels, read_variables_with_kernels, to_dhs
 from kdepjax._nulls.laws import Gamma, Verdict
 from kdepjax._nulls.problem import Problem
 from kdepjax._nulls.pvalues import rank_observed
-from kdepjax._nulls.result import MUTUALLY_INDEPENDENT, TestResult
+from kdepjax._nulls.result import MUTUALLY_INDEPENDENT, TestResult, null_in_words
 from kdepjax._numerics.arithmetic import epsilon_of, positive_or_one, safe_divide
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.orders import nth_key, random_order
@@ -78,7 +78,7 @@ def _compiled_test(kernels: list[Kernel], samples: list[Sample], key: Array | No
         verdict = permutation_null(Problem(x, y), Exchangeable(x.n), key, n_resamples)
     else:
         verdict = _rotation_null(list(map(Factor, fitted, samples)), key, n_resamples)
-    method = f"dHSIC test, {'gamma' if key is None else 'permutation'} null"
+    method = f"dHSIC test, with {null_in_words('gamma' if key is None else 'permutation')}"
     return TestResult(
         verdict, method=method, null_hypothesis=MUTUALLY_INDEPENDENT, n_used=len(samples[0]), kernels=fitted
     )

@@ -51,7 +51,7 @@ class Given(Choice):
         check_choice("aggregate", aggregate, _JOINS)
         self.name, self.kernels, self.estimator, self.factor, self.zipped = name, kernels, estimator, factor, zipped
         self.is_pooled, self.aggregate = len(kernels) == 1, aggregate if any(map(is_list, kernels)) else None
-        self.joined = f", kernels joined by {aggregate}" if self.aggregate else ""
+        self.joined = f" under several kernels, joined by {aggregate}" if self.aggregate else ""
 
     def test(
         self,
@@ -119,7 +119,7 @@ class Given(Choice):
         return problem, lambda _: {"kernels": reported}
 
     def describe(self, n: int) -> str:
-        return f"{self.name} test, {self.estimator} estimator"
+        return f"{self.name} test of the {self.estimator} estimate"
 
 
 def _takes_any_numbers(kernel: Any) -> bool:

@@ -77,7 +77,10 @@ def _compiled_test(
     statistic, least = hsconic_of_reordered_y(variables, epsilon, normalize)
     design = _DESIGNS[null](variables.samples[2], neighbors)
     values = resample(statistic, design, variables.key, n_resamples, n * (variables.rank or n))
-    method, kernels = f"{'Normalised ' * normalize}HSCONIC test, {null} permutation null", tuple(variables.kernels)
+    method, kernels = (
+        f"{'Normalised ' * normalize}HSCONIC test, with a p-value from {null} permutations of y",
+        tuple(variables.kernels),
+    )
     result = TestResult(
         rank_observed(values), method=method, null_hypothesis=CONDITIONALLY_INDEPENDENT, n_used=n, kernels=kernels
     )

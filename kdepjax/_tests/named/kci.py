@@ -15,7 +15,7 @@ from kdepjax._inputs.types import Data, Key, NanPolicy
 from kdepjax._nulls.asymptotic import compress_mixture, simulate_mixture
 from kdepjax._nulls.laws import ChiSquareMixture, Gamma
 from kdepjax._nulls.pvalues import rank_observed
-from kdepjax._nulls.result import CONDITIONALLY_INDEPENDENT, TestResult
+from kdepjax._nulls.result import CONDITIONALLY_INDEPENDENT, TestResult, null_in_words
 from kdepjax._numerics.arithmetic import einsum, positive_or_one, safe_divide
 from kdepjax._numerics.linalg import eigvalsh
 from kdepjax._runtime import core
@@ -99,7 +99,7 @@ def _compiled_test(
         verdict = Gamma(positive_or_one(degrees[0] / 2), zero, 2 * largest * unit).verdict(value * unit, t / 2)
     else:
         verdict = ChiSquareMixture(weights, degrees, zero, largest * unit).verdict(value * unit, t)
-    method, kernels = f"KCI test, {null} null", tuple(fitted.kernels)
+    method, kernels = f"KCI test, with {null_in_words(null)}", tuple(fitted.kernels)
     result = TestResult(
         verdict, method=method, null_hypothesis=CONDITIONALLY_INDEPENDENT, n_used=len(variables), kernels=kernels
     )

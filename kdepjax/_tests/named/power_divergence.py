@@ -20,7 +20,7 @@ from kdepjax._inputs.sample import Sample, all_finite
 from kdepjax._inputs.types import Data, Key, NanPolicy
 from kdepjax._nulls.laws import Gamma
 from kdepjax._nulls.pvalues import rank_observed
-from kdepjax._nulls.result import MUTUALLY_INDEPENDENT, TestResult
+from kdepjax._nulls.result import MUTUALLY_INDEPENDENT, TestResult, null_in_words
 from kdepjax._numerics.arithmetic import nan_unless, positive_or_one
 from kdepjax._numerics.host import is_concrete, to_host
 from kdepjax._numerics.sorting import cell_sizes, first_equal
@@ -107,7 +107,7 @@ def _compiled_test(
         design = Separate([Exchangeable(n)] * (len(cells) - 1))
         verdict = rank_observed(resample(permuted, design, key, n_resamples, 8 * cells.size))
     verdict = verdict._replace(pvalue=nan_unless(jnp.isfinite(verdict.statistic), verdict.pvalue))
-    method = f"Power divergence test, {'chi2' if key is None else 'permutation'} null"
+    method = f"Power divergence test, with {null_in_words('chi2' if key is None else 'permutation')}"
     return TestResult(verdict, method=method, null_hypothesis=MUTUALLY_INDEPENDENT, n_used=n), sizes
 
 

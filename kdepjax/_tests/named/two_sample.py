@@ -22,7 +22,7 @@ from kdepjax._measures.distance import ENERGY_PER_MMD
 from kdepjax._measures.mmd import MMDEstimator, check_linear_rows, linear_terms, refuse_options_of_linear, shuffled_rows
 from kdepjax._nulls.laws import Normal, Verdict
 from kdepjax._nulls.pvalues import rank_observed
-from kdepjax._nulls.result import SAME_DISTRIBUTION, TestResult
+from kdepjax._nulls.result import SAME_DISTRIBUTION, TestResult, null_in_words
 from kdepjax._numerics.arithmetic import epsilon_of, positive_or_one, safe_sqrt
 from kdepjax._runtime import core
 from kdepjax._tests.named.given import Given
@@ -153,7 +153,7 @@ def _linear_result(kernel: Kernel, samples: list[Sample], key: Any, null: str, n
     else:
         design, size = Exchangeable(len(pooled)), len(pooled) * pooled.width
         verdict = rank_observed(resample(lambda order: terms(shuffled[order]).mean(), design, key, n_resamples, size))
-    method = f"MMD test, linear estimator, {null} null"
+    method = f"MMD test of the linear estimate, with {null_in_words(null)}"
     return TestResult(
         verdict,
         method=method,
