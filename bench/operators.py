@@ -118,9 +118,9 @@ SHIFTS = {
 }
 
 
-def _weights(source: np.ndarray, target: np.ndarray) -> np.ndarray:
+def _balanced(source: np.ndarray, target: np.ndarray) -> kd.Balance:
     with warnings.catch_warnings(action="ignore", category=kd.AssumptionWarning):
-        return np.asarray(kd.balance(source, target, key=0).weights)
+        return kd.balance(source, target, key=0)
 
 
 def _logistic_weights(source: np.ndarray, target: np.ndarray) -> np.ndarray:
@@ -138,7 +138,10 @@ def balancing(n_runs: int = 200) -> Table:
     for name, draw in SHIFTS.items():
         errors = []
         for source, target, y, wanted in (draw(np.random.default_rng(100 + run)) for run in range(n_runs)):
-            means = [np.average(y, weights=own(source, target)) for own in (_weights, _logistic_weights)]
+            means = [
+                np.average(y, weights=own)
+                for own in (_balanced(source, target).weights, _logistic_weights(source, target))
+            ]
             errors.append([*means, LinearRegression().fit(source, y).predict(target).mean(), y.mean()] - wanted.mean())
         errors = np.sqrt(np.mean(np.square(errors), axis=0))
         goal = against("a fifth of logistic weights'", errors[0] <= errors[1] / 5) if draw is kang_schafer else ""
@@ -146,7 +149,12 @@ def balancing(n_runs: int = 200) -> Table:
 
 
 def balanced_tests(n_runs: int = 300) -> Table:
-    yield ["the column that was not balanced", "true null rejected", "a shift of half its noise found"]
+    yield [
+        "the column that was not balanced",
+        "true null rejected",
+        "a shift of half its noise found",
+        "warned of overlap",
+    ]
     cases = {
         "is unrelated to the balanced ones": partial(_shifted, width=3, shift=1, scale=1, f=lambda x: 0, noise=1),
         "follows them linearly": partial(_shifted, width=3, shift=1, scale=1, f=_line, noise=1),
@@ -155,13 +163,14 @@ def balanced_tests(n_runs: int = 300) -> Table:
         "follows them where they hardly overlap": partial(_shifted, width=3, shift=3, scale=1, f=_line, noise=1),
     }
     for name, draw in cases.items():
-        pvalues = []
+        outcomes = []
         for run in range(n_runs):
             source, target, y, wanted = draw(np.random.default_rng(run))
-            test = partial(kd.two_sample_test, y, key=run, n_resamples=199, weights=(_weights(source, target), None))
+            found = _balanced(source, target)
+            test = partial(kd.two_sample_test, y, key=run, n_resamples=199, weights=(found.weights, None))
             with warnings.catch_warnings(action="ignore", category=kd.AssumptionWarning):
-                pvalues.append([test(wanted + shift).pvalue for shift in (0, 0.5)])
-        yield [name, *map("{:.3f}".format, np.mean(np.less_equal(pvalues, 0.05), axis=0))]
+                outcomes.append([*(test(wanted + shift).pvalue <= 0.05 for shift in (0, 0.5)), bool(found.note)])
+        yield [name, *map("{:.3f}".format, np.mean(outcomes, axis=0))]
 
 
 def _pca_speed() -> Table:

@@ -124,6 +124,11 @@ def simulate(
         mesh: gives each of its devices a batch at a time.
         progress: shows a bar; by default only at a terminal or in a notebook.
 
+    Notes:
+        Floats in the grid share one compiled program, and each other value gets its own. Runs whose p-value is NaN are
+        counted in `n_nan`, left out of the rates, and warned of. The rates have Wilson's intervals. Without
+        `vectorize`, a test that has no `key` argument gets none.
+
     Example:
         >>> import kdepjax as kd
         >>> grid = {"n": [100], "frequency": [0.0, 1.0]}

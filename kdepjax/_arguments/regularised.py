@@ -83,7 +83,8 @@ def refuse_unresolved(epsilon: Any, least: Array) -> None:
     if is_concrete(epsilon) and is_concrete(least) and float(epsilon) < float(least):
         raise ValueError(
             f"epsilon={float(epsilon):.3g} is too small for {least.dtype} on this data, where it must be at least "
-            f"{float(least):.2g}. Raise it" + (", or enable jax_enable_x64." if least.dtype == jnp.float32 else ".")
+            f"{1.05 * float(least):.2g}. Raise it"
+            + (", or enable jax_enable_x64." if least.dtype == jnp.float32 else ".")
         )
 
 

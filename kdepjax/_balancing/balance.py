@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from kdepjax._arguments.regularised import checked_epsilon
-from kdepjax._balancing.overlap import lack_of_overlap
+from kdepjax._balancing.overlap import lack_of_overlap, unmatched_share
 from kdepjax._balancing.simplex import nearest_mixture
 from kdepjax._display import Display, Result, left_out, to_frame
 from kdepjax._inputs.cautions import caution
@@ -46,6 +46,8 @@ class Balance(Result, Pytree):
         weights: one for each row of the source. They are at least 0 and sum to 1; a row that was left out has 0.
         effective_size: 1/Σw², the number of equally weighted rows whose mean would be as precise.
         mmd2_before, mmd2_after: the biased MMD² from the target, without the weights and with them.
+        unmatched: the share of the target's rows that lie further from every source row than nearly all source rows
+            lie from the others. Above about 0.1, the samples do not overlap enough.
         note: why the samples do not overlap enough, if they do not. Under `jit` and `vmap` it is empty.
 
     Example:
@@ -54,26 +56,29 @@ class Balance(Result, Pytree):
         ['weight']
     """
 
-    _plain = "weights effective_size mmd2_before mmd2_after note"
+    _plain = "weights effective_size mmd2_before mmd2_after unmatched note"
+    _static = ("_index",)
+    _index: tuple[Any, ...] = ()
 
-    def __init__(self, weights: Array, mmd2_before: Array, mmd2_after: Array) -> None:
+    def __init__(self, weights: Array, mmd2_before: Array, mmd2_after: Array, unmatched: Array) -> None:
         self.weights, self.effective_size = weights, 1 / jnp.sum(weights**2)
-        self.mmd2_before, self.mmd2_after = mmd2_before, mmd2_after
+        self.mmd2_before, self.mmd2_after, self.unmatched = mmd2_before, mmd2_after, unmatched
         self.note, self.n_dropped = "", 0
 
     def to_frame(self) -> Any:
-        """One row for each of the source's, as a pandas table, or a polars one if only that is there."""
-        return to_frame({"weight": np.asarray(self.weights)})
+        """One row for each of the source's, with its pandas index; or a polars table if only that is there."""
+        frame = to_frame({"weight": np.asarray(self.weights)})
+        return frame.set_axis(list(self._index)) if self._index else frame
 
     def _display(self) -> Display:
         if not is_concrete(self.weights) or np.ndim(self.weights) > 1:
             return Display(f"Balancing weights of shape {np.shape(self.weights)}", [])
         rows = [
-            ["effective size", f"{float(self.effective_size):,.0f} rows"],
+            ["effective size", f"{float(self.effective_size):,.0f} of {len(self.weights):,} rows"],
             ["largest weight", f"{np.max(np.asarray(self.weights)):.2g}"],
             ["squared MMD", f"{float(self.mmd2_before):.2g} before, {float(self.mmd2_after):.2g} after"],
         ]
-        title = f"Balancing weights for {len(self.weights):,} rows{left_out(self.n_dropped)}"
+        title = f"Balancing weights{left_out(self.n_dropped)}"
         return Display(title, rows + [["too little overlap", self.note]] * bool(self.note))
 
 
@@ -110,19 +115,20 @@ def balance(
     if kernel is not None:
         kernel = resolve_kernel("kernel", kernel, reading.samples, reading.column_names[0])
     epsilon = None if epsilon is None else checked_epsilon(epsilon, reading.samples[0].dtype)
-    result, imbalance = _balance(*_prepared(reading.samples, as_key(key, "balance"), kernel), epsilon)
+    basis, *samples, unmatched = _prepared(reading.samples, as_key(key, "balance"), kernel)
+    result = _balance(basis, samples, unmatched, epsilon)
     if reading.n_dropped[0]:
         result = _with_all_rows(result, reading.rows[0].kept, len(reading.samples[0]) + reading.n_dropped[0])
-    if not is_concrete(imbalance):
+    if not all(map(is_concrete, jax.tree.leaves((result, reading.samples)))):
         return result
-    if np.isnan(np.asarray(imbalance)):
-        raise ValueError(f"no weights were found in {imbalance.dtype}: raise epsilon, or rescale the data")
-    if note := lack_of_overlap(reading, float(result.effective_size), float(imbalance)):
+    if np.isnan(np.asarray(result.effective_size)):
+        raise ValueError(f"no weights were found in {result.weights.dtype}: raise epsilon, or rescale the data")
+    if note := lack_of_overlap(reading, float(result.effective_size), float(result.unmatched)):
         caution(
             f"the samples do not overlap enough: {note}. Weighted means may be far from the target's. Keep only the "
             "target's rows that have their like in the source, or balance fewer columns."
         )
-    return result._replace(note=note)
+    return result._replace(note=note, _index=tuple(source.index) if hasattr(source, "iloc") else ())
 
 
 @core(static="n")
@@ -137,8 +143,8 @@ def _is_exact(n: int, m: int) -> bool:
 
 
 @core
-def _prepared(samples: list[Sample], key: Array, kernel: Kernel | None) -> tuple[Basis, Sample, Sample]:
-    """The basis and the samples that it acts on. Apart from the rest, this needs no compiling on large samples."""
+def _prepared(samples: list[Sample], key: Array, kernel: Kernel | None) -> tuple[Basis, Sample, Sample, Array]:
+    """The basis, the samples that it acts on, and `unmatched`. On its own, this needs no compiling on large samples."""
     samples, kernel = jax.lax.stop_gradient((samples, kernel))
     (n, m), pooled = map(len, samples), stack_samples(samples)
     if kernel is None:
@@ -146,13 +152,12 @@ def _prepared(samples: list[Sample], key: Array, kernel: Kernel | None) -> tuple
     some = pooled[scrambled(n + m)[:_FITTED_ROWS]]
     kernel = _Anchored(fit_kernel(kernel, some), typical_sample(some))
     landmarks = pooled[:n] if _is_exact(n, m) else draw_landmarks(kernel, pooled, _RANK, key)
-    return Basis(kernel, landmarks), pooled[:n], pooled[n:]
+    return Basis(kernel, landmarks), pooled[:n], pooled[n:], unmatched_share(kernel, pooled[:n], pooled[n:])
 
 
 @core
-def _balance(basis: Basis, source: Sample, target: Sample, epsilon: Array | None) -> tuple[Balance, Array]:
-    """Also the MMD² that is left, over what chance gives two samples of one law and of these effective sizes."""
-    kernel, n, m = basis.kernel, len(source), len(target)
+def _balance(basis: Basis, samples: list[Sample], unmatched: Array, epsilon: Array | None) -> Balance:
+    kernel, (source, target), (n, m) = basis.kernel, samples, map(len, samples)
     # What the features miss of the kernel lies mostly on its diagonal, where it acts as more ε.
     wanted = basis.coordinates(_means(kernel, basis.landmarks, target))
     points, diagonal = _features(basis, source, wanted), kernel._entries(source, for_centring=False)(Matched()).mean()
@@ -160,7 +165,7 @@ def _balance(basis: Basis, source: Sample, target: Sample, epsilon: Array | None
     missed = jnp.maximum(diagonal - squares - jnp.sum(wanted * (2 * offset + wanted)), 0)
     variance = jnp.maximum(squares - jnp.sum(offset**2), 0) + missed
     epsilon = _EPSILON * positive_or_one(variance) if epsilon is None else jax.lax.stop_gradient(epsilon)
-    weights = nan_unless(all_finite([source, target]), nearest_mixture(points, epsilon + missed))
+    weights = nan_unless(all_finite(samples), nearest_mixture(points, epsilon + missed))
 
     beyond = (
         jnp.maximum(_means(kernel, target, target).mean() - jnp.sum(wanted**2), 0) if _is_exact(n, m) else missed / m
@@ -169,14 +174,13 @@ def _balance(basis: Basis, source: Sample, target: Sample, epsilon: Array | None
     def mmd2(shares: Array) -> Array:
         return jnp.sum(einsum("nr,n->r", points, shares) ** 2) + missed * jnp.sum(shares**2) + beyond
 
-    result = Balance(weights, mmd2(jnp.full_like(weights, 1 / n)), mmd2(weights))
-    return result, result.mmd2_after / (positive_or_one(variance) * (1 / result.effective_size + 1 / m))
+    return Balance(weights, mmd2(jnp.full_like(weights, 1 / n)), mmd2(weights), unmatched)
 
 
 def _standardised(pooled: Sample) -> Sample:
-    numbers = pooled.centred_numbers()
+    numbers = pooled.centred_numbers()  # about a typical row, since one wild value would drag a mean away
     numbers = numbers / positive_or_one(jnp.abs(numbers).max(axis=0))  # or the squares could overflow
-    numbers = (numbers - numbers.mean(axis=0)) / positive_or_one(numbers.std(axis=0))
+    numbers = numbers / positive_or_one(numbers.std(axis=0))
     if not pooled.label_columns:
         return Sample.of(numbers)
     labels = pooled.columns(pooled.label_columns)

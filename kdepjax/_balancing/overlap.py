@@ -1,36 +1,57 @@
 """Whether weights can make a source stand in for a target."""
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from kdepjax._inputs.reading import Reading
+from kdepjax._inputs.sample import Sample
+from kdepjax._numerics.orders import scrambled
+from kdepjax._numerics.pairs import Matched
+from kdepjax.kernels import Kernel
+from kdepjax.kernels._nystrom import gram_between
 
-_MOST_BEYOND = 0.05  # of the target's rows, outside the source's range in one column
-_BY_CHANCE = 1e-3  # the most that samples of one law are told that they do not overlap
+_MOST_BEYOND, _MOST_UNMATCHED = 0.05, 0.08  # shares of the target's rows, besides what chance gives
 _FEWEST_ROWS, _LEAST_SHARE = 20, 0.25  # an effective size is too small if it is below both, the second a share of n
+_COMPARED_ROWS = 2000
+_LONELY = 0.01  # the share of the source's rows that count as far from the others
 
 
-def lack_of_overlap(reading: Reading, effective_size: float, imbalance: float) -> str:
-    """The cause in words, or nothing. `imbalance` is the MMD² that is left, over that of two samples of one law."""
+def unmatched_share(kernel: Kernel, source: Sample, target: Sample) -> Array:
+    """Of the target's rows that are further from the source than nearly all of its own rows are from the others."""
+    source, target = (sample[scrambled(len(sample))[:_COMPARED_ROWS]] for sample in (source, target))
+    n, own = len(source), kernel._entries(source, for_centring=False)(Matched())
+
+    def squared_distances(rows: Sample) -> Array:
+        sizes = kernel._entries(rows, for_centring=False)(Matched())
+        return own[:, None] + sizes - 2 * gram_between(kernel, source, rows)
+
+    within = jnp.where(jnp.eye(n, dtype=bool), jnp.inf, squared_distances(source)).min(axis=0)
+    limit = jnp.sort(within)[n - 1 - int(_LONELY * n)] + 1e-4 * own.mean()  # the second term is above rounding
+    return jnp.mean(squared_distances(target).min(axis=0) > limit, dtype=source.dtype)
+
+
+def lack_of_overlap(reading: Reading, effective_size: float, unmatched: float) -> str:
+    """The cause in words, or nothing."""
     n, m = map(len, reading.samples)
-    counts = _beyond_the_source(reading)
-    # The chance that the target holds all of the k most extreme rows, however they are split between the two ends.
-    chance = len(counts) * (counts.max() + 1) * (m / (n + m)) ** counts.max()
-    if counts.max() > _MOST_BEYOND * m and chance < _BY_CHANCE:
-        at = int(counts.argmax())
-        rows = f"in {reading.variables[0].describe_column(at)}, {counts.max() / m:.0%} of the target's rows"
+    source, target = (np.sum(sample.parts, axis=0, dtype=float) for sample in reading.samples)
+    beyond = np.mean((target < source.min(axis=0)) | (target > source.max(axis=0)), axis=0)
+    expected = np.full(len(beyond), 2 / (n + 1))
+    for at in reading.samples[0].label_columns:  # classes of one row tell how many are yet unseen (Good and Turing)
+        classes, counts = np.unique(source[:, at], return_counts=True)
+        beyond[at], expected[at] = np.mean(~np.isin(target[:, at], classes)), (1 + np.sum(counts == 1)) / n
+    excess = beyond - _by_chance(expected, n, m, len(beyond))
+    if excess[at := int(excess.argmax())] > _MOST_BEYOND:
+        rows = f"in {reading.variables[0].describe_column(at)}, {beyond[at]:.0%} of the target's rows"
         is_label = at in reading.samples[0].label_columns
         return f"{rows} have a class that the source lacks" if is_label else f"{rows} lie beyond the source's range"
     if effective_size < min(_FEWEST_ROWS, _LEAST_SHARE * n):
         return f"the weights are worth only {effective_size:.0f} of the source's {n:,} rows"
-    if imbalance > 1:
-        return "the weighted source still differs from the target by more than chance"
+    if unmatched > _MOST_UNMATCHED + _by_chance(_LONELY + 1 / n, n, m, 1):
+        return f"{unmatched:.0%} of the target's rows lie far from every row of the source"
     return ""
 
 
-def _beyond_the_source(reading: Reading) -> np.ndarray:
-    """For each column, the number of the target's rows outside the source's range or classes."""
-    source, target = (np.sum(sample.parts, axis=0, dtype=float) for sample in reading.samples)
-    counts = np.sum((target < source.min(axis=0)) | (target > source.max(axis=0)), axis=0)
-    for at in reading.samples[0].label_columns:
-        counts[at] = np.sum(~np.isin(target[:, at], source[:, at]))
-    return counts
+def _by_chance(share: np.ndarray | float, n: int, m: int, n_tries: int) -> np.ndarray:
+    """What two samples of one law seldom exceed, where they expect this share."""
+    return share + np.sqrt((8 + 4 * np.log(n_tries)) * share * (1 / n + 1 / m))

@@ -71,6 +71,17 @@ def pc(
         nan_policy: "raise"; "omit" to drop for each test the rows that it lacks; or "indicator" to read gaps as values.
         progress: shows a bar; by default only at a terminal or in a notebook.
 
+    Notes:
+        Each edge keeps the separating set with the largest p-value. An edge that is wanted in both directions stays
+        undirected, and is listed in `conflicts`. So is an edge that clashes with background knowledge, which prevails;
+        one that stays since nothing was left to test; a clearly dependent pair that no path joins; and the least sure
+        arrow of a cycle, which is left undirected. Only possible parents are conditioned on, so wrong knowledge can add
+        an edge with no conflict.
+
+        A `test` of your own gets NumPy arrays or `labels`, and a z with both in a form that only this package's tests
+        read. With gaps each test uses the rows that it has, and each new number of rows takes about half a second to
+        trace. On a series, nothing is removed if a column is a schedule, such as the weekday.
+
     Example:
         >>> import numpy as np, kdepjax as kd
         >>> a, b, c = np.random.default_rng(0).normal(size=(3, 500)).cumsum(axis=0)

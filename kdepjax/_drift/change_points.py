@@ -102,6 +102,13 @@ def change_points(
         categorical: the names of number columns to read as labels.
         nan_policy: "indicator" also finds changes in the gaps; "omit" skips the rows that have any; or "raise".
 
+    Notes:
+        `pvalue` comes from 199 permutations, or more for a small `alpha`, and is never below one over their number.
+        With "omit", `locations` still count the rows that were left out. Steps that repeat count as changes if their
+        cycle is longer than 24 rows and is no day, week or year of the dates. A long season needs three cycles if the
+        dates suggest it, and otherwise six. A change in the size of a season alone may be missed. `series` is
+        approximate, and needs segments that are long beside the memory.
+
     Example:
         >>> import numpy as np, kdepjax as kd
         >>> load, heat = np.random.default_rng(0).normal(size=(2, 600))

@@ -156,6 +156,17 @@ class Monitor(Displayed, Pytree):
                 share, is no drift.
             categorical: the names of number columns to read as labels.
             nan_policy: "indicator" watches the gaps too; "omit" watches only the values that are there; or "raise".
+
+        Notes:
+            Of more than about 70,000 rows, a random sample is used. Classes that the reference had once or never, or
+            that are not among its 256 commonest, count as one, and beyond the 56 commonest a change shows less clearly.
+            Under "omit" a column that goes blank raises no alarm. Of a column that was all gaps, only the gaps are
+            watched.
+
+            If the rows of a period follow the clock, the threshold is set by replaying the reference in its order, and
+            a `run_length` beyond a tenth of its rows is extrapolated. Check batches of about a period's size. With
+            `min_effect`, false alarms are rarer than `run_length` says, and a skewed column may need a change of
+            several times that much.
         """
         key, run_length = as_key(key, "Monitor.fit"), as_static_number("run_length", run_length)
         if not _SHORTEST_RUN <= run_length < np.inf:
@@ -213,7 +224,13 @@ class Monitor(Displayed, Pytree):
         return compared(self._schema, baseline, self._margins, self._periods, self._fences, null, rows)
 
     def update(self, rows: Data) -> tuple["Monitor", Alarm]:
-        """The monitor after one more row or many, and its alarm. On arrays it works under `jit` and `lax.scan`."""
+        """The monitor after one more row or many, and its alarm. On arrays it works under `jit` and `lax.scan`.
+
+        How the stream is cut changes nothing, and a row may be a dict. A missing, extra or retyped column is an error.
+        A wild value lies at least 30 times the reference's range beyond it, and two within 700 rows raise an alarm. The
+        work is in float32, and only the first call compiles. Under a trace and "raise", a row with a NaN is skipped,
+        and its statistic is NaN.
+        """
         encoded, start = self._schema.read("rows", rows, in_time=True), self._state.n_rows
         if is_concrete(start) and int(start) + len(encoded) >= 2**31:
             raise OverflowError("a monitor counts up to 2**31 rows: reset it")
@@ -235,6 +252,11 @@ class Monitor(Displayed, Pytree):
         """Writes one .npz file, state included, at once or not at all. It holds no row of the reference.
 
         A monitor that was loaded from a file of version 1 still holds the rows that that held, and prints so.
+
+        It holds 512 quantiles and the range of each number column, the classes and their counts, means and variances
+        over ten rows or more, and scores of simulated batches. So all of a small reference's values can be read from
+        it, but not which shared a row. That is no formal guarantee of privacy. Its entries are `format`, `version`, a
+        JSON `record` of the parts, and the arrays that this names.
         """
         monitor_file.save(self._attributes(), path)
 

@@ -138,10 +138,13 @@ class Thin(Factored):
         return jnp.sum(einsum("nr,ns->rs", self.array, other.array) ** 2)
 
 
-def leave_one_out(gram: Factored, *targets: Array, least: Array | None = None) -> tuple[Array, Array]:
+def leave_one_out(
+    gram: Factored, *targets: Array, least: Array | None = None, copies: Array | int = 1
+) -> tuple[Array, Array]:
     """For each of the targets, (n, k): the ε with the least leave-one-out error, and that error.
 
     The matrix and the targets are centred, as for an intercept. `least` is the least ε that it resolved before that.
+    Rows with several `copies` are left out together.
     """
     values, scaled = gram.spectrum()
     columns, n = jax.lax.stop_gradient(jnp.hstack(targets)), gram.n
@@ -157,5 +160,5 @@ def leave_one_out(gram: Factored, *targets: Array, least: Array | None = None) -
         means = jnp.stack([jnp.mean(part**2) for part in jnp.split(residuals, ends[:-1], axis=1)])
         return jnp.where(left_out.min() > 1e3 * epsilon_of(left_out), means, jnp.inf)  # else rounding decides it
 
-    errors = jax.lax.map(error, (shrinkages, 1 - 1 / n - einsum("er,nr->en", shrinkages, scaled**2)))
+    errors = jax.lax.map(error, (shrinkages, 1 - copies * (1 / n + einsum("er,nr->en", shrinkages, scaled**2))))
     return epsilons[jnp.argmin(errors, axis=0)], errors.min(axis=0)

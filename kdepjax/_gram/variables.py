@@ -12,6 +12,7 @@ from kdepjax._numerics.pytree import Pytree
 from kdepjax._scores.classes import without_repeats
 from kdepjax.kernels._base import Kernel, fit_kernel
 from kdepjax.kernels._composite import paired_with
+from kdepjax.kernels._dot_product import Linear
 from kdepjax.kernels._nystrom import Basis, draw_landmarks, gram_between
 
 TARGET_LANDMARKS = 64
@@ -54,10 +55,12 @@ class Variables(Pytree):
     def basis(self, index: int) -> Basis:
         """Each variable draws its own landmarks: shared rows would tie x to y."""
         kernel, rows = self.kernels[index], self.samples[index]
-        return Basis(
-            kernel,
-            draw_landmarks(kernel, rows, self.rank, nth_key(self.key, ROW_STREAMS - index)) if self.rank else rows,
-        )
+        if type(kernel) is Linear and not rows.label_columns and rows.width <= (self.rank or len(rows)):
+            # The axes span its space exactly, whatever the columns' offsets and scales.
+            rows = rows._replace(parts=(jnp.eye(self.rank or len(rows), rows.width, dtype=rows.dtype),))
+        elif self.rank:
+            rows = draw_landmarks(kernel, rows, self.rank, nth_key(self.key, ROW_STREAMS - index))
+        return Basis(kernel, rows, may_turn=True)
 
     def gram(self, index: int) -> Factored:
         sample = self.samples[index]

@@ -10,7 +10,11 @@ from kdepjax._inputs.variable import Variable
 
 
 def with_blanks_found(variables: Sequence[Variable], in_time: bool = False) -> list[Variable]:
-    """Variables on the same rows, each with its `blank` rows. Within a series an empty row is a gap in time instead."""
+    """Variables on the same rows, each with its `blank` rows: those of a table that are blank lines of its file.
+
+    An empty row is a gap instead within a series, in a call with one column in all, and where single gaps are so common
+    that a row is expected to lack everything by chance.
+    """
     if variables[0].blank is not None or len({len(variable) for variable in variables}) > 1:
         return list(variables)
     blank = _blank_rows(variables, in_time)

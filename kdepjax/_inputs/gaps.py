@@ -38,13 +38,14 @@ def check_nan_policy(nan_policy: NanPolicy, variables: Sequence[Variable], mask_
         raise ValueError(f"nan_policy={nan_policy!r} needs concrete values; under jit, vmap or grad {remedy}")
 
 
-def refuse_gaps(variable: Variable, gaps: np.ndarray) -> None:
+def refuse_gaps(variable: Variable, gaps: np.ndarray, remedy: str = "") -> None:
     if gaps.any():
         row, column = np.argwhere(gaps)[0]
+        as_value = ", and read a gap as a value with 'indicator'" * (variable.role is Role.DATA)
+        remedy = remedy or f"Measures and tests leave such rows out with nan_policy='omit'{as_value}."
         raise ValueError(
             f"{variable.name} has a missing, NaN or infinite value at row {row}, {variable.describe_column(column)} "
-            f"({gaps.sum()} in all). Measures and tests leave such rows out with nan_policy='omit'"
-            + (", and read a gap as a value with 'indicator'." if variable.role is Role.DATA else ".")
+            f"({gaps.sum()} in all). {remedy}"
         )
 
 

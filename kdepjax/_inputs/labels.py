@@ -53,6 +53,12 @@ def labels(codes: Any, *, n_classes: int | None = None) -> Labels:
         codes: whole numbers or booleans of shape (n,), or (n, d) for d labels per row.
         n_classes: if given, the codes must lie in range(n_classes).
 
+    Notes:
+        Two different labels lie 1 apart, and two equal ones have inner product 1. Ordered categoricals are numbers
+        instead, and rising whole numbers among them keep their values. They count as labels if two samples order them
+        differently. What was fitted on one refuses a class that it lacks. If a polars `Enum` has no real order, cast it
+        to `Categorical`.
+
     Example:
         >>> import kdepjax as kd
         >>> x = [0.1, 0.2, 1.1, 1.3, 2.4, 2.2]

@@ -12,7 +12,7 @@ import numpy as np
 
 from kdepjax._inputs.blank_rows import with_blanks_found, without_blanks
 from kdepjax._inputs.cautions import unchecked
-from kdepjax._inputs.gaps import GapsOf, check_nan_policy, marked, warn_of_losses, with_indicators
+from kdepjax._inputs.gaps import GapsOf, check_nan_policy, marked, refuse_gaps, warn_of_losses, with_indicators
 from kdepjax._inputs.in_time import in_time, samples_in_time
 from kdepjax._inputs.matching import comparable, matching
 from kdepjax._inputs.mistakes import warn_of_mistakes
@@ -181,7 +181,10 @@ def read_points(name: str, data: Data, like: Sample, column_names: Names) -> Sam
         bare = read_variable("the sample", to_host(like).columns(range(width))._replace(grades=like.grades))
         bare = replace(bare, column_names=column_names and column_names[:width])
         variable = replace(marked(matching([bare, variable])[1], marks), column_names=column_names)
-    (variable,) = read_rows([without_blanks(comparable([known, variable])[1])], 1, "raise").variables
+    variable = without_blanks(comparable([known, variable])[1])
+    if variable.is_concrete:
+        refuse_gaps(variable, variable.gaps(), "Each row gets a result, so leave such rows out or fill them in first.")
+    (variable,) = read_rows([variable], 1, "raise").variables
     return on_their_device(to_sample(variable, working_dtype([variable, known])), [variable])
 
 

@@ -101,6 +101,9 @@ def score_models(
         confidence_level: of the intervals.
         nan_policy: for missing or infinite values: "raise", "omit" their rows, or read them as values, "indicator".
 
+    Notes:
+        One kernel serves all models, so a model's score does not depend on which others are passed.
+
     Example:
         >>> import numpy as np, kdepjax as kd
         >>> real, training, a, b = np.random.default_rng(1).normal(size=(4, 300, 5))

@@ -46,6 +46,9 @@ def predictive_test(x: Data, y: Data, draws: Data, *, key: Key, n_resamples: int
         key: a JAX key or a seed.
         n_resamples: how many times to choose the outcomes anew.
 
+    Notes:
+        To check an approximate posterior by simulation, pass the simulated data as x and the true parameters as y.
+
     Example:
         >>> import numpy as np, kdepjax as kd
         >>> rng = np.random.default_rng(0)

@@ -59,6 +59,11 @@ def stein_test(
         series: whether the draws are a Markov chain, past its warm-up. Blocks of draws then share a sign.
         n_resamples: how many sets of signs to draw.
 
+    Notes:
+        Right draws are always rejected if the density does not fall to 0 at a bound, and too often if its score has
+        heavy tails there, as the lognormal's has. A chain of fewer than twelve autocorrelation times is an error, or
+        NaN under a trace.
+
     Example:
         >>> import numpy as np, kdepjax as kd
         >>> a, b = np.random.default_rng(0).normal(size=(2, 500))

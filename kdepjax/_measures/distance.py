@@ -50,6 +50,14 @@ def dcov2(
             data is an n × n matrix of distances; or, on concrete data, a name that SciPy's `pdist` knows.
         estimator, mask, mesh, nan_policy: as in `hsic`.
 
+    Notes:
+        It is 4·HSIC under `Distance` kernels. Two scalars of over 1,000 rows are summed on the host in float64, since
+        the value may be 1/n of the terms that cancel in it. Their second derivatives take n² time.
+
+        A matrix of distances must be complete, symmetric and 0 on its diagonal. Its rows are paired by position, and a
+        pandas index or scikit-bio's identifiers are checked. A named metric takes up to 10,000 rows, and equal rows lie
+        0 apart even where it divides by 0.
+
     Example:
         >>> import kdepjax as kd
         >>> print(f"{kd.dcov2([0, 1], [0, 2]):.2f}")

@@ -53,6 +53,21 @@ def hsic(
         mesh: spreads the work over its devices.
         nan_policy: for missing or infinite values: "raise", "omit" their rows, or read them as values, "indicator".
 
+    Notes:
+        The unbiased estimator is Σ(Kᵘ ∘ Lᵘ)/(n(n − 3)), where Kᵘ is K centred so that its diagonal and row sums are 0.
+        Whole weights act as repeated rows in the biased estimator, the unbiased one averages over distinct rows by the
+        product of their weights, and a weight of 0 leaves its row out. With strata and weights, a class counts by its
+        share of the weight.
+
+        Forward, reverse and second derivatives hold in the rows, the weights and the kernels' parameters, also at equal
+        rows and at a weight of 0. Where a kernel has a kink at equal rows, as `Distance` and `Laplace` have, the
+        derivative is taken as 0. Gradients pass through a median bandwidth, so a model cannot dodge the penalty by
+        shrinking its output. To hold it fixed, pass `jax.lax.stop_gradient(kernel.fit(x))`. Half precision is computed
+        in float32.
+
+        With `rank`, the value reads low, and far too low if the features miss what matters, as with more classes than
+        the rank. `Distance` kernels are refused with it. With `mesh`, small samples are not split between devices.
+
     Example:
         >>> import numpy as np, kdepjax as kd
         >>> x = np.linspace(-1, 1, 100)

@@ -46,6 +46,13 @@ def mutual_information(
         bins: for "binned", as in `power_divergence_test`. By default, cells expect max(5, ∛n) rows or more.
         base: of the logarithm: 2 gives bits. By default nats.
 
+    Notes:
+        With ψ the digamma function, "knn" is ψ(n) + ψ(k) − mean[ψ(n_x + 1) + ψ(n_y + 1)], and given z it is ψ(k) −
+        mean[ψ(n_xz + 1) + ψ(n_yz + 1) − ψ(n_z + 1)] (Frenzel and Pompe 2007). The counts are of other rows strictly
+        inside a ball, in the maximum norm. With ties, k is the number of rows inside it (Gao et al. 2017), and balls
+        never cross labels. Where outliers make up most of a variance, that of the central 98% scales the column. Rows
+        that repeat only as wholes, as after a join, count once. The search runs on the host.
+
     Example:
         >>> import kdepjax as kd
         >>> print(kd.mutual_information(list("aabb"), list("ccdd"), base=2))
@@ -72,6 +79,8 @@ def entropy(
     ten levels, for whole numbers or up to 32 levels if each has five rows or more, and for other repeated values. Under
     "binned" it is the share of a row's cell.
 
+    The estimate is ψ(n) − ψ(k) + mean log(volume of the ball to the kth neighbour) (Kozachenko and Leonenko 1987).
+
     Example:
         >>> import kdepjax as kd
         >>> print(f"{kd.entropy(list('aabc'), base=2):.2f}")
@@ -96,6 +105,9 @@ def kl_divergence(
     It is infinite if a label or bin of x holds no row of y. "knn" ignores copied rows, may be slightly negative, and
     stays below about log m where the true value is larger or infinite. The options are those of `mutual_information`;
     bins come from the pooled rows.
+
+    The "knn" estimate is mean[ψ(n_x + 1) − ψ(n_y + 1)] + log(n/(m − 1)), in balls that reach k rows of each sample. The
+    samples must not share rows. By default a bin expects n^(2/3) rows.
 
     Example:
         >>> import kdepjax as kd

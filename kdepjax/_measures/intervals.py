@@ -81,6 +81,9 @@ def hsic_interval(
     grow with θ. So they are not symmetric, and `estimator` changes only the estimate. The bandwidths count as fixed.
     The other arguments are those of `hsic`, with x and y of shape (n,) or (n, ...).
 
+    The true value is that under the bandwidths which were fitted. Beyond 768 rows, the estimate's law near 0 is judged
+    from that many. Under an unbounded kernel, the limits need data with light tails.
+
     Example:
         >>> import numpy as np, kdepjax as kd
         >>> x = np.linspace(-1, 1, 100)

@@ -67,6 +67,11 @@ def mmd2(
         rank, mesh: as in `hsic`. `rank` needs the key.
         nan_policy: for missing or infinite values: "raise", "omit" their rows, or read them as values, "indicator".
 
+    Notes:
+        To differentiate through a median bandwidth, pass `kernel.fit(jnp.concatenate([x, y]))`. The terms of a sum of
+        kernels share one computation of the distances. In float32, a value below about 10⁻⁸ of the kernel's size cannot
+        be told from 0, though its gradient can. With `rank`, a tiny sample that lies far from a huge one may be missed.
+
     Example:
         >>> import kdepjax as kd
         >>> print(f"{kd.mmd2([0.0, 2.0], [3.0, 4.0, 5.0], kernel=kd.kernels.Linear()):.2f}")

@@ -55,6 +55,10 @@ class TestResult(Result, Pytree):
         null_hypothesis: in words.
         removed: the seasons and trends that were taken out of a series, in words; or else nothing.
 
+    Notes:
+        A resampled p-value is (1 + #{T* ≥ T})/(1 + n_resamples), with ties counted. One in closed form stops at the
+        smallest positive float. Both floors print as bounds.
+
     Example:
         >>> import kdepjax as kd
         >>> result = kd.hsic_test(range(50), range(50), key=0)

@@ -128,6 +128,33 @@ def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
     return factor, einsum("ab,bc->ac", factor, halves * whitened)
 
 
+@jax.custom_jvp
+def square_root(matrix: Array) -> Array:
+    """Cholesky's factor L, for results that would be the same under any L with LLᵀ = matrix.
+
+    Its derivative does not stay triangular. Keeping it so turns the columns so fast, near a singular matrix, that
+    rounding swamps the gradient.
+    """
+    return cholesky(matrix)
+
+
+@square_root.defjvp
+def _square_root_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    factor = square_root(*primals)
+    return factor, solve_lower(factor, tangents[0]).T / 2
+
+
+def solve_by_inverse(factor: Array, inverse: Array, values: Array) -> Array:
+    """L⁻¹·values as a product, which is faster than a solve. It is differentiated as the solve, which loses less."""
+    inverse = jax.lax.stop_gradient(inverse)
+    return jax.lax.custom_linear_solve(
+        partial(einsum, "ab,bn->an", factor),
+        values,
+        lambda _, right: einsum("ab,bn->an", inverse, right),
+        lambda _, right: einsum("ba,bn->an", inverse, right),
+    )
+
+
 def whitener(matrix: Array, ridge: float) -> Array:
     """L⁻¹, for LLᵀ = matrix + ridge·I. It makes features with this matrix of products nearly orthonormal."""
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)

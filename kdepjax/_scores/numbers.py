@@ -68,6 +68,12 @@ def standardised(columns: Array, axis: int = -2) -> Array:
     return columns / positive_or_one(jnp.sqrt(jnp.mean(columns**2, axis, keepdims=True)))
 
 
+def standard_numbers(sample: Sample) -> Array:
+    """The number columns, standardised however large or small they were."""
+    numbers = sample.centred_numbers()
+    return standardised(numbers / jax.lax.stop_gradient(positive_or_one(jnp.abs(numbers).max(axis=0))))
+
+
 @core
 def orthonormal(columns: Array, least: float = 1e-5) -> Array:
     """Gram-Schmidt, to mean 0 and variance 1. A column that adds a share below `least` becomes exactly 0."""

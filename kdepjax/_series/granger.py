@@ -42,6 +42,11 @@ def granger_test(
         season: the rows in one cycle, or 1 for none. By default it is found, from the dates or from the data.
         nan_policy: "raise"; "omit" to leave out each time that needs a missing value; or "indicator".
 
+    Notes:
+        All three series lose their seasons alike, so a seasonal cause that acts through a strong curve can leave a
+        false dependence. If x is a dozen events or fewer, the test also counts how often y is among its extremes after
+        one. Prefer "omit" to "indicator", under which an outage that both series share is dependence.
+
     Example:
         >>> import numpy as np, kdepjax as kd
         >>> x, noise = np.random.default_rng(0).normal(size=(2, 300))

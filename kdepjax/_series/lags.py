@@ -118,6 +118,18 @@ def lagged_dependence(
         n_resamples: the fewest scans of shuffled pieces.
         nan_policy: "raise"; "omit" to leave out, at each lag, the pairs that need a missing value; or "indicator".
 
+    Notes:
+        A season is a peak of the spectrum at a cycle's harmonics, of which up to 32 are subtracted; it may grow or
+        fade. A day, week or year in the dates needs two cycles, and any other length four. A trend is a line or a
+        quartic that fits better than memory explains. Logarithms are taken if they fit these better, and a spread that
+        follows them is divided out. Series that both wander are differenced, which costs power on a short series with a
+        very long memory, or on a noisy copy of a walk. An effect that acts only through what was removed is not seen.
+        Fewer than 20 rows are left as they are. Under a trace the same is removed, but `removed` cannot say what.
+
+        Beyond 3,000 rows, or 50,000 rows times lags, each series gets up to 24 features, which may miss an effect in
+        one of many columns. Memory spreads an effect over neighbouring lags, and a very strong lag raises the threshold
+        for the others.
+
     Example:
         >>> import numpy as np, kdepjax as kd
         >>> x, noise = np.random.default_rng(0).normal(size=(2, 300))

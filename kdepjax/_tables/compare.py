@@ -74,6 +74,19 @@ def compare(
         n_resamples: the fewest to draw. No p-value is below one over their number.
         nan_policy: "indicator" compares the gaps too; "omit" leaves them out, column by column; or "raise".
 
+    Notes:
+        Groups are sorted by name, or in a categorical's order. With `given` or an approximate design, the family-wise
+        error is only about 5%. Under "omit" each column uses the rows that it has, and one that only one group has is
+        "not tested"; with weights too, the p-values use only complete rows. Under `strata`, effects compare rows within
+        a stratum. Under `given`, the difference is the conditional test's slope on the group, a column that `given`
+        determines is "not tested", and there can be no weights.
+
+        Yes is True, 1, "yes" or else the last class. A difference's interval is Welch's for plain groups, and the
+        paired t interval for pairs. In general its variance is a sandwich over the independent units, each corrected
+        for its leverage, and is NaN for a group of one unit. A group with hardly any variation gets a least variance,
+        so a rare event has a wider interval than Welch's. An interval is widened if its class or group only just beat
+        the others. Beside "more gaps", the effect and the difference are those of the values that are there.
+
     Example:
         >>> import numpy as np, kdepjax as kd
         >>> age, dose, weight = np.random.default_rng(0).normal(size=(3, 300))

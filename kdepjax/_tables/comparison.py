@@ -108,6 +108,11 @@ class Comparison(Result, Pytree):
             summary: of numbers: "mean" with the standard deviation, "median" with the quartiles, or "auto" for the
                 median where a column is skewed.
 
+        Notes:
+            A median's difference is still one of means. The standardised difference divides by the root of the mean of
+            the two groups' variances. All figures take weights into account, but only the difference and the p-values
+            are adjusted for `strata` and `given`.
+
         Example:
             >>> import kdepjax as kd
             >>> found = kd.compare({"days": [9, 4, 7, 5, 8, 3, 6, 2, 9, 1] * 2}, ["old", "new"] * 10, key=0)

@@ -137,6 +137,11 @@ def pairwise_dependence(
         mesh: spreads the pairs over its devices.
         progress: shows a bar; by default only at a terminal or in a notebook.
 
+    Notes:
+        The p-values are approximate, and conservative on sparse columns. A label with more than 24 classes loses power.
+        With `given`, `strength` and `explained` are those of the residuals. On a series, nothing is removed from a pair
+        in which one column is a schedule, such as the weekday.
+
     Example:
         >>> import numpy as np, kdepjax as kd
         >>> x, noise = np.random.default_rng(0).normal(size=(2, 300))

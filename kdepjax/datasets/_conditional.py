@@ -21,7 +21,8 @@ def conditional(key: Key, n: int, problem: str = "index") -> tuple[Array, Array,
     """A problem with standard normal z. Returns x and y of shape (n,), and z of shape (n, d).
 
     x and y are independent given z in "null1" to "null4", "index", "spread", "product", "warped" and "tight". They are
-    dependent given z in "alt1" to "alt3" and "flip". `docs/jax.md` has the formulas.
+    dependent given z in "alt1" to "alt3" and "flip". The numbered problems come from the study of the GKCM test (CLeaR
+    2026). The formulas follow in the source, where e and f are standard normal noise.
 
     Example:
         >>> import kdepjax as kd

@@ -18,6 +18,9 @@ class ConditionalTest(CondIndTest):
     it is the correlation that would have the same p-value. The p-values rely on PCMCI's conditioning on each series'
     past to take out autocorrelation. `mask_type` and `verbosity` are tigramite's own.
 
+    Where nothing is left to test the p-value is 1, so no effect is found of a series that its own past determines, such
+    as a weekday.
+
     Example:
         >>> import numpy as np, kdepjax as kd
         >>> x, noise = np.random.default_rng(0).normal(size=(2, 300, 1))

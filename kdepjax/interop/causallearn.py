@@ -23,6 +23,10 @@ def register(name: str = "kdepjax", *, key: Key, test: Callable[..., Any] | None
             `categorical=` and `nan_policy=`, which mean what they do in `pc`. Where nothing is left to test, the
             p-value is 0, so that the edge stays.
 
+    Notes:
+        The plug-ins can be copied, pickled and called from several threads. They share their latest regressions, in up
+        to 128 MB. Each worker process pays for its own first calls, so one job often finishes before several would.
+
     Example:
         >>> import numpy as np, kdepjax as kd
         >>> from causallearn.search.ConstraintBased.PC import pc

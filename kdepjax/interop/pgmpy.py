@@ -21,6 +21,8 @@ def ci_test(data: Data, *, key: Key, categorical: Any = None, nan_policy: NanPol
     `p_value_` and `effect_size_` are then those of this thread's last call. The effect size is the correlation that
     would have that p-value. `categorical` and `nan_policy` mean what they do in `kd.pc`.
 
+    Where nothing is left to test, a search gets a p-value of 0, so that the edge stays, and a check of a graph gets 1.
+
     Example:
         >>> import numpy as np, kdepjax as kd
         >>> z, e, f = np.random.default_rng(0).normal(size=(3, 300))

@@ -34,6 +34,11 @@ class Kernel(Pytree):
     Subclass it and write `evaluate`. Attributes that hold floats or arrays are traced and can be learned; all others
     are static. Kernels combine as `k1 + k2`, `k1 * k2`, `c * k` and `k.on(columns)`.
 
+    Rows reach `evaluate` in their own shape: as rounded floats, or as integer codes if all columns are labels. Under
+    `nan_policy="indicator"`, the columns that mark gaps come last. Built-in kernels store positive parameters as
+    logarithms, so any optax step leaves them valid, and a weight of 0 stays 0. A new value of a traced parameter does
+    not recompile; `degree`, `nu` and `exponent` are static.
+
     Example:
         >>> import jax.numpy as jnp, kdepjax as kd
         >>> class Cauchy(kd.kernels.Kernel):

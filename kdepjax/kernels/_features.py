@@ -99,6 +99,8 @@ def nystrom(kernel: Kernel | None, x: Data, *, rank: int, key: Key) -> Nystrom:
     An unset bandwidth is fitted to x, of shape (n,) or (n, ...). For a test, give x's and y's kernels different keys:
     landmarks from the same rows would tie the two together.
 
+    A measure or test takes linear time if every variable's kernel has features.
+
     Example:
         >>> import numpy as np, kdepjax as kd
         >>> x = np.linspace(-1, 1, 100)

@@ -7,13 +7,17 @@ from jax.tree_util import Partial
 
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._numerics.arithmetic import cast_floats, einsum, epsilon_of, nan_unless, positive_or_one
-from kdepjax._numerics.linalg import cholesky, solve_lower
+from kdepjax._numerics.derivatives import is_differentiated
+from kdepjax._numerics.linalg import cholesky, solve_lower, square_root
 from kdepjax._numerics.orders import nth_key, some_rows
 from kdepjax._numerics.pairs import Matched, Tile
 from kdepjax._numerics.pytree import Pytree
 from kdepjax.kernels._base import Kernel
 
 DENSE_ROWS = 8000  # the most for which an n × n matrix is factorised
+# A gradient in the rows is off by about rounding over the jitter, so under `grad` this share of the digits is given up
+# for more jitter. In float32 that cuts the error from 10% to under 1%, and moves eigenvalues by 10⁻⁵ at most.
+_GRADIENT_DIGITS = 0.2
 _CANDIDATES = 2048  # rows among which landmarks are chosen, so that choosing costs nothing per further row
 
 
@@ -23,14 +27,17 @@ class Basis(Pytree):
     A row's coordinates in it are its Nyström features. With every row as a landmark, they reproduce the kernel.
     """
 
-    def __init__(self, kernel: Kernel, landmarks: Sample) -> None:
+    def __init__(self, kernel: Kernel, landmarks: Sample, may_turn: bool = False) -> None:
+        """`may_turn` says that any other orthonormal basis would serve, which allows a more accurate derivative."""
         self.kernel = kernel
         self.landmarks = landmarks
         gram = gram_between(kernel, landmarks, landmarks)
         # The least jitter that rounding allows.
         jitter = 2 * epsilon_of(gram) * positive_or_one(jnp.maximum(jnp.trace(gram), 16 * jnp.diag(gram).max()))
+        if may_turn:
+            jitter *= 1 + is_differentiated(gram[0, 0]) * (epsilon_of(gram) ** -_GRADIENT_DIGITS)
         # By Cholesky, since eigh has NaN gradients at repeated eigenvalues.
-        self.factor = cholesky(gram + jitter * jnp.eye(len(gram), dtype=gram.dtype))
+        self.factor = (square_root if may_turn else cholesky)(gram + jitter * jnp.eye(len(gram), dtype=gram.dtype))
 
     def features(self, sample: Sample) -> Array:
         """Shape (n, landmarks)."""

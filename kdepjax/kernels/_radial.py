@@ -27,7 +27,7 @@ _RULES: dict[str, Callable[..., Array]] = {"median": median_distance, "per_colum
 
 
 class Radial(BlockKernel):
-    """The bandwidth is a number, one number per column, "median", or "per_column" (see `docs/kernels.md`)."""
+    """The bandwidth is a number, one number per column, "median", or "per_column"."""
 
     def __init__(self, bandwidth: Bandwidth = "median") -> None:
         if isinstance(bandwidth, str) and bandwidth not in _RULES:
@@ -86,6 +86,11 @@ class Gaussian(Radial):
 
     Args:
         bandwidth: a number, one number per column, "median", or "per_column".
+
+    Notes:
+        Two samples share one bandwidth, from their pooled rows. For "per_column", a column's spread is its median
+        positive distance from its median. Where rows nearly coincide or clusters lie far apart, distances are computed
+        twice, which on hundreds of columns takes several times as long.
 
     Example:
         >>> import kdepjax as kd

@@ -1,5 +1,6 @@
 """The law of y given x, as weights on the rows."""
 
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from jax.typing import ArrayLike
 from kdepjax._arguments.regularised import checked_epsilon, read_variables, refuse_unresolved
 from kdepjax._gram.variables import Variables
 from kdepjax._inputs.cautions import unchecked
+from kdepjax._inputs.gaps import refuse_gaps
 from kdepjax._inputs.labels import Labels
 from kdepjax._inputs.reading import read_paired, read_points
 from kdepjax._inputs.sample import Sample
@@ -19,17 +21,21 @@ from kdepjax._inputs.types import Data, Key, Names, NanPolicy
 from kdepjax._inputs.user_function import is_flat
 from kdepjax._inputs.variable import as_array, read_variable
 from kdepjax._numerics.arithmetic import einsum, epsilon_of
+from kdepjax._numerics.host import library_of, to_host
 from kdepjax._numerics.linalg import whitener
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
+from kdepjax._scores.numbers import standard_numbers
 from kdepjax.kernels import Kernel
 from kdepjax.operators._function import RKHSFunction
-from kdepjax.operators._ridge import _Regression, in_range, regressions_on
+from kdepjax.operators._ridge import _Regression, as_given, regressions_on, warn_of_scales
 
 
 class ConditionalMean(Pytree):
     """What `conditional_mean` returns. `kernel_x`, `kernel_y` and `epsilon` describe the fit."""
 
+    _static = ("_classes",)
+    _order: Any = None  # checksums of the rows' pandas index
     _of_mean: _Regression | None = None  # tuned for the mean of y alone, if the settings were chosen
     _is_flat, _has_codes = True, False  # whether y came with one axis, and from `labels`
     _is_used: Any = None  # for each of the user's rows, if some were left out
@@ -42,7 +48,7 @@ class ConditionalMean(Pytree):
 
     @property
     def kernel_x(self) -> Kernel:
-        return self._regression.kernel
+        return as_given(self._regression.kernel)
 
     @property
     def epsilon(self) -> Array:
@@ -66,11 +72,13 @@ class ConditionalMean(Pytree):
     def expect(self, f: Callable[[Any], Any] | Data, x_new: Data) -> Array:
         """E[f(y) | x] at each row of `x_new`, as Σ_i w_i f(y_i). The result has shape (len(x_new), *shape of f(y)).
 
-        Some weights are negative, so a chance can come out a little below 0 or above 1.
+        Some weights are negative, so a chance can come out a little outside 0 to 1, and a variance below 0. For a
+        variance, subtract y's mean before you square it, or float32 loses the digits.
 
         Args:
             f: a JAX function of one row of y, or its values on the rows that were fitted, of shape (n,) or (n, ...).
-                If y is one column of text or a categorical, it is any function of a class.
+                Numbers reach it as floats, and dates as seconds. If y is one column of text or a categorical, it is any
+                function of a class's plain value, so for an ordered one pass values such as `y >= "mild"`.
             x_new: rows with the columns of x.
 
         Example:
@@ -85,12 +93,17 @@ class ConditionalMean(Pytree):
         points = read_points("x_new", x_new, self._regression.anchors, self._names_x)
         values = self._values_of(f) if callable(f) else f
         variable = read_variable("f", values)
+        known, order = to_host(self._order), _order_of(f)
+        if isinstance(known, np.ndarray) and order is not None and (order == known).tolist() == [True, False]:
+            raise ValueError("f has the index of the fitted rows in another order: align it, as with .loc[y.index]")
         if self._is_used is not None and len(variable) == len(self._is_used):
             variable = variable.rows(np.asarray(self._is_used))
         if len(variable) != len(self._y):
             raise ValueError(f"f needs a value for each of the {len(self._y)} rows of y; got shape {variable.shape}")
         if variable.label_columns or variable.grades:
             raise TypeError('f must give numbers or booleans: for the chance of a class, pass y == "its name"')
+        if variable.is_concrete:
+            refuse_gaps(variable, variable.gaps(), "Every fitted row needs a value.")
         with unchecked():
             (targets,) = read_paired({"f": variable}, minimum=1).samples
         return self._expectations(targets, points, () if is_flat(values) else targets.row_shape)
@@ -118,8 +131,7 @@ class ConditionalMean(Pytree):
         The mean of y is often far smoother in x than the rest of its law. So the part of f(y) that is linear in y gets
         the regression that suits the mean, and what is left gets the one that suits y's features.
         """
-        y = in_range(self._y.centred_numbers())
-        y = y / jnp.sqrt(jnp.sum(y**2, axis=0) + jnp.finfo(y.dtype).tiny)
+        y = standard_numbers(self._y) / len(self._y) ** 0.5
         basis = einsum("ab,nb->na", whitener(einsum("na,nb->ab", y, y), 16 * y.shape[1] * epsilon_of(y)), y)
         return einsum("na,ak->nk", basis, einsum("na,nk->ak", basis, columns - columns.mean(axis=0)))
 
@@ -127,7 +139,8 @@ class ConditionalMean(Pytree):
         if isinstance(f, RKHSFunction):
             return f(self._y)
         if self._classes:
-            return np.array([f(own) for own in self._classes])[np.asarray(self._class_of)]
+            places = to_host(self._class_of)
+            return library_of(places).asarray([f(own) for own in self._classes])[places]
         if (self._y.label_columns or self._y.grades) and not self._has_codes:
             raise TypeError(
                 "a function cannot take these rows of y, which hold labels: pass its values on them instead"
@@ -172,7 +185,10 @@ def conditional_mean(
         >>> print(mean.expect(lambda y: y == "up", [-0.6, 0.6]) > 0.5)
         [False  True]
     """
-    variables, reading = read_variables({"x": (x, kernel_x), "y": (y, kernel_y)}, rank, key, nan_policy)
+    data = {"x": (x, kernel_x), "y": (y, kernel_y)}
+    variables, reading = read_variables(data, rank, key, nan_policy, centred="y" if epsilon is None else "xy")
+    if epsilon is None:
+        warn_of_scales(variables, reading.column_names[0])
     epsilon = None if epsilon is None else checked_epsilon(epsilon, variables.dtype)
     (regression, *of_mean), fitted_y = _conditional_mean(variables, epsilon)
     refuse_unresolved(regression.epsilon, regression.least)
@@ -184,11 +200,24 @@ def conditional_mean(
         _, firsts, places = np.unique(outcome.blocks[0].values[:, 0], return_index=True, return_inverse=True)
         classes = np.asarray(y, object).ravel()[kept[firsts]].tolist()
         mean = mean._replace(_classes=tuple(classes), _class_of=places.astype(np.int32))
-    return mean._replace(_of_mean=next(iter(of_mean), None), _is_flat=is_flat(y), _has_codes=isinstance(y, Labels))
+    return mean._replace(
+        _of_mean=next(iter(of_mean), None),
+        _order=_order_of(y if hasattr(y, "iloc") else x),
+        _is_flat=is_flat(y),
+        _has_codes=isinstance(y, Labels),
+    )
+
+
+def _order_of(data: Any) -> np.ndarray | None:
+    """Checksums of a pandas index's labels, and of their order."""
+    if not hasattr(data, "iloc"):
+        return None
+    labels = list(map(str, data.index))
+    return np.array([zlib.crc32(" ".join(own).encode()) for own in (sorted(labels), labels)], np.uint32)
 
 
 @core
 def _conditional_mean(variables: Variables, epsilon: Array | None) -> tuple[list[_Regression], Kernel]:
     fitted, y = variables.fitted(), variables.samples[1]
-    targets = [fitted.as_targets(1), *([y.centred_numbers()] if y.number_columns else [])]
+    targets = [fitted.as_targets(1), *([standard_numbers(y)] if y.number_columns else [])]
     return regressions_on(fitted, variables.kernels[0], epsilon, *targets), fitted.kernels[1]

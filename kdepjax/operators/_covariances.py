@@ -1,5 +1,6 @@
 """Covariance operators of paired samples."""
 
+from collections.abc import Callable
 from typing import Literal
 
 import jax.numpy as jnp
@@ -9,13 +10,15 @@ from jax.typing import ArrayLike
 from kdepjax._arguments.regularised import checked_epsilon, read_variables, refuse_unresolved
 from kdepjax._gram.variables import Variables
 from kdepjax._inputs.options import check_choice
+from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.types import Data, Key, NanPolicy
 from kdepjax._numerics.arithmetic import einsum
 from kdepjax._numerics.batching import sum_over
+from kdepjax._numerics.linalg import solve_by_inverse
 from kdepjax._numerics.orders import scrambled
 from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
-from kdepjax.kernels._nystrom import Basis
+from kdepjax.kernels._nystrom import Basis, gram_between
 from kdepjax.operators._components import Scoring
 from kdepjax.operators._operator import Operator, shifted_power
 
@@ -39,7 +42,8 @@ def covariance(
     Args:
         x, y: paired observations, of shape (n,) or (n, ...).
         kernel_x, kernel_y, nan_policy: as in `hsic`.
-        rank, key: use this many Nyström features per variable, in time linear in n. By default it takes n³.
+        rank, key: use this many Nyström features per variable, in n·rank² time and n·rank memory. By default it
+            takes n³. A kernel that hardly varies over the data in its dtype is refused.
 
     Example:
         >>> import numpy as np, kdepjax as kd
@@ -68,7 +72,8 @@ def correlation(
 ) -> Operator:
     """W_YX = (Σ_YY + εI)^(−½) Σ_YX (Σ_XX + εI)^(−½). Its singular values, at most 1, are kernel canonical correlations.
 
-    The other arguments are those of `covariance`, with x and y of shape (n,) or (n, ...).
+    A larger ε shrinks them, and a smaller one overfits. The other arguments are those of `covariance`, with x and y
+    of shape (n,) or (n, ...).
 
     Example:
         >>> import numpy as np, kdepjax as kd
@@ -103,6 +108,8 @@ def conditional_covariance(
     conditional independence, and `pair="both"` also replaces y by (y, z). Functions on a pair take rows with z's
     columns last. The other arguments are those of `covariance`, with x, y and z of shape (n,) or (n, ...).
 
+    With "both", its squared norm is `hsconic`.
+
     Example:
         >>> import kdepjax as kd
         >>> x, y, z = kd.datasets.conditional(0, 200, "tight")
@@ -129,6 +136,12 @@ def _centred_features(variables: Variables, index: int) -> tuple[Basis, Array, A
     return basis, features[0] + shifted.mean(axis=0), shifted - shifted.mean(axis=0)
 
 
+def _feature_map(basis: Basis) -> Callable[[Sample], Array]:
+    """To features of shape (rank, n)."""
+    inverse = basis.coordinates(jnp.eye(len(basis.factor)))
+    return lambda rows: solve_by_inverse(basis.factor, inverse, gram_between(basis.kernel, basis.landmarks, rows))
+
+
 def _cross(first: Array, second: Array) -> Array:
     return einsum("na,nb->ab", first, second) / len(first)
 
@@ -138,7 +151,7 @@ def _covariance(variables: Variables) -> tuple[Parts, tuple[Scoring, Scoring]]:
     """Summed over blocks of rows, which is twice as quick as storing all the features."""
     variables, n = variables.fitted(), len(variables)
     bases = [variables.basis(index) for index in range(len(variables.samples))]
-    maps, n_blocks = [basis.feature_map() for basis in bases], -(-n // _BLOCK_ROWS) if variables.rank else 1
+    maps, n_blocks = list(map(_feature_map, bases)), -(-n // _BLOCK_ROWS) if variables.rank else 1
     size, some = -(-n // n_blocks), scrambled(n)[:_ROWS_FOR_ORIGIN]
     origins = [of(rows[some]).mean(axis=1, keepdims=True) for of, rows in zip(maps, variables.samples, strict=True)]
 

@@ -127,6 +127,7 @@ class Operator(Pytree):
         rows, where Cov[left_i(y), right_j(x)] is values_j if i = j, and otherwise 0. Those of `covariance` have
         norm 1, so `covariance(x)` gives kernel PCA. Those of `correlation` are the canonical functions of kernel CCA,
         with Var[f] + ε‖f‖² = 1. Each function of x is positive at the row, or landmark, where it is furthest from 0.
+        Where values tie, only the span of their functions is determined, and only first derivatives hold.
 
         Example:
             >>> import numpy as np, kdepjax as kd

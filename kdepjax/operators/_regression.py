@@ -10,10 +10,11 @@ from kdepjax._inputs.types import Data, Key, NanPolicy
 from kdepjax._inputs.user_function import is_flat
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
+from kdepjax._scores.numbers import standard_numbers
 from kdepjax.kernels import Kernel, Linear
 from kdepjax.kernels._base import describe
 from kdepjax.operators._function import RKHSFunction, evaluate
-from kdepjax.operators._ridge import regressions_on
+from kdepjax.operators._ridge import as_given, copies_of_rows, regressions_on, warn_of_scales
 
 
 class RidgePredictor(Pytree):
@@ -28,7 +29,7 @@ class RidgePredictor(Pytree):
 
     @property
     def kernel(self) -> Kernel:
-        return self._function.kernel
+        return as_given(self._function.kernel)
 
     def __call__(self, points: Data) -> Array:
         return self._predict(self._function._read("points", points, columns=True))
@@ -57,7 +58,8 @@ def kernel_ridge(
 
     Args:
         x: shape (n,) or (n, ...).
-        y: numbers, of shape (n,) or (n, ...). Predictions and `loo_residuals` have its row shape.
+        y: numbers, of shape (n,) or (n, ...). Predictions and `loo_residuals` have its row shape. All columns share
+            one setting. Rows that are copies of each other are left out together.
         epsilon: if None, it is chosen by leave-one-out error, and so is an unset bandwidth, from 1/32 to 8 times its
             rule's. If it is given, there is no intercept b: the predictor is k(·, x)ᵀ(K + nεI)⁻¹y, as in scikit-learn.
         rank, key, nan_policy: as in `covariance`.
@@ -70,7 +72,9 @@ def kernel_ridge(
     """
     variables, (_, names) = read_variables({"x": (x, kernel), "y": (y, Linear())}, rank, key, nan_policy, centred="")
     if variables.samples[1].label_columns:
-        raise TypeError("kernel_ridge predicts numbers, but y holds labels: use conditional_mean")
+        raise TypeError("kernel_ridge predicts numbers, but y holds labels or gaps: use conditional_mean, or omit gaps")
+    if epsilon is None:
+        warn_of_scales(variables, names[0])
     epsilon = None if epsilon is None else checked_epsilon(epsilon, variables.dtype)
     shape = () if is_flat(y) else variables.samples[1].row_shape
     predictor, least = _kernel_ridge(variables, epsilon, shape)
@@ -83,9 +87,9 @@ def _kernel_ridge(
     variables: Variables, epsilon: Array | None, row_shape: tuple[int, ...]
 ) -> tuple[RidgePredictor, Array]:
     y = variables.samples[1]
-    (regression,) = regressions_on(variables.fitted(), variables.kernels[0], epsilon, y.centred_numbers())
+    (regression,) = regressions_on(variables.fitted(), variables.kernels[0], epsilon, standard_numbers(y))
     targets, origin = regression.apart_from_origin(y)
     weights, intercept = regression.fit(targets)
     function = RKHSFunction(regression.kernel, regression.anchors, weights)
-    residuals = regression.loo_residuals(targets).reshape(len(y), *row_shape)
+    residuals = regression.loo_residuals(targets, copies_of_rows(variables)).reshape(len(y), *row_shape)
     return RidgePredictor(function, intercept + origin, regression.epsilon, residuals), regression.least

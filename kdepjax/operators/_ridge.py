@@ -10,17 +10,21 @@ from jax import Array
 
 from kdepjax._gram.factors import leave_one_out
 from kdepjax._gram.variables import Variables
-from kdepjax._inputs.sample import Sample
-from kdepjax._numerics.arithmetic import einsum, nan_unless, positive_or_one
+from kdepjax._inputs.mistakes import warn_if_one_column_dominates
+from kdepjax._inputs.sample import Sample, join_columns, typical_sample
+from kdepjax._inputs.types import Names
+from kdepjax._numerics.arithmetic import einsum, nan_unless
 from kdepjax._numerics.linalg import cholesky_solve, solve_lower
 from kdepjax._numerics.pytree import Pytree, layout_of
-from kdepjax._numerics.sorting import typical
-from kdepjax.kernels import Kernel
+from kdepjax._numerics.sorting import cell_sizes, first_equal, typical
+from kdepjax.kernels import Distance, Kernel, Linear, Polynomial
+from kdepjax.kernels._features import _Anchored, contains
 from kdepjax.kernels._nystrom import gram_between
 from kdepjax.kernels._radial import with_changed_rules
 from kdepjax.operators._function import evaluate
 
 LOG_FACTORS = math.log(2) * np.arange(-5.0, 4.0)  # on a median bandwidth
+_MOSTLY, _FEWEST_DISTINCT = 1.2, 20  # with more distinct rows for each x, or fewer values of x, ties are no copies
 
 
 class _Regression(Pytree):
@@ -46,14 +50,16 @@ class _Regression(Pytree):
             return weights, jnp.zeros_like(targets[0])
         return weights, targets.mean(axis=0) - einsum("r,rk->k", self.centre, solved)
 
-    def loo_residuals(self, targets: Array) -> Array:
-        """Each residual over 1 less its row's leverage."""
+    def loo_residuals(self, targets: Array, copies: Array | int) -> Array:
+        """Each residual over 1 less the leverage of its row and that row's copies."""
         n, targets = len(targets), self._centred(targets)
         if self.features is None:
             inverse = solve_lower(self.factor, self._centred(jnp.eye(n, dtype=targets.dtype)))
-            return self._solved(targets) / jnp.sum(inverse**2, axis=0)[:, None]
-        leverages = jnp.sum(solve_lower(self.factor, self.features.T) ** 2, axis=0) + (self.centre is not None) / n
-        return (targets - einsum("nr,rk->nk", self.features, self._solved(targets))) / (1 - leverages[:, None])
+            residuals, left = n * self.epsilon * self._solved(targets), n * self.epsilon * jnp.sum(inverse**2, axis=0)
+        else:
+            residuals = targets - einsum("nr,rk->nk", self.features, self._solved(targets))
+            left = 1 - jnp.sum(solve_lower(self.factor, self.features.T) ** 2, axis=0) - (self.centre is not None) / n
+        return residuals / (copies * left - (copies - 1))[:, None]
 
     def predict(self, targets: Array, points: Sample) -> Array:
         weights, intercept = self.fit(targets)
@@ -90,15 +96,18 @@ def regressions_on(variables: Variables, given: Kernel, epsilon: Array | None, *
     """
     if epsilon is not None:
         return [_Regression(variables, epsilon, intercept=False)]
-    fitted, centred = variables.kernels[0], [in_range(own) for own in targets]
+    fitted, centred = variables.kernels[0], [own - own.mean(axis=0) for own in targets]
+    copies = copies_of_rows(variables)
 
     def with_bandwidth(log_factor: Array) -> Variables:
         kernel = with_changed_rules(given, fitted, partial(jnp.add, log_factor))
+        if contains(kernel, Distance | Linear | Polynomial):  # the intercept makes up for it, and no digits are lost
+            kernel = _Anchored(kernel, typical_sample(variables.samples[0]))
         return variables._replace(kernels=[kernel, *variables.kernels[1:]])
 
     def best_at(log_factor: Array) -> tuple[Array, Array]:
         gram = jax.lax.stop_gradient(with_bandwidth(log_factor)).gram(0)
-        return leave_one_out(gram.centred(), *centred, least=gram.least_epsilon())
+        return leave_one_out(gram.centred(), *centred, least=gram.least_epsilon(), copies=copies)
 
     log_factors = jnp.asarray(LOG_FACTORS if layout_of(given) != layout_of(fitted) else [0], variables.dtype)
     epsilons, errors = jax.lax.map(best_at, log_factors)
@@ -108,7 +117,22 @@ def regressions_on(variables: Variables, given: Kernel, epsilon: Array | None, *
     ]
 
 
-def in_range(columns: Array) -> Array:
-    """Centred, and at most 2 in size, so that their squares neither overflow nor vanish."""
-    columns = columns / jax.lax.stop_gradient(positive_or_one(jnp.abs(columns).max()))
-    return columns - columns.mean(axis=0)
+def copies_of_rows(variables: Variables) -> Array:
+    """How many rows each one stands for, if rows repeat only as wholes, as after a join or a bootstrap; or else 1.
+
+    A copy that stayed in would predict the row that is left out, and the narrowest kernel would win.
+    """
+    of_x, whole = (first_equal(own.identities().T) for own in (variables.samples[0], join_columns(*variables.samples)))
+    distinct_x, distinct = (jnp.sum(first == jnp.arange(len(first))) for first in (of_x, whole))
+    are_copies = (distinct <= _MOSTLY * distinct_x) & (distinct_x >= _FEWEST_DISTINCT)
+    return jnp.where(are_copies & bool(variables.samples[0].number_columns), cell_sizes(whole)[whole], 1)
+
+
+def as_given(kernel: Kernel) -> Kernel:
+    return kernel.kernel if isinstance(kernel, _Anchored) else kernel
+
+
+def warn_of_scales(variables: Variables, names: Names) -> None:
+    """The least ε that rounding allows follows the widest column, and would shrink the others away."""
+    if variables.dtype == np.float32 and isinstance(variables.kernels[0], Linear | Polynomial):
+        warn_if_one_column_dominates(variables.samples[:1], names)

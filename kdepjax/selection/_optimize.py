@@ -65,6 +65,10 @@ def optimize(
             by, so the start, the best step and the last one are compared on all rows.
         progress: shows a bar; by default only at a terminal or in a notebook.
 
+    Notes:
+        From "per_column" it first tries starts that are narrow on one column of each side. A start that is given as
+        numbers, or inside a sum, a product or `on`, is used as it is.
+
     Example:
         >>> import kdepjax as kd
         >>> x, y = kd.datasets.sinusoid(0, 300, frequency=3)

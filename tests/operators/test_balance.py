@@ -64,6 +64,21 @@ def test_a_mixed_table_is_balanced_whatever_its_units(n, rng):
     assert found.mmd2_after < found.mmd2_before / 100
 
 
+def test_many_rare_classes_are_no_lack_of_overlap_and_the_table_keeps_its_index(rng):
+    for source, target in rng.integers(0, 50, (5, 2, 100)):
+        found = kd.balance(
+            pd.Series(source, np.arange(100) * 2, "category"), pd.Series(target, dtype="category"), key=0
+        )
+        assert (found.note, found.to_frame().index[-1]) == ("", 198)
+
+
+@pytest.mark.slow
+def test_the_weights_are_constants_under_grad(rng):
+    source, target = rng.normal(size=(2, 30))
+    gradient = jax.grad(lambda own: kd.balance(own, target, key=0).weights @ own)(source)
+    np.testing.assert_allclose(gradient, kd.balance(source, target, key=0).weights, atol=1e-4)
+
+
 def test_rows_with_gaps_get_no_weight(rng):
     source, target = rng.normal(size=(2, 60))
     found = kd.balance(np.r_[np.nan, source], target, key=0, nan_policy="omit")
@@ -76,7 +91,8 @@ def test_it_says_where_the_samples_do_not_overlap(rng):
     for first, second, message in [
         (source, target.assign(age=target.age + 20), r"'age', 3\d% of the target's rows lie beyond"),
         (source[source.area == "rural"], target, "'area', .* a class that the source lacks"),
-        (x[:, :2] / 20 + x[:, 2:], x[:, :2], "more than chance"),
+        (x[:, :2] / 20 + x[:, 2:], x[:, :2], "far from every row"),
+        (x[np.abs(x[:, 0] - 0.5) > 0.2, 0], x[:, 1], "far from every row"),
         (np.r_[x[:195, 0], 5, 6, 7, 8, 9], 5 + 4 * x[:, 0], "worth only"),
     ]:
         with pytest.warns(kd.AssumptionWarning, match=message):

@@ -100,3 +100,19 @@ def test_gradients_hold_where_eigenvalues_tie_and_in_float32(rng, float64):
     expected, gradient = slope(loss, 0.0), jax.jit(jax.grad(loss), static_argnums=1)
     assert gradient(0.0) == near(expected, rel=1e-4)
     assert gradient(np.float32(0), np.float32) == near(expected, rel=5e-3)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(np.float64, 2e-4), (np.float32, 1e-2)])
+@pytest.mark.slow
+def test_gradients_hold_on_sorted_rows(dtype, error, rng, float64):
+    x = np.sort(rng.normal(size=200))
+    gaps = x[:, None] - x
+    expected = 2 * np.sum(np.exp(-(gaps**2) / 2) * gaps, axis=1) / 200**2
+    found = jax.jit(jax.grad(lambda own: covariance(own, kernel_x=Gaussian(1.0)).trace()))(x.astype(dtype))
+    assert np.linalg.norm(found - expected) < error * np.linalg.norm(expected)
+
+
+def test_linear_pca_keeps_small_variances_far_from_0(rng):
+    x = rng.normal(size=(200, 3)) * [10, 1, 0.1] + [170, 20, 1]
+    expected = np.linalg.eigvalsh(np.cov(x.T, ddof=0))[::-1]
+    np.testing.assert_allclose(covariance(x, kernel_x=Linear()).svd(3)[1], expected, rtol=2e-3)

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import kdepjax as kd
-from kdepjax.kernels import Polynomial
+from kdepjax.kernels import Linear, Polynomial
 from kdepjax.operators import conditional_mean, kernel_ridge
 
 ranks = pytest.mark.parametrize("low_rank", [{}, {"rank": 6, "key": 0}], ids=["dense", "low rank"])
@@ -77,3 +77,23 @@ def test_a_wrong_f_is_refused():
             mean.expect(f, x)
     with pytest.raises(TypeError, match="pass its values"):
         conditional_mean(x, mixed, epsilon=0.1).expect(lambda row: row[0], x)
+
+
+def test_values_in_another_order_are_refused():
+    y = pd.Series(np.linspace(0, 1, 20))
+    with pytest.raises(ValueError, match="another order"):
+        conditional_mean(y, y, epsilon=0.1).expect(y[::-1], y)
+
+
+def test_a_line_far_from_0_is_fitted_in_float32():
+    years = np.arange(1990.0, 2025)
+    np.testing.assert_allclose(kernel_ridge(years, years - 2000, kernel=Linear())([1990, 2024]), [-10, 24], atol=0.02)
+
+
+def test_neither_copied_rows_nor_a_larger_column_mislead_the_tuning(rng):
+    x, noise = rng.uniform(-2, 2, 150), rng.normal(size=150)
+    y, new = np.sin(5 * x) + noise / 4, np.linspace(-2, 2, 150)
+    once, twice = kernel_ridge(x, y), kernel_ridge(np.tile(x, 2), np.tile(y, 2))
+    np.testing.assert_allclose(twice(new), once(new), atol=2e-3)
+    np.testing.assert_allclose(twice.loo_residuals[:150], once.loo_residuals, atol=0.02)
+    assert np.std(kernel_ridge(x, np.c_[1000 * x + noise, y])(new)[:, 1] - np.sin(5 * new)) < 0.15

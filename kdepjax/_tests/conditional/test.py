@@ -88,6 +88,22 @@ def conditional_independence_test(
         series: as in `independence_test`. Without it or clusters the rows must be independent.
         nan_policy: for missing or infinite values: "raise", "omit" their rows, or read them as values, "indicator".
 
+    Notes:
+        That is one of two parts, which share the level. The other tests b in y = b·x + f(z) + noise, with errors that
+        hold under unequal variances. It starts as least squares, and adds a curve, product or step to f only if the
+        data clearly shows one. It gets about three quarters of the level if z acts linearly, and down to a fifth if
+        not. Labels and several columns get an F test, and beyond 64 columns this part is left out.
+
+        For one number column each in x and y, the result has `slope`, `slope_low` and `slope_high`. Where a curve is
+        fitted, the slope leans towards 0 by up to half a standard error, and its interval can be much wider than that
+        of least squares. `explained_x` and `explained_y` are cross-validated shares of variance. `tested` is false if z
+        explains a column up to rounding, or over 99.9% of one side and 90% of the other, or predicts a value on all but
+        about 15 rows that show no effect.
+
+        z may have 2,000 columns. Beyond 12, the regression drops its products and finer curves. The test loses power if
+        z's labels split the rows into very many cells. On a series, only the seasons and trends that z does not explain
+        are removed.
+
     Example:
         >>> import kdepjax as kd
         >>> for problem in ("product", "flip"):

@@ -45,6 +45,24 @@ def independence_test(
         mesh: spreads the work over its devices.
         nan_policy: for missing or infinite values: "raise", "omit" their rows, or read them as values, "indicator".
 
+    Notes:
+        Beyond 32 columns not every pair of them is tried, and if both sides are wide only the wider one's columns are
+        named. At a low rank, fine patterns and labels with more classes than twice the rank lose some power. Constant
+        data gives p = 1.
+
+        Each stratum's median is subtracted first. Beyond a few dozen rows, rows are permuted within small sets inside
+        their stratum, which is as exact and far faster, and costs a little power in strata of 5 to 7 rows. Clusters are
+        permuted whole if x or y has one value in each and they lie within strata. If a rare value clearly has the small
+        clusters, or there are weights, they get random signs instead. The heaviest rows then count extra in the
+        resamples, since a sample tends to miss rare rows of large weight. If the data is traced, `method` cannot say
+        which of the two ran. A gap in these labels is an error under "raise", and otherwise leaves its row out.
+
+        On a series, y is rotated against x, so p is at least 1/n; on a long one, long stretches get random signs. Short
+        lags at which both are still autocorrelated are left out, and are NaN in `null_distribution` under `vmap`. Dated
+        rows are read in time order. They are still permuted if only one side has memory, if one side is a part of the
+        date such as the weekday, if another design is named, or if most dates have the same number of rows, as in a
+        panel. `lagged_dependence` says how seasons and trends are found.
+
     Example:
         >>> import kdepjax as kd
         >>> x, y = kd.datasets.sinusoid(0, 500, frequency=4)
@@ -81,6 +99,12 @@ def two_sample_test(
         paired: whether row i of both samples belongs to one unit.
         series: whether each sample is a stationary series in time order, independent of the others. By default they
             are if a pandas index holds dates and the rows have memory. Nothing is removed from them.
+
+    Notes:
+        With `paired`, the differences are looked at too, and "omit" drops the whole pair. Series are cut into stretches
+        several times as long as their memory, which are permuted, or get random signs if the samples differ in length.
+        A series that is short beside its memory leaves little power. Dated samples that often take turns are permuted
+        as plain rows. Samples are compared in float32 if either is, and dates in one need dates in the other.
 
     Example:
         >>> import kdepjax as kd

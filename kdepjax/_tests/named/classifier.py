@@ -120,6 +120,13 @@ def classifier_test(
         fraction: the share of rows that training gets.
         progress: shows a bar; by default only at a terminal or in a notebook.
 
+    Notes:
+        f estimates log p(x, y)/(p(x)·p(y)). The result's `ranked_rows` are the held-out rows, from the most strongly
+        related pair down. `predict(x, candidates)` gives the candidate with the largest f, and with `log_prior=` the
+        most probable one. A model gets numbers with their outliers pulled in, and the 32 commonest classes of each
+        label, or up to 1,024 if they are known from concrete data or from `labels(n_classes=)`. On a few columns,
+        `independence_test` has more power.
+
     Example:
         >>> import numpy as np, kdepjax as kd
         >>> x = np.linspace(-1, 1, 200)

@@ -49,6 +49,9 @@ def dhsic_test(
             and too liberal with few rows, many variables or mostly tied data.
         n_resamples: the fewest resamples to draw.
 
+    Notes:
+        The permutation null rotates each variable's shuffled rows by an amount of its own.
+
     Example:
         >>> import numpy as np, kdepjax as kd
         >>> a, b = np.random.default_rng(0).integers(2, size=(2, 100))

@@ -51,6 +51,9 @@ def hsconic_test(
         neighbors: the number of neighbours, or the fewest rows in a bin.
         kernel_x, kernel_y, kernel_z, epsilon, normalize, rank, nan_policy: as in `hsconic`.
 
+    Notes:
+        If 80% of the rows are tied in z, it counts as discrete, and the other rows stay in place.
+
     Example:
         >>> import kdepjax as kd
         >>> x, y, z = kd.datasets.conditional(0, 100, "tight")

@@ -53,6 +53,21 @@ def hsic_test(
         strata, clusters, series: as in `independence_test`. `series` makes "shift" the default null.
         aggregate: joins lists by the smallest p-value, with −log of it as the statistic, or by the largest HSIC.
 
+    Notes:
+        The bootstrap draws x's and y's rows independently. "gamma", "spectral" and "saddlepoint" approximate the limit
+        n·HSIC → Σ λᵢμⱼZᵢⱼ², for the eigenvalues of the centred Gram matrices over n: by a Gamma law of the same mean
+        and variance, by draws, and by a formula for the tail. For the unbiased estimator each is shifted to mean 0.
+        "gamma" and "saddlepoint" need no key, and "gamma" is too liberal in the tail. All four are too strict with many
+        columns, and the last three far too liberal on mostly tied data.
+
+        "shift" needs no key, and gives no p-value below 1/n. "wild" has no such floor, but is too liberal on persistent
+        series. Those two alone remove no season or trend, and neither does `series` under a metric or under a kernel
+        that is neither radial nor linear.
+
+        Under "min_p", permutations that tie at the smallest p-value are ranked by how far their statistic exceeds the
+        next. "max" suits only kernels of like scale. In `kernel_pvalues`, x's kernel varies slowest. Under a design the
+        statistic stays the same, so it has less power than `independence_test` where strata differ much.
+
     Example:
         >>> import numpy as np, kdepjax as kd
         >>> x = np.linspace(-1, 1, 100)
@@ -91,6 +106,9 @@ def dcov_test(
     x and y have shape (n,) or (n, ...); time series need series=True. `exponent` and the metrics are as in `dcov2`; a
     list of exponents is joined as lists of kernels are, with the same exponent on both sides. The other arguments are
     as in `hsic_test`.
+
+    To compare groups as PERMANOVA does, pass them as text, an unordered categorical or `labels`. Integers and ordered
+    categoricals are numbers, on which `exponent=2` sees only a trend.
 
     Example:
         >>> import numpy as np, kdepjax as kd

@@ -53,6 +53,10 @@ def power_divergence_test(
             "permutation" is exact. By default it is "chi2", unless there is a key and the cells are too sparse for
             that; traced labels count as sparse. Sparse cells under "chi2" give a warning.
 
+    Notes:
+        Tied rows share a bin. The cells are too sparse if an expected count is below 1, if over a fifth are below 5, or
+        if the statistic's bias exceeds 0.15 of the null's spread. Ordered categoricals are read as labels.
+
     Example:
         >>> import kdepjax as kd
         >>> result = kd.power_divergence_test(["a"] * 20 + ["b"] * 20, [0] * 15 + [1] * 20 + [0] * 5)

@@ -65,6 +65,9 @@ def mmd_test(
         aggregate: joins a list of kernels by the smallest p-value, with −log of it as the statistic, or by the
             largest MMD².
 
+    Notes:
+        The linear estimator has far less power, and its "normal" null needs some hundreds of rows.
+
     Example:
         >>> import numpy as np, kdepjax as kd
         >>> x = np.linspace(-1, 1, 100)
