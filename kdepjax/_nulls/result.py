@@ -135,7 +135,7 @@ class TestResult(Result, Pytree):
             return describe(self.pvalue)
         text = format_pvalue(self.pvalue)
         if self.n_resamples and float(self.pvalue) * (self.n_resamples + 1) < 1.5:
-            return f"p ≤ {text}, the least that {self.n_resamples} resamples allow"
+            return f"p ≤ {text}, the least that {self.n_resamples:,} resamples allow"
         return "p " * text.startswith("<") + text
 
     def _display(self) -> Display:
