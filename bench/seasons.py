@@ -66,7 +66,7 @@ def rate(test: Callable[..., Any], runs: list[Any], **options: Any) -> float:
 
 
 def level(runs: tuple[tuple[int, int], ...] = ((120, 400), (1000, 100))) -> Table:
-    yield ["all three series have", *ON_ARRAYS, *ON_DATES, "least squares' F", "target"]
+    yield ["x, y and z each have", *ON_ARRAYS, *ON_DATES, "least squares' F", "target"]
     for name, (frequency, draw) in NULLS.items():
         rng, rates = np.random.default_rng(0), []
         for n, count in runs:

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import pickle
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -23,7 +24,7 @@ from kdepjax._inputs.user_function import as_callable
 from kdepjax._measures.intervals import Interval
 from kdepjax._numerics.batching import BATCH_ELEMENTS, map_over
 from kdepjax._numerics.devices import check_mesh, spread
-from kdepjax._numerics.host import is_concrete
+from kdepjax._numerics.host import is_concrete, library_of, to_host
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
 
@@ -62,6 +63,8 @@ class Study(Result, Pytree):
 
     def rejection_rate(self, alpha: float = 0.05, *, confidence_level: ArrayLike = 0.95) -> Interval:
         """The share of runs with p ≤ alpha at each point of the grid, with Wilson's binomial interval."""
+        if np.ndim(alpha):
+            raise ValueError(f"alpha must be one number, got {alpha!r}: call rejection_rate once for each")
         level = as_probability("confidence_level", confidence_level)
         return _wilson_interval(self.pvalues, as_probability("alpha", alpha), level)._at(level)
 
@@ -125,9 +128,9 @@ def simulate(
         progress: shows a bar; by default only at a terminal or in a notebook.
 
     Notes:
-        Floats in the grid share one compiled program, and each other value gets its own. Runs whose p-value is NaN are
-        counted in `n_nan`, left out of the rates, and warned of. The rates have Wilson's intervals. Without
-        `vectorize`, a test that has no `key` argument gets none.
+        Floats in the grid share one compiled program, and each other value gets its own. Runs whose p-value is NaN, or
+        that had nothing left to test, are counted in `n_nan`, left out of the rates, and warned of. The rates have
+        Wilson's intervals. Without `vectorize`, a test that has no `key` argument gets none.
 
     Example:
         >>> import kdepjax as kd
@@ -150,13 +153,25 @@ def simulate(
                 continue
             try:
                 pvalues.append(_run_point(*compiled, point, key, n_runs, batch_size, mesh, bar))
-            except TypeError as error:
-                error.add_note("If the sampler or the test cannot run under jax.vmap, pass vectorize=False.")
+            except (TypeError, ValueError) as error:
+                if isinstance(error, jax.errors.JAXTypeError) or re.search("concrete|[Tt]race", str(error)):
+                    error.add_note("If the sampler or the test cannot run under jax.vmap, pass vectorize=False.")
                 raise
     study = Study(_on_grid(pvalues, (*map(len, axes.values()), n_runs)), axes)
-    if is_concrete(study.pvalues) and (n_nan := np.isnan(study.pvalues).sum()):
-        warn(f"{n_nan} of {study.pvalues.size} runs gave a NaN p-value, and are left out of the rejection rates")
+    if not is_concrete(study.pvalues):
+        return study
+    _check_range(np.asarray(study.pvalues))
+    if n_nan := np.isnan(study.pvalues).sum():
+        warn(
+            f"{n_nan} of {study.pvalues.size} runs gave a NaN p-value or had nothing left to test, and are left out of "
+            "the rejection rates"
+        )
     return study
+
+
+def _check_range(pvalues: Any) -> None:
+    if (wrong := np.extract((pvalues < 0) | (pvalues > 1), pvalues)).size:
+        raise ValueError(f"the test must return a TestResult or one p-value, got {wrong[0]:.4g}")
 
 
 @core(static="shape")
@@ -205,7 +220,10 @@ def _pvalue_in(result: Any) -> Any:
         raise ValueError(f"the test must return a TestResult or one p-value, got shape {shape}")
     if isinstance(pvalue, bool) or getattr(pvalue, "dtype", None) == np.bool_:
         raise ValueError("the test must return a TestResult or one p-value, not whether it rejects")
-    return pvalue
+    if (tested := getattr(result, "tested", True)) is True:
+        return pvalue
+    tested, pvalue = to_host((tested, pvalue))
+    return library_of(tested, pvalue).where(tested, pvalue, np.nan)
 
 
 def _loop(test: Any, sampler: Any, key: Array, n_runs: int, bar: Any) -> Any:
@@ -221,8 +239,7 @@ def _loop(test: Any, sampler: Any, key: Array, n_runs: int, bar: Any) -> Any:
             raise ValueError("the sampler gives the same data in every run: draw with np.random.default_rng(key)")
         with unchecked():  # as under vmap. Rows that are resampled from a pilot study repeat on purpose
             pvalues[run] = float(_pvalue_in(test(*data, key=test_key) if takes_key else test(*data)))
-        if pvalues[run] < 0 or pvalues[run] > 1:
-            raise ValueError(f"the test must return a TestResult or one p-value, got {pvalues[run]}")
+        _check_range(pvalues[run])
         bar.update()
     return pvalues
 

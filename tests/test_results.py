@@ -32,7 +32,7 @@ def test_a_result_unpacks_and_prints_a_floor_as_a_bound():
     statistic, pvalue = result = kd.independence_test(A, A + B, key=0)
     assert (statistic, pvalue) == (result.statistic, result.pvalue)
     assert "p ≤ 0.001, the least that 999 resamples allow" in repr(result)
-    assert "a trend" in repr(result)
+    assert "a rise or fall" in repr(result)
     assert "a fine pattern" in repr(kd.independence_test(*kd.datasets.sinusoid(0, 500, frequency=5), key=0))
     assert "least" not in repr(kd.independence_test(A, B, key=0))
     strong = kd.conditional_independence_test(A, A + B / 9, E, key=0)

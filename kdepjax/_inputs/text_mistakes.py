@@ -17,6 +17,7 @@ _WITH_UNIT = re.compile(r"[-+−]?([\d.,]+ |\d+[.,]\d+)[^\d\s]{1,6}|\d+[a-zA-Z]{
 _DATE = re.compile(r"\d{1,4}[-/.]\w{1,3}[-/.]\d{1,4}([ T].*)?")
 _GENOTYPE = re.compile(r"((\w)\2)+")  # such as "AaBb" in small letters, where capitals matter
 _FEW_CLASSES = 12  # so few codes, doses or dates may well be meant as labels
+_NOT_PLAIN = "is not a plain number. Mend the cell or convert the column"
 _IF_LABELS = "If it holds labels, make it a categorical, or name it in categorical= where a function takes that."
 
 
@@ -35,11 +36,10 @@ def refuse_numbers_as_text(variable: Variable) -> None:
         if 2 * len(numbers) > len(texts) or (len(numbers) > 1 and is_number.mean() > 0.5):
             is_plain = np.isin(codes, [code for code in numbers if _PLAIN.fullmatch(texts[code])])
             worst = int(np.argmin(1 * is_number + is_plain))
-            cause = "is text" if is_plain[worst] else "is not a plain number"
+            cause = "is text. Convert the column, as with pd.to_numeric" if is_plain[worst] else _NOT_PLAIN
             raise TypeError(
                 f"{variable.place(at)} holds numbers as text: {texts[int(codes[worst])]!r} at row {rows[worst]} "
-                f"{cause}. Mend the cell or convert the column; pandas' read_csv takes na_values=, "
-                "decimal= and thousands=. " + _IF_LABELS
+                f"{cause}; pandas' read_csv takes na_values=, decimal= and thousands=. {_IF_LABELS}"
             )
 
 

@@ -1,8 +1,9 @@
 """Which generative model is closest to the real rows, and whether one copies its training rows."""
 
+import math
 import operator
 from collections.abc import Mapping
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -23,10 +24,12 @@ from kdepjax._numerics.orders import unrelated_generator
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
 from kdepjax.kernels import Gaussian, Kernel
-from kdepjax.kernels._base import fit_kernel
+from kdepjax.kernels._base import Sum, fit_kernel
 from kdepjax.kernels._defaults import resolve_kernel
+from kdepjax.kernels._radial import with_changed_rules
 
 _FEWEST_ROWS, _COMPARED_ROWS = 10, 2000
+_FINER = 1, 4, 16  # than the median. That alone cannot tell a ring of narrow modes from a plain ring
 _FIELDS = "mmd2", "low", "high", "pvalue", "adjusted_pvalue", "copying_pvalue"
 
 
@@ -94,9 +97,9 @@ def score_models(
         real: rows that no model was trained on: a table or an array of shape (m, ...).
         samples: a mapping from each model's name to its draws, with the same columns and any number of rows.
         key: a JAX key or a seed.
-        kernel: by default Gaussian, with a scale for each column of a table, times one on how many labels differ.
-            Bandwidths come from the real rows alone. `Polynomial(3, scale=1 / d)` on d columns gives the kernel
-            inception distance.
+        kernel: by default the sum of three Gaussians, at the median bandwidth and at 1/4 and 1/16 of it. Each column of
+            a table has its own scale, and labels count by how many differ. Bandwidths come from the real rows alone.
+            `Polynomial(3, scale=1 / d)` on d columns gives the kernel inception distance.
         training: the rows that the models were trained on. They and `real` must be a random split of one data set.
         confidence_level: of the intervals.
         nan_policy: for missing or infinite values: "raise", "omit" their rows, or read them as values, "indicator".
@@ -121,7 +124,7 @@ def score_models(
     if not all(variable.is_concrete for variable in reading.variables):
         raise TypeError("score_models needs concrete values: under jit or vmap, use mmd2_interval")
     held_out, made = reading.samples[0], reading.samples[1 : 1 + len(samples)]
-    kernel = _fitted(_kernel_for(reading, kernel), held_out)
+    kernel = _fitted(_kernel_for(reading, kernel), held_out, is_default=kernel is None)
 
     columns, witnesses = [], []
     for name, draws in zip(samples, made, strict=True):
@@ -157,9 +160,12 @@ def _warn_if_real(name: Any, real: Sample, draws: Sample) -> None:
         )
 
 
-@core
-def _fitted(kernel: Kernel, sample: Sample) -> Kernel:
-    return fit_kernel(kernel, sample)
+@core(static="is_default")
+def _fitted(kernel: Kernel, sample: Sample, is_default: bool) -> Kernel:
+    fitted = fit_kernel(kernel, sample)
+    if not is_default:
+        return fitted
+    return Sum(*(with_changed_rules(kernel, fitted, partial(jnp.add, -math.log(own))) for own in _FINER))
 
 
 @core

@@ -151,7 +151,7 @@ class TestResult(Result, Pytree):
 
 def _in_words(kernels: tuple[BandPass, ...]) -> str:
     patterns = [kernel.pattern() for kernel in kernels]
-    return patterns[0] if len(set(patterns)) == 1 else f"{patterns[0]} in x, against {patterns[1]} in y"
+    return patterns[0] if len(set(patterns)) == 1 else f"in x, {patterns[0]}; in y, {patterns[1]}"
 
 
 @core

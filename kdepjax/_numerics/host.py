@@ -36,7 +36,10 @@ def _bits(values: Array) -> Array:
 
 @_bits.defjvp
 def _refuse_derivative(primals: Any, tangents: Any) -> Any:
-    raise TypeError("this value is computed on the host and has no derivative: use jax.lax.stop_gradient on its data")
+    raise TypeError(
+        "information measures and others that are computed on the host have no derivative. For a loss, take hsic or "
+        "mmd2. Otherwise use jax.lax.stop_gradient on the data."
+    )
 
 
 def is_concrete(value: Any) -> bool:

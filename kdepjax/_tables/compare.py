@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from kdepjax._diagnostics.designs import warn_of_few_clusters
+from kdepjax._display import listed
 from kdepjax._inputs.labels import Labels
 from kdepjax._inputs.names import (
     as_classes,
@@ -97,7 +98,7 @@ def compare(
     """
     key, raw = as_key(key, "compare"), columns_by_name(data)
     if given is not None and weights is not None:
-        raise ValueError("given= has no valid null together with weights=, since its regressions are not weighted")
+        raise ValueError("given= and weights= cannot be combined, since the regressions are not weighted: pass one")
     by_name = by if is_name(by, raw) else getattr(by, "name", None)
     if is_name(by, raw):
         for argument, value in {"columns": columns, "given": given, "strata": strata, "clusters": clusters}.items():
@@ -146,8 +147,18 @@ def compare(
         n_dropped=table.n_dropped,
         _by=by_name if isinstance(by_name, str) else None,
         _is_adjusted=bool(table.adjusting or table.sampling.strata),
+        _design=_design_in_words(table),
+        _is_weighted=weights is not None,
         _sizes=np.bincount(groups).tolist(),
     )
+
+
+def _design_in_words(table: Table) -> str:
+    sampling, given = table.sampling, [table.names[at] for at in table.adjusting]
+    words = [f"adjusted for {listed(given, 4)}"] * bool(given) + ["within strata"] * bool(sampling.strata)
+    words += [f"in {int(np.asarray(sampling.clusters.count)):,} clusters"] if sampling.clusters else []
+    words += ["weighted"] * (sampling.weights is not None) + ["as a series"] * bool(sampling.series)
+    return "".join(f", {own}" for own in words)
 
 
 def _place_of(reference: Any, groups: tuple[Any, ...]) -> int:

@@ -31,12 +31,13 @@ class Comparison(Result, Pytree):
         difference: the mean in the group `other` less that in `reference`, in the column's units. For yes or no it is
             the difference in the share of yes, and for other labels NaN. A monitor's check has none.
         difference_low, difference_high, difference_pvalue: its 95% interval and its p-value, for this column alone.
+            Among more than two groups, they allow for the choice of `other` if another group was nearly as clear.
         between: the two groups, (a, b), that the effect compares. Of more than two, they are those that differ most,
             or if `reference=` was given, that group and the one that differs most from it.
         effect: for numbers P(b > a) + P(b = a)/2, and for labels b's share less a's of the class that moved most.
         low, high: its 95% interval, which is not corrected for the other columns.
         is_label: whether the column holds labels. `classes` has the class that moved most, or else None.
-        n_used: the rows that have a value.
+        n_used: the rows that have a value, also those whose partner in a pair has none.
         n_dropped: the rows that were left out, since they lack a group, a stratum, a cluster or a given value.
 
     Example:
@@ -61,12 +62,14 @@ class Comparison(Result, Pytree):
     difference_high: Any = None
     difference_pvalue: Any = None
     _by: Any = None  # the name of the groups' column
-    _is_adjusted = False
+    _is_adjusted = _is_weighted = False
+    _design = ""  # in words, for the title
     _sizes: Any = None  # of the groups
     _outcomes: Any = None  # each column's kind, and the names of its classes
-    # These two are lists, since an array would be rounded to float32 under `jit`.
+    # These are lists, since an array would be rounded to float32 under `jit`.
     _figures: Any = None  # each column's, as in `Outcome`
     _contrasts: Any = None  # (columns, groups, 4): the differences of every group
+    _plain_contrasts: Any = None  # the same with no correction for choosing a group, for where all are shown
 
     def __init__(
         self,
@@ -110,8 +113,9 @@ class Comparison(Result, Pytree):
 
         Notes:
             A median's difference is still one of means. The standardised difference divides by the root of the mean of
-            the two groups' variances. All figures take weights into account, but only the difference and the p-values
-            are adjusted for `strata` and `given`.
+            the two groups' variances. All figures but the counts take weights into account. Only the difference and
+            the p-values are adjusted for `strata` and `given`. Since every group is shown, no interval is widened for
+            the choice of one, as that of `difference` may be.
 
         Example:
             >>> import kdepjax as kd
@@ -131,11 +135,17 @@ class Comparison(Result, Pytree):
         header.append("adjusted p-value, any change")
         rows = [["rows", "count", *(f"{count:.0f}" for count in self._sizes)]]
         for at, (name, (kind, classes)) in enumerate(zip(self.names, self._outcomes, strict=True)):
-            lines = paper.lines_of(kind, classes, self._figures[at], self._contrasts[at], reference, summary)
+            lines = paper.lines_of(kind, classes, self._figures[at], self._every_contrast[at], reference, summary)
+            for line in lines if self._is_weighted else ():
+                line[0] = line[0].replace("n (%)", "n (weighted %)") if "n (%)" in line[0] else f"weighted {line[0]}"
             lines[0].append(paper.pvalue_text(float(self.adjusted_pvalue[at])))
             rows += [[str(name), *line] for line in lines]
         header = [title + " " * header[:at].count(title) for at, title in enumerate(header)]  # a group may share one
         return to_frame({title: [row[at] if at < len(row) else "" for row in rows] for at, title in enumerate(header)})
+
+    @property
+    def _every_contrast(self) -> Any:
+        return self._plain_contrasts or self._contrasts
 
     def _require_differences(self, needed_by: str) -> None:
         if self.difference is None:
@@ -166,17 +176,20 @@ class Comparison(Result, Pytree):
         shown = {str(group): self._shown(group) for group in self.groups}
         return f"{words} in {shown[group]}" if group in shown else self.change[column]
 
+    def _text_of(self, column: int, contrast: Any) -> str:
+        kind, classes = self._outcomes[column]
+        text = paper.interval_text(np.array(contrast), kind)
+        return f"{text} of {classes[-1]}" if text and kind == "shares" else text
+
     def _shown_difference(self, column: int) -> str:
-        (kind, classes), other = self._outcomes[column], self.groups.index(self.other[column])
-        text = paper.interval_text(np.array(self._contrasts[column][other]), kind)
-        about = [f"of {classes[-1]}"] if kind == "shares" else []
-        about += [f"in {self._shown(self.other[column])}"] * (len(self.groups) > 2)
-        return text and " ".join([text, *about])
+        text = self._text_of(column, self._contrasts[column][self.groups.index(self.other[column])])
+        return f"{text} in {self._shown(self.other[column])}" if text and len(self.groups) > 2 else text
 
     def _display(self) -> Display:
         groups, count, order = list(map(self._shown, self.groups)), len(self.names), self._order()
         title = " against ".join(groups) if len(groups) == 2 else f"{len(groups)} groups ({listed(groups, 6)})"
-        title += f", on {count} column{'s' * (count > 1)}: {stated_pvalue(self.pvalue)}{left_out(self.n_dropped)}"
+        title += f", on {count} column{'s' * (count > 1)}{self._design}"
+        title += f": {stated_pvalue(self.pvalue)}{left_out(self.n_dropped)}"
         pvalues, *ends = np.array([self.adjusted_pvalue, self.effect, self.low, self.high])
         table = {
             "column": list(map(str, self.names)),
@@ -184,8 +197,8 @@ class Comparison(Result, Pytree):
             "change": list(map(self._shown_change, range(count))),
         }
         if any(texts := [] if self.difference is None else list(map(self._shown_difference, range(count)))):
-            other = self._shown(self.other[0]) if len(groups) == 2 else "mean"
-            table[f"{other} less {self._shown(self.reference)} (95% interval)"] = texts
+            other = f"{self._shown(self.other[0])} less" if len(groups) == 2 else "difference from"
+            table[f"{other} {self._shown(self.reference)} (95% interval)"] = texts
         table["effect (95% interval)"] = list(map("{:.2f} ({:.2f} to {:.2f})".format, *ends))
         table["of"] = [
             f"share of {moved!r}, {b} less {a}" if is_label else f"P({b} > {a})"

@@ -50,12 +50,12 @@ class Differences(NamedTuple):
         """In standard errors."""
         return np.abs(self.estimate) / np.maximum(self.error, np.finfo(float).tiny)
 
-    def with_intervals(self) -> np.ndarray:
+    def with_intervals(self, for_choice: bool = True) -> np.ndarray:
         """Shape (groups, 4): the estimate, the ends of its interval, and its p-value.
 
-        Bonferroni's rule corrects those for the groups that might as well have been the clearest.
+        `for_choice` corrects those, by Bonferroni's rule, for the groups that might as well have been the clearest.
         """
-        n_rivals = max(np.sum(self.scores >= np.fmax.reduce(self.scores) - CLOSE_RIVAL), 1)
+        n_rivals = max(np.sum(self.scores >= np.fmax.reduce(self.scores) - CLOSE_RIVAL), 1) if for_choice else 1
         margin = self.error * student_quantile(self.degrees, n_rivals)
         pvalue = np.minimum(2 * n_rivals * scipy.special.stdtr(self.degrees, -self.scores), 1)
         return np.column_stack([self.estimate, self.estimate - margin, self.estimate + margin, pvalue])

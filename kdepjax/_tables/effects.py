@@ -100,7 +100,9 @@ class Effects:
                 slopes["more outliers in {group}"] = wild
         best = max(slopes.values(), key=lambda slope: slope.score)
         pair = best if np.isin([best.a, best.b], self.groups[rows]).all() else level
-        return _effect(slopes, pair, 0, self._superiority(rows, codes, pair), len(rows))
+        effect = _effect(slopes, pair, 0, self._superiority(rows, codes, pair), len(rows))
+        has_no_shape = codes.max() == 1 and best is level  # two values can change only in their shares
+        return effect._replace(words="higher in {group}") if has_no_shape else effect
 
     def _class_that_moved(self, rows: np.ndarray, codes: np.ndarray) -> tuple[int, _Slope]:
         """By the most standard errors. The largest change of share is mostly noise in a common class."""

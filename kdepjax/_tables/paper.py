@@ -107,7 +107,7 @@ def lines_of(
         classes, of_classes = [], []
     elif own.rows.sum() > 0:
         lines.append(line(*_number_cells(own, kind, summary), own, contrasts))
-    shares = [*zip(classes, of_classes, strict=True), *[("gaps", gaps)] * bool(gaps.rows.any())]
+    shares = [*zip(classes, of_classes, strict=True), *[("missing", gaps)] * bool(gaps.rows.any())]
     return lines + [line(f"{name}, n (%)", _share_cells(each), each, blank) for name, each in shares]
 
 

@@ -18,10 +18,11 @@ _NORMAL = NormalDist()
 def with_differences(
     found: Comparison, outcomes: Sequence[Outcome], effects: Sequence[Effect], reference: int
 ) -> Comparison:
-    contrasts = np.array([outcome.differences.with_intervals() for outcome in outcomes])
-    contrasts[np.isnan(np.asarray(found.adjusted_pvalue))] = np.nan
+    both = np.array([[own.differences.with_intervals(for_choice) for own in outcomes] for for_choice in (True, False)])
+    both[:, np.isnan(np.asarray(found.adjusted_pvalue))] = np.nan
     are_shares = [outcome.kind == "shares" for outcome in outcomes]
-    contrasts[are_shares, :, :3] = contrasts[are_shares, :, :3].clip(-1, 1)
+    both[:, are_shares, :, :3] = both[:, are_shares, :, :3].clip(-1, 1)
+    contrasts, plain = both
     others = [_other(own, effect, reference) for own, effect in zip(contrasts, effects, strict=True)]
     chosen = contrasts[np.arange(len(others)), others]
     with np.errstate(over="ignore"):
@@ -38,6 +39,7 @@ def with_differences(
         _outcomes=tuple(outcome[:2] for outcome in outcomes),
         _figures=[outcome.figures.tolist() for outcome in outcomes],
         _contrasts=contrasts.tolist(),
+        _plain_contrasts=plain.tolist(),
     )
 
 
@@ -64,9 +66,9 @@ def _words(
     shift, least = f"{f'more {name!r}' if is_label else 'higher'} in {found.groups[group]}", min(of_effect, of_shown)
 
     if change == NO_CHANGE and least < max(USUAL_LEVEL / count, _FAR_PVALUE):
-        return f"perhaps {shift}", "the interval is surer than the test of any change"
+        return f"perhaps {shift}", "the interval shows a change, but the test of any change is not significant"
     if change == NO_CHANGE:
-        return change, f"within chance for one of {count} columns" if least < USUAL_LEVEL else ""
+        return change, f"not significant after allowing for {count} columns" if least < USUAL_LEVEL else ""
     if change == "another shape":
         note = "or a shift between other groups" if len(found.groups) > 2 else ""
         return (shift, "") if of_shown < USUAL_LEVEL else (change, note)
@@ -78,4 +80,4 @@ def _words(
         if of_shown >= USUAL_LEVEL:
             return change, "clear in the ranks, but not in the means"
         return change, "the ranks and the means move in opposite directions" if moved * difference[0] < 0 else ""
-    return change, "" if of_shown < USUAL_LEVEL else "the test is surer than the interval"
+    return change, "" if of_shown < USUAL_LEVEL else "the test finds a change, but the interval alone does not show it"

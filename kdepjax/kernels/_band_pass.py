@@ -18,7 +18,7 @@ from kdepjax.kernels._geometry import squared_distances
 _LOG_TRIED = np.linspace(-8, 1.5, 48)
 # What a balanced kernel responds to, by the least reach that counts as such.
 _PATTERNS = (
-    (0.5, "a curve or a change of spread"),
+    (0.5, "a broad pattern, such as a slope, a curve or a change of spread"),
     (0.25, "a coarse pattern"),
     (0.0, "a fine pattern"),
 )
@@ -45,7 +45,7 @@ class BandPass(BlockKernel):
     def pattern(self) -> str:
         """What it responds to, in words."""
         if float(self.balance) == 0:
-            return "a trend"
+            return "a rise or fall"
         return next((words for least, words in _PATTERNS if float(self._reach) >= least), "a pattern")
 
     def __getitem__(self, index: Any) -> "BandPass":

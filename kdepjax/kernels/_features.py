@@ -188,7 +188,7 @@ def runs_users_code(kernels: Any) -> bool:
 
 def refuse_distorted(kernels: Any) -> None:
     if contains(kernels, Distance):
-        raise ValueError("rank= would distort the value under a Distance kernel, whose eigenvalues fall slowly")
+        raise ValueError("rank= would distort the value under a Distance kernel: leave out that kernel, or the rank")
 
 
 _fit: Any = core(fit_kernel)

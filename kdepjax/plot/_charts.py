@@ -3,7 +3,7 @@
 import itertools
 import numbers
 import textwrap
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -129,8 +129,9 @@ def comparison(comparison: Comparison, *, differences: bool = False, ax: Any = N
     """A forest plot: each column's effect with its interval, and the clear changes in colour and in words.
 
     So that all share one axis, a number's effect is drawn as P(b > a) − P(a > b), which is 0 for no change. With
-    `differences` the plot shows those instead, and writes each in its own units. Several columns' differences are drawn
-    in their standard deviations. Labels of more than two classes have none, and are left out.
+    `differences` the plot shows those instead, one for each group against the reference, and writes each in its own
+    units. Several columns' differences are drawn in their standard deviations. Labels of more than two classes have
+    none, and are left out.
 
     Example:
         >>> import kdepjax as kd
@@ -139,53 +140,68 @@ def comparison(comparison: Comparison, *, differences: bool = False, ax: Any = N
         ['days']
     """
     check_type(comparison, Comparison, "compare")
-    ends, meaning, names = (_differences if differences else _effects)(comparison)
-    order = [at for at in comparison._order() if not (differences and np.isnan(ends[0, at]))]
-    shown = np.array(order[:_MOST_NAMED], int)
+    columns, ends, meaning, names, texts = (_differences if differences else _effects)(comparison)
+    order = np.concatenate([np.flatnonzero(columns == at) for at in comparison._order()])
+    shown = order[:_MOST_NAMED]
     (effect, low, high), rows = ends[:, shown], np.arange(len(shown))
-    is_clear = np.asarray(comparison.adjusted_pvalue, np.float32)[shown] <= np.float32(USUAL_LEVEL)
+    is_clear = np.asarray(comparison.adjusted_pvalue, np.float32)[columns[shown]] <= np.float32(USUAL_LEVEL)
+    if differences and len(comparison.groups) > 2:  # the column changed, but perhaps not in this group
+        is_clear &= (low > 0) | (high < 0)
     ax, colours = axes_for(ax, (7, 1.6 + 0.26 * len(shown))), np.where(is_clear, BLUE, "#999999")
     ax.axvline(0, color=GREY, linewidth=0.8)
     ax.hlines(rows, low, high, colors=colours)
     ax.scatter(effect, rows, c=colours, s=22, zorder=3)
     for row in rows[is_clear | differences]:
-        words = plain((comparison._shown_difference if differences else comparison._shown_change)(shown[row]))
+        words = plain(texts[shown[row]])
         ax.text(1.01, row, words, va="center", size="small", color=colours[row], transform=ax.get_yaxis_transform())
     ax.set_yticks(rows, [plain(names[at]) for at in shown])
     ax.set(xlabel=plain(meaning), ylim=(len(shown) - 0.4, -0.6))
-    some = f"the clearest {len(shown)} of {len(order)} columns, " * (len(shown) < len(order))
-    ax.set_title(f"{some}overall {stated_pvalue(comparison.pvalue)}", fontsize="medium")
+    some = f"the clearest {len(shown)} of {len(order)} {'differences' if differences else 'columns'}, "
+    ax.set_title(f"{some * (len(shown) < len(order))}overall {stated_pvalue(comparison.pvalue)}", fontsize="medium")
     return ax
 
 
-def _effects(found: Comparison) -> tuple[np.ndarray, str, list[Any]]:
-    """The estimates and their ends, (3, columns); what the axis means; and the columns' names."""
+class _Forest(NamedTuple):
+    """All but the axis's meaning have an entry for each line of the plot."""
+
+    columns: np.ndarray
+    ends: np.ndarray  # (3, lines): the estimates, and the ends of their intervals
+    meaning: str
+    names: list[Any]
+    texts: list[str]
+
+
+def _effects(found: Comparison) -> _Forest:
     is_label, ends = np.array(found.is_label), np.array([found.effect, found.low, found.high], float)
-    a, b = map(found._shown, found.between[0]) if len(found.groups) == 2 else "ab"
+    a, b = map(found._shown, found.between[0]) if len(found.groups) == 2 else ("second", "first")
     meanings = [f"P({b} > {a}) − P({a} > {b})"] * (not is_label.all()) + [f"share in {b} less in {a}"] * any(is_label)
     names = [
         name if moved is None else f"{name}: {moved}" for name, moved in zip(found.names, found.classes, strict=True)
     ]
-    return np.where(is_label, ends, 2 * ends - 1), "; ".join(meanings), names
+    if len(found.groups) > 2:
+        pairs = (" against ".join(map(found._shown, pair[::-1])) for pair in found.between)
+        names = [f"{name}, {pair}" for name, pair in zip(names, pairs, strict=True)]
+    columns = np.arange(len(names))
+    texts = list(map(found._shown_change, range(len(names))))
+    return _Forest(columns, np.where(is_label, ends, 2 * ends - 1), "; ".join(meanings), names, texts)
 
 
-def _differences(found: Comparison) -> tuple[np.ndarray, str, list[Any]]:
+def _differences(found: Comparison) -> _Forest:
     found._require_differences("differences=True")
-    ends = np.array([found.difference, found.difference_low, found.difference_high], float)
-    if not (count := np.sum(~np.isnan(ends[0]))):
+    contrasts, reference = np.array(found._every_contrast), found.groups.index(found.reference)
+    columns, groups = np.nonzero(~np.isnan(contrasts[..., 0]))
+    if not len(columns):
         raise ValueError("no column of this comparison has a difference: labels need two classes for one")
-    other = found._shown(found.other[0]) if len(found.groups) == 2 else "mean"
-    meaning, reference = f"{other} less {found._shown(found.reference)}", found.groups.index(found.reference)
-    if count > 1:
-        others = map(found.groups.index, found.other)
-        sizes = np.array(
-            [
-                pooled_deviation(np.array(own[0][2]), reference, at)
-                for own, at in zip(found._figures, others, strict=True)
-            ]
-        )
-        ends, meaning = ends / np.where(sizes > 0, sizes, 1), f"{meaning}, in standard deviations"
-    return ends, meaning, list(found.names)
+    has_two, ends, names, texts, sizes = len(found.groups) == 2, contrasts[columns, groups, :3].T, [], [], []
+    for column, group in zip(columns.tolist(), groups.tolist(), strict=True):
+        names.append(found.names[column] if has_two else f"{found.names[column]}, {found._shown(found.groups[group])}")
+        texts.append(found._text_of(column, contrasts[column, group]))
+        sizes.append(pooled_deviation(np.array(found._figures[column][0][2]), reference, group))
+    meaning = f"{found._shown(found.other[0])} less" if has_two else "difference from"
+    meaning += f" {found._shown(found.reference)}"
+    if len(set(columns)) > 1:
+        ends, meaning = ends / np.where(np.greater(sizes, 0), sizes, 1), f"{meaning}, in standard deviations"
+    return _Forest(columns, ends, meaning, names, texts)
 
 
 def power_curve(

@@ -74,3 +74,12 @@ def test_many_label_columns_hide_nothing(rng):
 def test_a_model_of_the_real_rows_is_warned_of(rng):
     with pytest.warns(kd.AssumptionWarning, match="rows of real"):
         kd.score_models(real := table(rng), {"leak": real[::-1]}, key=0)
+
+
+def test_a_ring_is_not_taken_for_a_ring_of_narrow_modes(rng):
+    def ring(angles):
+        return np.c_[np.cos(angles), np.sin(angles)] + 0.03 * rng.normal(size=(len(angles), 2))
+
+    real, right = (ring(rng.integers(0, 8, 300) * np.pi / 4) for _ in range(2))
+    scores = kd.score_models(real, {"right": right, "plain": ring(rng.uniform(0, 2 * np.pi, 300))}, key=0)
+    assert scores.pvalue[1] < 0.001 < scores.pvalue[0]

@@ -123,7 +123,7 @@ def test_omitted_gaps_leave_the_other_columns_whole(trial):
         ({"by": "same"}, "from 2 to 50 groups, but has 300"),
         ({"by": "arm", "columns": ["age"]}, "columns names the column 'age'"),
         ({"by": "arm", "weights": "same"}, "must not be negative"),
-        ({"by": "arm", "weights": "lower", "given": "same"}, "no valid null"),
+        ({"by": "arm", "weights": "lower", "given": "same"}, "cannot be combined"),
         ({"by": "arm", "nan_policy": "raise"}, "column 'gappy'"),
     ],
 )

@@ -189,3 +189,19 @@ def test_a_result_never_contradicts_itself(seed, shift):
 )
 def test_an_interval_has_the_digits_that_it_needs(ends, kind, text):
     assert interval_text(np.array(ends), kind) == text
+
+
+def test_the_paper_table_and_plot_show_each_of_three_arms_as_welch_does(rng):
+    x = rng.normal(size=30)
+    found = kd.compare({"v": np.r_[x, x + 0.6, x + 0.55]}, np.repeat(["p", "a", "b"], 30), reference="p", key=0)
+    expected = stats.ttest_ind(x + 0.6, x, equal_var=False).pvalue
+    assert float(found.to_table()["p-value, a"].iloc[1]) == pytest.approx(expected, rel=0.05)
+    assert found.difference_pvalue[0] == pytest.approx(2 * expected, rel=1e-3)
+    assert [own.get_text() for own in kd.plot.comparison(found, differences=True).get_yticklabels()] == ["v, a", "v, b"]
+
+
+def test_a_comparison_says_what_it_allowed_for(rng):
+    data = {"ill": rng.random(120) < 0.4, "arm": np.arange(120) % 2, "w": rng.uniform(1, 2, 120)}
+    found = kd.compare(data, "arm", weights="w", clusters=np.arange(120) // 3, key=0)
+    assert "on 1 column, in 40 clusters, weighted:" in repr(found)
+    assert found.to_table().summary.iloc[1] == "True, n (weighted %)"

@@ -104,3 +104,15 @@ def test_a_plain_loop_refuses_equal_runs_and_what_is_no_pvalue():
         kd.simulate(np.any, lambda key: (key,), key=0, n_runs=3, vectorize=False)
     with pytest.raises(ValueError, match="one p-value"):
         kd.simulate(len, lambda key: (key,), key=0, n_runs=3, vectorize=False)
+
+
+@pytest.mark.parametrize("vectorize", [True, False])
+def test_a_statistic_is_no_pvalue_and_a_run_with_nothing_to_test_is_no_acceptance(vectorize):
+    def sampler(key):
+        z, noise = jax.random.normal(key, (2, 30))
+        return 2 * z, noise, z
+
+    with pytest.raises(ValueError, match="one p-value"):
+        kd.simulate(lambda x, y, z, key: 9 + y[0], sampler, key=0, n_runs=3, vectorize=vectorize)
+    with pytest.warns(UserWarning, match="3 of 3 runs .* nothing left to test"):
+        kd.simulate(lambda *data, key: kd.fisher_z_test(*data), sampler, key=0, n_runs=3, vectorize=vectorize)

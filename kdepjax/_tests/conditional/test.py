@@ -50,12 +50,13 @@ class ConditionalResult(TestResult):
     slope_high: Any = None
 
     def __init__(self, verdict: Verdict, n_used: int, tested: Array, explained_x: Array, explained_y: Array) -> None:
-        method = "Conditional test of what z leaves of x and y, with an approximate p-value"
+        method = "Conditional independence test on residuals, with an approximate p-value"
         super().__init__(verdict, method=method, null_hypothesis=CONDITIONALLY_INDEPENDENT, n_used=n_used)
         self.tested, self.explained_x, self.explained_y = tested, explained_x, explained_y
 
     def _details(self) -> dict[str, str]:
-        explained = {"z explains x": describe(self.explained_x), "z explains y": describe(self.explained_y)}
+        given = "the past" if self.method.startswith("Granger") else "z"
+        explained = {f"{given} explains {name}": describe(getattr(self, f"explained_{name}")) for name in "xy"}
         details = super()._details()
         if self.slope is not None:
             slope, low, high = (describe(getattr(self, name)) for name in _SLOPE_FIELDS)
