@@ -158,18 +158,18 @@ def _prepared(samples: list[Sample], key: Array, kernel: Kernel | None) -> tuple
 @core
 def _balance(basis: Basis, samples: list[Sample], unmatched: Array, epsilon: Array | None) -> Balance:
     kernel, (source, target), (n, m) = basis.kernel, samples, map(len, samples)
-    # What the features miss of the kernel lies mostly on its diagonal, where it acts as more ε.
     wanted = basis.coordinates(_means(kernel, basis.landmarks, target))
     points, diagonal = _features(basis, source, wanted), kernel._entries(source, for_centring=False)(Matched()).mean()
     squares, offset = einsum("nr,nr->", points, points) / n, einsum("nr,n->r", points, jnp.full(n, 1 / n, points.dtype))
+    # What the features miss of the kernel lies mostly on its diagonal, where it acts as more ε.
     missed = jnp.maximum(diagonal - squares - jnp.sum(wanted * (2 * offset + wanted)), 0)
     variance = jnp.maximum(squares - jnp.sum(offset**2), 0) + missed
     epsilon = _EPSILON * positive_or_one(variance) if epsilon is None else jax.lax.stop_gradient(epsilon)
     weights = nan_unless(all_finite(samples), nearest_mixture(points, epsilon + missed))
 
-    beyond = (
-        jnp.maximum(_means(kernel, target, target).mean() - jnp.sum(wanted**2), 0) if _is_exact(n, m) else missed / m
-    )
+    beyond = missed / m  # the part of the target's kernel mean that the features miss, squared
+    if _is_exact(n, m):
+        beyond = jnp.maximum(_means(kernel, target, target).mean() - jnp.sum(wanted**2), 0)
 
     def mmd2(shares: Array) -> Array:
         return jnp.sum(einsum("nr,n->r", points, shares) ** 2) + missed * jnp.sum(shares**2) + beyond

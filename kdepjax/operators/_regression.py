@@ -59,9 +59,10 @@ def kernel_ridge(
     Args:
         x: shape (n,) or (n, ...).
         y: numbers, of shape (n,) or (n, ...). Predictions and `loo_residuals` have its row shape. All columns share
-            one setting. Rows that are copies of each other are left out together.
+            one setting.
         epsilon: if None, it is chosen by leave-one-out error, and so is an unset bandwidth, from 1/32 to 8 times its
-            rule's. If it is given, there is no intercept b: the predictor is k(·, x)ᵀ(K + nεI)⁻¹y, as in scikit-learn.
+            rule's. Rows that are copies of each other are then left out together.
+            If it is given, there is no intercept b: the predictor is k(·, x)ᵀ(K + nεI)⁻¹y, as in scikit-learn.
         rank, key, nan_policy: as in `covariance`.
 
     Example:
@@ -91,5 +92,7 @@ def _kernel_ridge(
     targets, origin = regression.apart_from_origin(y)
     weights, intercept = regression.fit(targets)
     function = RKHSFunction(regression.kernel, regression.anchors, weights)
-    residuals = regression.loo_residuals(targets, copies_of_rows(variables)).reshape(len(y), *row_shape)
+    residuals = regression.loo_residuals(targets, copies_of_rows(variables) if epsilon is None else 1).reshape(
+        len(y), *row_shape
+    )
     return RidgePredictor(function, intercept + origin, regression.epsilon, residuals), regression.least

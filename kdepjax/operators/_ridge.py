@@ -11,10 +11,11 @@ from jax import Array
 from kdepjax._gram.factors import leave_one_out
 from kdepjax._gram.variables import Variables
 from kdepjax._inputs.mistakes import warn_if_one_column_dominates
-from kdepjax._inputs.sample import Sample, join_columns, typical_sample
+from kdepjax._inputs.sample import Sample, typical_sample
 from kdepjax._inputs.types import Names
 from kdepjax._numerics.arithmetic import einsum, nan_unless
 from kdepjax._numerics.linalg import cholesky_solve, solve_lower
+from kdepjax._numerics.orders import hashed
 from kdepjax._numerics.pytree import Pytree, layout_of
 from kdepjax._numerics.sorting import cell_sizes, first_equal, typical
 from kdepjax.kernels import Distance, Kernel, Linear, Polynomial
@@ -122,10 +123,17 @@ def copies_of_rows(variables: Variables) -> Array:
 
     A copy that stayed in would predict the row that is left out, and the narrowest kernel would win.
     """
-    of_x, whole = (first_equal(own.identities().T) for own in (variables.samples[0], join_columns(*variables.samples)))
+    marks = jnp.stack(list(map(_hashes, variables.samples)))
+    of_x, whole = first_equal(marks[:1]), first_equal(marks)
     distinct_x, distinct = (jnp.sum(first == jnp.arange(len(first))) for first in (of_x, whole))
     are_copies = (distinct <= _MOSTLY * distinct_x) & (distinct_x >= _FEWEST_DISTINCT)
     return jnp.where(are_copies & bool(variables.samples[0].number_columns), cell_sizes(whole)[whole], 1)
+
+
+def _hashes(sample: Sample) -> Array:
+    """Of the rows. Sorting them by each of many columns would take long to compile."""
+    bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(sample.identities()), jnp.uint32).reshape(len(sample), -1)
+    return jnp.sum(hashed(bits + hashed(jnp.arange(bits.shape[1]))), axis=1, dtype=jnp.uint32)
 
 
 def as_given(kernel: Kernel) -> Kernel:
