@@ -36,7 +36,7 @@ _UNTIL = f"""{_COUNTING}
 from bench.measure import warm
 def until_compiled(call):
     times = [once(call)]
-    while not any(compilations):
+    while not (any(compilations) and times[-1] > 1):  # a small part may be compiled earlier
         times.append(once(call))
     return times[0], len(times), times[-1], warm(call)()
 """

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from kdepjax._numerics.arithmetic import einsum, epsilon_of
+from kdepjax._runtime.dispatch import usual_promotion
 
 _LARGEST_BLOCK = 30  # rows of a triangle, which OpenBLAS still solves on one thread
 _TIED = 16  # roundings of the largest singular value, within which LAPACK does not tell two apart
@@ -41,6 +42,7 @@ def svd(matrix: Array, is_covariance: bool = False) -> tuple[Array, Array, Array
 
 
 @svd.defjvp
+@usual_promotion()  # a rule is traced outside its core
 def _svd_jvp(is_covariance: bool, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
     left, values, right = svd(*primals, is_covariance)
 
@@ -79,6 +81,7 @@ def power_less_identity(covariance: Array, p: float) -> Array:
 
 
 @power_less_identity.defjvp
+@usual_promotion()
 def _power_jvp(p: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     """By the power's slope between each two eigenvalues (Daleckii and Krein), which stays finite where they tie."""
     vectors, values, _ = svd(*primals, True)

@@ -51,7 +51,18 @@ class Comparison(Result, Pytree):
         "method groups pvalue names adjusted_pvalue change effect low high n_used n_dropped between is_label classes "
         f"reference other {' '.join(DIFFERENCE_FIELDS)} note"
     )
-    _static = ("names", "groups", "between", "classes", "reference", "other", "_by", "_figures", "_contrasts")
+    _static = (
+        "names",
+        "groups",
+        "between",
+        "classes",
+        "reference",
+        "other",
+        "_by",
+        "_figures",
+        "_contrasts",
+        "_plain_contrasts",
+    )
     n_dropped = 0
     # A monitor's check lacks these, and so does a result that an earlier release stored.
     reference: Any = None

@@ -34,8 +34,9 @@ def test_a_gap_is_a_filler_and_a_label(case, compile_mode):
     compile_mode("never")
     x = np.where(np.arange(len(X)) % 4 == 0, np.nan, X)
     pooled = np.append(x, Y) if case.kind == "samples" else x
-    expected = value(case, by_hand(x, pooled), by_hand(Y, pooled) if case.kind == "samples" else Y)
-    assert value(case, x, nan_policy="indicator") == near(expected, 1e-3)
+    fixed = {"season": 1} if case.function is kd.granger_test else {}  # a filler in every fourth row makes a season
+    expected = value(case, by_hand(x, pooled), by_hand(Y, pooled) if case.kind == "samples" else Y, **fixed)
+    assert value(case, x, nan_policy="indicator", **fixed) == near(expected, 1e-3)
 
 
 def test_a_gap_among_labels_is_a_class():

@@ -72,7 +72,7 @@ def hsic_test(
         >>> import numpy as np, kdepjax as kd
         >>> x = np.linspace(-1, 1, 100)
         >>> kd.hsic_test(x, x**2, key=0)
-        HSIC test, biased estimator, permutation null (100 rows, 999 resamples)
+        HSIC test of the biased estimate, with an exact p-value from permutations (100 rows, 999 resamples)
           null hypothesis: x and y are independent
           statistic:       0.03164
           pvalue:          p ≤ 0.001, the least that 999 resamples allow
