@@ -13,22 +13,26 @@ from kdepjax.kernels._nystrom import gram_between
 
 _MOST_BEYOND, _MOST_UNMATCHED = 0.05, 0.08  # shares of the target's rows, besides what chance gives
 _FEWEST_ROWS, _LEAST_SHARE = 20, 0.25  # an effective size is too small if it is below both, the second a share of n
-_COMPARED_ROWS = 2000
+_COMPARED_ROWS, _SEARCHED_ROWS = 1000, 12_000  # which bound the cost, to about a second
 _LONELY = 0.01  # the share of the source's rows that count as far from the others
 
 
 def unmatched_share(kernel: Kernel, source: Sample, target: Sample) -> Array:
     """Of the target's rows that are further from the source than nearly all of its own rows are from the others."""
-    source, target = (sample[scrambled(len(sample))[:_COMPARED_ROWS]] for sample in (source, target))
-    n, own = len(source), kernel._entries(source, for_centring=False)(Matched())
+    source = source[scrambled(len(source))[:_SEARCHED_ROWS]]
+    few, target = source[:_COMPARED_ROWS], target[scrambled(len(target))[:_COMPARED_ROWS]]
 
-    def squared_distances(rows: Sample) -> Array:
-        sizes = kernel._entries(rows, for_centring=False)(Matched())
-        return own[:, None] + sizes - 2 * gram_between(kernel, source, rows)
+    def sizes(rows: Sample) -> Array:
+        return kernel._entries(rows, for_centring=False)(Matched())
 
-    within = jnp.where(jnp.eye(n, dtype=bool), jnp.inf, squared_distances(source)).min(axis=0)
-    limit = jnp.sort(within)[n - 1 - int(_LONELY * n)] + 1e-4 * own.mean()  # the second term is above rounding
-    return jnp.mean(squared_distances(target).min(axis=0) > limit, dtype=source.dtype)
+    def squared_distances(first: Sample, second: Sample) -> Array:
+        return sizes(first)[:, None] + sizes(second) - 2 * gram_between(kernel, first, second)
+
+    # The limit comes from a few rows, so that a larger source covers more of the target.
+    n, floor = len(few), 1e-4 * sizes(few).mean()  # above rounding
+    within = jnp.where(jnp.eye(n, dtype=bool), jnp.inf, squared_distances(few, few)).min(axis=0)
+    limit = jnp.sort(within)[n - 1 - int(_LONELY * n)] + floor
+    return jnp.mean(squared_distances(source, target).min(axis=0) > limit, dtype=source.dtype)
 
 
 def lack_of_overlap(reading: Reading, effective_size: float, unmatched: float) -> str:
