@@ -8,6 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from kdepjax._arguments.regularised import checked_epsilon, read_variables, refuse_unresolved
+from kdepjax._gram.factors import Thin
 from kdepjax._gram.variables import Variables
 from kdepjax._inputs.options import check_choice
 from kdepjax._inputs.sample import Sample
@@ -132,8 +133,7 @@ def _centred_features(variables: Variables, index: int) -> tuple[Basis, Array, A
     """The basis, the rows' mean in it, and their features less that."""
     basis = variables.basis(index)
     features = basis.features(variables.samples[index])
-    shifted = features - features[0]  # exactly 0 for constant data
-    return basis, features[0] + shifted.mean(axis=0), shifted - shifted.mean(axis=0)
+    return basis, features.mean(axis=0), Thin(features).centred().array
 
 
 def _feature_map(basis: Basis) -> Callable[[Sample], Array]:
