@@ -1,9 +1,9 @@
 """The mixture of some points that lies nearest to 0, under a penalty on uneven weights."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import einsum, epsilon_of, nan_unless, positive_or_one
 from kdepjax._numerics.batching import sum_over
 from kdepjax._numerics.linalg import cholesky, cholesky_solve
@@ -40,12 +40,12 @@ def nearest_mixture(points: Array, penalty: Array) -> Array:
             curvature = stiffness + jnp.sum(jnp.where(moved > 0, change**2, 0))
             return jnp.clip(length - (slope + length * stiffness) / positive_or_one(curvature), length / 64, 1)
 
-        length = jax.lax.fori_loop(0, _SEARCH_STEPS, nearer_the_least, jnp.ones((), rows.dtype))
+        length = loops.fori_loop(0, _SEARCH_STEPS, nearer_the_least, jnp.ones((), rows.dtype))
         moved = jnp.sum(jnp.abs(jnp.maximum(scores + change, 0) - weights)) / positive_or_one(weights.sum())
         return theta + length * direction, scores + length * change, moved, count + 1
 
     start = identity[-1] / n, jnp.full(n, 1 / n, rows.dtype), jnp.ones((), rows.dtype), jnp.zeros((), jnp.int32)
-    _, scores, _, count = jax.lax.while_loop(lambda at: (at[2] > _SETTLED) & (at[3] < _MOST_STEPS), step, start)
+    _, scores, _, count = loops.while_loop(lambda at: (at[2] > _SETTLED) & (at[3] < _MOST_STEPS), step, start)
     weights = jnp.maximum(scores, 0)
     return nan_unless(count < _MOST_STEPS, weights / weights.sum())
 

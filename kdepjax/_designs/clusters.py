@@ -18,8 +18,8 @@ from kdepjax._inputs.sampling import Sampling, to_effective_count
 from kdepjax._nulls.problem import Problem
 from kdepjax._nulls.pvalues import Draws
 from kdepjax._nulls.signs import Signs
+from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import rows_at, safe_divide
-from kdepjax._numerics.batching import either
 from kdepjax._numerics.host import ahead_of_trace, is_concrete
 from kdepjax._runtime import core
 
@@ -89,7 +89,7 @@ class Clusters(Design):
         clusters, strata, weights = self.sampling.clusters, self.sampling.strata, self._weights(problem.x.scale.dtype)
 
         def resampled(frozen: Problem) -> Draws:
-            return either(
+            return loops.cond(
                 self.can_move,
                 lambda: permuted_clusters(frozen, clusters, strata, weights, key, n_resamples),  # type: ignore[arg-type]
                 lambda: frozen.under(Signs(clusters, strata, weights, key, n_resamples)),

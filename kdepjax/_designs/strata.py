@@ -12,7 +12,7 @@ from kdepjax._inputs.reading import Reading
 from kdepjax._nulls.problem import Problem
 from kdepjax._nulls.pvalues import Draws
 from kdepjax._nulls.within_strata import FEW_ROWS, FewOrders, Sorted, WithinTuples
-from kdepjax._numerics.batching import either
+from kdepjax._numerics import loops
 from kdepjax._numerics.orders import hashed_rows, random_order
 
 _SHUFFLE_STREAM = 3
@@ -43,7 +43,7 @@ class Strata(Permutations):
         labels = jnp.where(is_used, self.labels, jnp.iinfo(jnp.int32).max)
         strata, _, order = jax.lax.sort([labels, shuffle, jnp.arange(self.n, dtype=jnp.int32)], num_keys=2)
         rows = Sorted(a, b, order, strata, is_used, self.centres or problem.is_free)
-        return either(
+        return loops.cond(
             self.n <= FEW_ROWS or count <= FEW_ROWS,
             lambda: problem.under(FewOrders(rows, key, n_resamples)),
             lambda: problem.under(WithinTuples(rows, key, n_resamples, self.most_triples)),

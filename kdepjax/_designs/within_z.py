@@ -10,6 +10,7 @@ from jax import Array
 from kdepjax._designs.base import Permutations
 from kdepjax._designs.strata import Strata
 from kdepjax._inputs.sample import Sample
+from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import cell_totals
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.distances import Points
@@ -38,7 +39,7 @@ def within_bins(z: Sample, size: int) -> Permutations:
         in_upper_half = jnp.argsort(order) - first >= sizes // 2
         return first + jnp.where(in_upper_half & (sizes >= 2 * size), sizes // 2, 0)
 
-    bins = jax.lax.fori_loop(0, max(math.ceil(math.log2(n / size)), 0), halve, cells)
+    bins = loops.fori_loop(0, max(math.ceil(math.log2(n / size)), 0), halve, cells)
     return Strata(jnp.where(is_tied, n + exact, bins))
 
 
@@ -66,7 +67,7 @@ class AmongNeighbours(Permutations):
             chosen = self.neighbours[row, jnp.argmin(preferences[row] + uses[self.neighbours[row]])]
             return uses.at[chosen].add(jnp.where(self.is_tied[row], 0, 1).astype(uses.dtype)), chosen
 
-        taken = turns.at[turns].set(jax.lax.scan(take, jnp.zeros(self.n, jnp.float32), turns)[1])
+        taken = turns.at[turns].set(loops.scan(take, jnp.zeros(self.n, jnp.float32), turns)[1])
         return jnp.where(self.is_tied, random_order(tie_key, self.n, self.exact[:, None]), taken)
 
 

@@ -14,6 +14,7 @@ from kdepjax._drift.baseline import Baseline
 from kdepjax._drift.features import padded
 from kdepjax._drift.pool import Pool
 from kdepjax._drift.tuning import TUNED
+from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import einsum, rows_at
 from kdepjax._numerics.orders import hashed_rows
 from kdepjax._numerics.pytree import Pytree
@@ -137,7 +138,7 @@ def _simulated(
         return averages, baseline.features.components(baseline.squares(averages, sizes))
 
     drawn = pool.draw(key, 1, shape), hashed_rows(key, 2, shape, _N_OFFSETS)[epochs]
-    return jax.lax.scan(step, jnp.zeros((n_streams, len(sizes), noise.shape[1]), noise.dtype), drawn)[1]
+    return loops.scan(step, jnp.zeros((n_streams, len(sizes), noise.shape[1]), noise.dtype), drawn)[1]
 
 
 def _threshold(statistics: np.ndarray, run_length: float) -> float:

@@ -19,6 +19,7 @@ from kdepjax._drift.tuning import TUNED
 from kdepjax._inputs.columns import Columns
 from kdepjax._inputs.gaps import copies_of, filled
 from kdepjax._inputs.sample import Sample
+from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import einsum
 from kdepjax._numerics.host import library_of
 from kdepjax._numerics.linalg import principal_whitener
@@ -175,7 +176,7 @@ def _stand_ins(points: Array) -> tuple[Array, Array]:
         return is_free.at[members].set(False), (points[members].mean(axis=0), points[members].var(axis=0))
 
     count, places = min(len(points) // _GROUP, _LANDMARKS), np.arange(_LANDMARKS + _ROWS_AT_ONCE)
-    means, variances = jax.lax.scan(next_group, jnp.ones(len(points), bool), length=count)[1]
+    means, variances = loops.scan(next_group, jnp.ones(len(points), bool), length=count)[1]
     if count == _LANDMARKS:
         return means, points
     # Few rows could be worked out from their kernels' covariances, so points around their groups take their place.

@@ -12,6 +12,7 @@ from kdepjax._drift.detector import N_SPEEDS, Detector, averaged
 from kdepjax._drift.features import padded
 from kdepjax._drift.tuning import TUNED
 from kdepjax._drift.wild import Fences
+from kdepjax._numerics import loops
 from kdepjax._runtime import core
 
 _BUFFER = 2**17  # the values that a plain call hands over at once
@@ -88,7 +89,7 @@ def _advanced(
         is_used = (places < count) & ~(gaps.all(axis=1) if baseline.omits else skips_gaps & gaps.any(axis=1))
         deviations = deviations * features.are_known(chunk) if baseline.omits else deviations
         are_wild = gaps[:, :0] if fences is None else fences.are_passed(chunk)
-        running, (averages, n_wild) = jax.lax.scan(take_row, running, (deviations, are_wild, is_used))
+        running, (averages, n_wild) = loops.scan(take_row, running, (deviations, are_wild, is_used))
         squares = jax.lax.optimization_barrier(baseline.squares(baseline.beyond_tolerance(averages), sizes))
         scores = ((features.components(squares) - detector.centres) / detector.spreads).max(axis=(1, 2))
         excess = n_wild.max(axis=1, initial=0) - TUNED.wild_count
@@ -104,7 +105,7 @@ def _advanced(
     n_wild = jnp.zeros(0, rows.dtype) if fences is None else state.n_wild
     nothing = jnp.zeros_like(baseline.means), jnp.array(False), jnp.zeros(len(n_wild), bool)
     start = (state.averages, n_wild), state.row, nothing, jnp.zeros(len(rows), rows.dtype)
-    (averages, n_wild), row, (squares, by_features, are_wild), statistics = jax.lax.fori_loop(
+    (averages, n_wild), row, (squares, by_features, are_wild), statistics = loops.fori_loop(
         np.int32(0), -(-count // step), take_step, start
     )
     is_new, named = row != state.row, features.moved(squares) & by_features

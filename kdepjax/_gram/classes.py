@@ -3,13 +3,13 @@
 import operator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
 from kdepjax._gram.lanes import Layout, sums_between_lanes
 from kdepjax._gram.matrix import BLOCK_ELEMENTS, Exact, Gram, LowRank
+from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import class_sums, positive_or_one, rows_at, safe_divide
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.pairs import Entries, Matched, Pairs, Tile
@@ -100,7 +100,7 @@ def _feature_sums(gram: LowRank, classes: Array, most: int, weights: Array) -> l
         return [table.at[part.lanes.ravel()].add(block) for table, block in zip(tables, blocks, strict=True)], None
 
     steps = Layout.of_rows(classes, weights).in_steps(BLOCK_ELEMENTS // sum(gram.ranks))
-    return jax.lax.scan(add, [jnp.zeros((most, rank), weights.dtype) for rank in gram.ranks], steps)[0]
+    return loops.scan(add, [jnp.zeros((most, rank), weights.dtype) for rank in gram.ranks], steps)[0]
 
 
 def _looked_up(tables: list[Array], rows: Array) -> list[Array]:

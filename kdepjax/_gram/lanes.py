@@ -16,6 +16,7 @@ from jax import Array
 
 from kdepjax._gram.matrix import BLOCK_ELEMENTS, Gram, LowRank, pick
 from kdepjax._gram.rotations import KernelPairs
+from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import class_sums, einsum, rows_at
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.pairs import Tile
@@ -119,10 +120,10 @@ def sums_between_lanes(tiles: Callable[[Layout, Layout], Array], layout: Layout,
             return sums.at[left.lanes.ravel()].add(other[1] * tiles(left, right).swapaxes(0, 1)), None
 
         empty = jnp.zeros((n_lanes, *like.shape[:2]), like.dtype)
-        return totals.at[right.lanes.ravel()].add(jax.lax.scan(add_tile, empty, (distances, shares))[0].T), None
+        return totals.at[right.lanes.ravel()].add(loops.scan(add_tile, empty, (distances, shares))[0].T), None
 
     empty = jnp.zeros((n_lanes, like.shape[0], n_lanes), like.dtype)
-    half = jax.lax.scan(add_part, empty, (jnp.arange(n_steps, dtype=jnp.int32), steps))[0].swapaxes(0, 1)
+    half = loops.scan(add_part, empty, (jnp.arange(n_steps, dtype=jnp.int32), steps))[0].swapaxes(0, 1)
     return half + half.mT
 
 
@@ -143,7 +144,7 @@ def lane_crosses(x: LowRank, y: LowRank, pairs: KernelPairs, layout: Layout, n_l
         return [total.at[part.lanes].add(cross) for total, cross in zip(totals, crosses, strict=True)], None
 
     empty = [jnp.zeros((n_lanes, *shape), layout.weights.dtype) for shape in ranks]
-    return jax.lax.scan(add, empty, layout.in_steps(BLOCK_ELEMENTS // chunk_size))[0]
+    return loops.scan(add, empty, layout.in_steps(BLOCK_ELEMENTS // chunk_size))[0]
 
 
 def quadratic_forms(matrices: Array, multipliers: Callable[[Array], Array], count: int) -> Array:

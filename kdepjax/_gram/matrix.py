@@ -12,6 +12,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from kdepjax._inputs.sample import Sample, stack_samples
+from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import einsum, nan_unless, rows_at
 from kdepjax._numerics.batching import map_over, sum_over
 from kdepjax._numerics.pairs import Entries, Matched, Pairs, Tile
@@ -295,9 +296,7 @@ def _stacked(pairs: Pairs, each: list[Entries]) -> Array:
     """In a loop, since XLA would fuse a plain stack of formulas into code that it cannot vectorise."""
     if len(each) == 1:
         return each[0](pairs)[None]
-    return jax.lax.map(
-        lambda at: jax.lax.switch(at, [partial(entries, pairs) for entries in each]), np.arange(len(each))
-    )
+    return jax.lax.map(lambda at: loops.switch(at, [partial(entries, pairs) for entries in each]), np.arange(len(each)))
 
 
 def _on_rows(feature_map: Partial, sample: Sample | Array, rows: Array) -> list[Array]:

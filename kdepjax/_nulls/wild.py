@@ -11,6 +11,7 @@ from kdepjax._memory.estimators import KernelMemory
 from kdepjax._nulls.laws import Verdict
 from kdepjax._nulls.problem import Problem, null
 from kdepjax._nulls.pvalues import rank_observed
+from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import einsum, positive_or_one, safe_divide
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.orders import nth_key
@@ -65,5 +66,5 @@ def _weights(key: Array, count: int, n: int, block_length: Array) -> Array:
     def step(last: Array, new: Array) -> tuple[Array, Array]:
         return coefficient * last + jnp.sqrt(1 - coefficient**2) * new, last
 
-    series = jax.lax.scan(step, noise[:, -1], noise.T)[1]
+    series = loops.scan(step, noise[:, -1], noise.T)[1]
     return (series - series.mean(axis=0)) / positive_or_one(series.std(axis=0))

@@ -17,6 +17,7 @@ from kdepjax._nulls.moves import Orders, scan_of_orders
 from kdepjax._nulls.problem import Problem
 from kdepjax._nulls.pvalues import Draws
 from kdepjax._nulls.scan import Scan
+from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import einsum, rows_at, safe_divide
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.orders import ROW_STREAMS, nth_key
@@ -132,5 +133,5 @@ def _permutations(key: Array, places: Array, n_resamples: int) -> tuple[Array, A
         other = jnp.sum(orders * is_other, axis=1, keepdims=True, dtype=jnp.int32)
         return (jnp.where(rows == row, other, jnp.where(is_other, row, orders)), left // n_choices), None
 
-    (orders, left), _ = jax.lax.scan(swap, (jnp.broadcast_to(rows, (len(numbers), len(rows))), numbers), rows)
+    (orders, left), _ = loops.scan(swap, (jnp.broadcast_to(rows, (len(numbers), len(rows))), numbers), rows)
     return orders, ~is_listed | (left == 0)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from kdepjax._numerics import loops
 from kdepjax._numerics.devices import own_share, splitting_mesh
 
 BATCH_ELEMENTS = 2**21
@@ -51,7 +52,7 @@ def _scan_sum(function: Callable[[Array], Any], n_steps: int) -> Any:
     def add(total: Any, index: Array) -> tuple[Any, None]:
         return jax.tree.map(jnp.add, total, step(index)), None
 
-    return jax.lax.scan(add, zeros, jnp.arange(n_steps, dtype=jnp.int32))[0]
+    return loops.scan(add, zeros, jnp.arange(n_steps, dtype=jnp.int32))[0]
 
 
 def map_over(function: Callable[[Array], Any], n_steps: int) -> Any:
@@ -87,11 +88,4 @@ def map_axis(
     like = jax.eval_shape(of_stretch, arrays, 0)
     shape = list(like.shape)
     shape[axis] = n
-    return jax.lax.fori_loop(0, n_steps, write, arrays[0] if in_place else jnp.zeros(shape, like.dtype))
-
-
-def either(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
-    """`jax.lax.cond`, except that a Python boolean traces only the branch that it chooses."""
-    if isinstance(condition, bool):
-        return if_true() if condition else if_false()
-    return jax.lax.cond(condition, if_true, if_false)
+    return loops.fori_loop(0, n_steps, write, arrays[0] if in_place else jnp.zeros(shape, like.dtype))

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from kdepjax._numerics import loops
+
 
 def descend(optimizer: Any, loss: Callable[[Any], Array], params: Any, state: Any) -> tuple[Array, Any, Any]:
     """The loss at `params`, then the next parameters and the optimiser's next state."""
@@ -28,4 +30,4 @@ def bisect(is_below: Callable[[Array], Array], low: Array, high: float) -> Array
         below = is_below(middle)
         return jnp.where(below, middle, ends[0]), jnp.where(below, ends[1], middle)
 
-    return jax.lax.fori_loop(0, 64, halve, (low, jnp.full_like(low, high)))[1]  # enough for float64
+    return loops.fori_loop(0, 64, halve, (low, jnp.full_like(low, high)))[1]  # enough for float64

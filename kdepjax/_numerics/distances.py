@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import epsilon_of
 from kdepjax._numerics.derivatives import differentiated_as
 from kdepjax._numerics.orders import scrambled
@@ -78,7 +79,7 @@ class Points(Pytree):
         # One step if any row is far, and else none. It reads the loop's state, or XLA would move it out of the loop.
         start = (self._is_far * self.resolution).astype(products.dtype), jnp.zeros((), bool)
         with rarely():
-            return jax.lax.while_loop(lambda at: at[0] > 0, lambda at: (0 * at[0], on_any_pair(at[0])), start)[1]
+            return loops.while_loop(lambda at: at[0] > 0, lambda at: (0 * at[0], on_any_pair(at[0])), start)[1]
 
     def _again_if(self, condition: Array, ends: Ends, block: Array) -> Array:
         """In a loop, since one of no steps costs nothing under vmap either, where `cond` would run both branches."""
@@ -91,7 +92,7 @@ class Points(Pytree):
             return start + _COLUMNS_AT_ONCE, total + _squared_differences(*ends(few))
 
         with rarely():
-            return jax.lax.while_loop(
+            return loops.while_loop(
                 lambda at: condition & (at[0] < width), add_columns, (jnp.zeros((), jnp.int32), block)
             )[1]
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import einsum, epsilon_of
 from kdepjax._runtime.dispatch import usual_promotion
 
@@ -188,7 +189,7 @@ def quick_whitener(matrix: Array, ridge: float, in_blocks: bool = False) -> Arra
             return jax.lax.dynamic_update_slice_in_dim(inverse, rows, start, 0), None
 
         starts = np.arange(0, len(identity), size, dtype=np.uint32)
-        return jax.lax.scan(next_rows, jnp.zeros_like(identity), starts)[0][: len(square), : len(square)]
+        return loops.scan(next_rows, jnp.zeros_like(identity), starts)[0][: len(square), : len(square)]
 
     return _unbatched(of_one, jax.lax.stop_gradient(matrix))
 

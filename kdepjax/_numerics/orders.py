@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kdepjax._numerics import loops
 from kdepjax._runtime import core
 
 # Users often draw their data from the key that they then pass to a test, or from its splits.
@@ -97,7 +98,7 @@ def pseudo_random_rows(key: Array, places: Array, n: int) -> Array:
         return row * width + column
 
     start = permuted(places.astype(jnp.uint32))
-    rows = jax.lax.while_loop(lambda cells: jnp.any(cells >= n), lambda c: jnp.where(c >= n, permuted(c), c), start)
+    rows = loops.while_loop(lambda cells: jnp.any(cells >= n), lambda c: jnp.where(c >= n, permuted(c), c), start)
     return rows.astype(jnp.int32)
 
 

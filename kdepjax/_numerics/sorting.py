@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import positive_or_one, rows_at, sum_by_layers
 from kdepjax._numerics.orders import scrambled
 
@@ -38,7 +39,7 @@ def count_below(ordered: Array, values: Array, *, or_equal: np.ndarray | None = 
         return jax.lax.select(is_below, more, count), None
 
     strides = 1 << np.arange(n.bit_length(), dtype=np.int32)[::-1]
-    return jax.lax.scan(narrow, jnp.zeros(values.shape, jnp.int32), strides)[0]
+    return loops.scan(narrow, jnp.zeros(values.shape, jnp.int32), strides)[0]
 
 
 def first_equal(keys: Array) -> Array:
@@ -83,7 +84,7 @@ def middle_positives(values: Array) -> Array:
         fits = 2 * count > n_positive
         return (jnp.where(fits, found + bit, found), jnp.where(fits, n_above, count)), None
 
-    (lower, n_above), _ = jax.lax.scan(try_bit, (zero, zero), 1 << np.arange(n_bits - 2, -1, -1, dtype=integer))
+    (lower, n_above), _ = loops.scan(try_bit, (zero, zero), 1 << np.arange(n_bits - 2, -1, -1, dtype=integer))
     following = jnp.where(bits > lower, bits, jnp.iinfo(integer).max).min(axis=0).min()
     upper = jnp.where((n_positive > 0) & (2 * n_above == n_positive), following, lower)
     return jax.lax.bitcast_convert_type(jnp.stack([lower, upper]), values.dtype)

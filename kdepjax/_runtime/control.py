@@ -16,7 +16,7 @@ _RARELY = "rarely"
 
 
 def rarely() -> AbstractContextManager[Any]:
-    """Marks a while loop that takes no step on most data, so that its cost does not make a call compile."""
+    """Marks a `cond` whose costly branch most data never takes, so that its cost does not make a call compile."""
     return jax.named_scope(_RARELY)
 
 
@@ -73,8 +73,7 @@ def _while(equation: JaxprEqn, cond_nconsts: int, cond_jaxpr: Any, body_nconsts:
             state = body(*operands[cond_nconsts:n_constants], *state)
         return compiled(*operands[:n_constants], *state)
 
-    is_rare = _RARELY in str(equation.source_info.name_stack)
-    return Costed(loop, goes_on.seconds if is_rare else _EXPECTED_ITERATIONS * seconds, goes_on.n_steps + body.n_steps)
+    return Costed(loop, _EXPECTED_ITERATIONS * seconds, goes_on.n_steps + body.n_steps)
 
 
 @rule("cond", returns_list=True)
@@ -84,7 +83,8 @@ def _cond(equation: JaxprEqn, branches: Any, branches_platforms: Any = None) -> 
     def choose(index: np.ndarray, *operands: np.ndarray) -> list[np.ndarray]:
         return programs[index if 0 <= index < len(programs) else -1](*operands)
 
-    seconds = sum(program.seconds for program in programs) / len(programs) + _SECONDS_PER_ITERATION
+    costs, is_rare = [program.seconds for program in programs], _RARELY in str(equation.source_info.name_stack)
+    seconds = (min(costs) if is_rare else sum(costs) / len(costs)) + _SECONDS_PER_ITERATION
     return Costed(choose, seconds, sum(program.n_steps for program in programs))
 
 

@@ -20,6 +20,7 @@ import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state, jaxprs_in_params
 
+from kdepjax._runtime.platforms import CPU, PLATFORM
 from kdepjax._runtime.program import Program, evaluating
 from kdepjax._runtime.rules import to_jax, to_numpy
 
@@ -66,11 +67,12 @@ def core(function: Any = None, *, static: str = "", evaluates: bool = True) -> A
         fixed = {name: arguments.pop(name) for name in static_names if name in arguments}
         leaves, structure = jax.tree.flatten(arguments)
         key = call, structure, *fixed.items(), *map(type, fixed.values()), *map(_type_of, leaves)
-        shape = _shape_of(key, function, fixed, arguments)
         with jax.transfer_guard("allow"):  # the data was checked on the host, so these transfers are meant
             if get_opaque_trace_state() != _NO_TRACE:
-                return shape.jitted(arguments)
-            return shape.plain_call(arguments, leaves, _mode() if evaluates else "always")
+                return _shape_of(key, function, fixed, arguments).jitted(arguments)
+            with PLATFORM(CPU if jax.default_backend() == "cpu" else None):
+                shape = _shape_of(key, function, fixed, arguments)
+                return shape.plain_call(arguments, leaves, _mode() if evaluates else "always")
 
     return cast(Any, call)
 

@@ -13,6 +13,7 @@ from jax import Array
 from kdepjax._inputs.columns import read_column
 from kdepjax._inputs.options import as_count
 from kdepjax._inputs.sample import Sample
+from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import exact_ratio
 from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.sorting import cell_sizes, count_below_and_up_to, first_equal, sort_floats
@@ -101,4 +102,4 @@ def _most_bins(mid_ranks: Array, label_share: Array | int, least_expected: Array
         expected = n * label_share * jax.vmap(_rarest_share)(_equal_count_bins(mid_ranks, more)).prod()
         return jnp.where(expected >= least_expected * (1 - 1e-6), more, count)
 
-    return jax.lax.fori_loop(0, limit.bit_length(), try_bit, jnp.int32(2))
+    return loops.fori_loop(0, limit.bit_length(), try_bit, jnp.int32(2))

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from kdepjax._inputs.sample import Sample
+from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import positive_or_one, safe_divide, safe_sqrt
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._numerics.sorting import count_below_and_up_to, sort_floats
@@ -85,7 +86,7 @@ def orthonormal(columns: Array, least: float = 1e-5) -> Array:
         overlaps = jnp.where(jnp.arange(columns.shape[1]) > at, jnp.mean(unit[:, None] * columns, axis=0), 0)
         return (columns - unit[:, None] * overlaps).at[:, at].set(unit)
 
-    return jax.lax.fori_loop(0, columns.shape[1], next_column, columns) if columns.shape[1] > 1 else columns
+    return loops.fori_loop(0, columns.shape[1], next_column, columns) if columns.shape[1] > 1 else columns
 
 
 def smooth_scores(sample: Sample) -> Array:
@@ -139,5 +140,5 @@ class InterpolatedScores(Pytree):
             knot, slope, rise = step
             return total + rise * jnp.clip((columns - knot) * slope, 0, 1), None
 
-        total = jax.lax.scan(add, total, (self.knots[:-1], slopes, jnp.diff(self.heights, axis=0)))[0]
+        total = loops.scan(add, total, (self.knots[:-1], slopes, jnp.diff(self.heights, axis=0)))[0]
         return jax.lax.optimization_barrier(total).mT

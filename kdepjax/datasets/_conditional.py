@@ -2,7 +2,6 @@
 
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
@@ -10,6 +9,7 @@ from jax.typing import ArrayLike
 
 from kdepjax._inputs.options import as_count, as_key, as_number, check_choice
 from kdepjax._inputs.types import Key
+from kdepjax._numerics import loops
 from kdepjax._numerics.host import is_concrete
 from kdepjax._runtime import core
 
@@ -113,6 +113,6 @@ def _random_dag(key: Array, n: int, nodes: int, parents: ArrayLike, linear: bool
         total = values[node] + jnp.sum(weights[:, node, None] * effects, axis=0)
         return values.at[node].set(total / jnp.sqrt(1 + jnp.sum(weights[:, node] ** 2)))
 
-    values = jax.lax.fori_loop(0, nodes, add_node, random.normal(noise_key, (nodes, n)))
+    values = loops.fori_loop(0, nodes, add_node, random.normal(noise_key, (nodes, n)))
     order = random.permutation(order_key, nodes)
     return values[order].T, arrows[order][:, order]

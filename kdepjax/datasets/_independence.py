@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from kdepjax._inputs.options import as_count, as_key, as_number, check_size_below_one
 from kdepjax._inputs.types import Key
+from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import einsum
 from kdepjax._runtime import core
 
@@ -95,7 +96,7 @@ def ar_pair(key: Key, n: int, coefficient: ArrayLike = 0.9, *, coupling: ArrayLi
 def _ar_pair(key: Array, n: int, coefficient: ArrayLike, coupling: ArrayLike) -> tuple[Array, Array]:
     noise = random.normal(key, (n, 2))
     memory, link = jnp.asarray(coefficient, noise.dtype), jnp.asarray(coupling, noise.dtype)
-    _, series = jax.lax.scan(lambda last, new: (memory * last + jnp.sqrt(1 - memory**2) * new, last), noise[-1], noise)
+    _, series = loops.scan(lambda last, new: (memory * last + jnp.sqrt(1 - memory**2) * new, last), noise[-1], noise)
     x, other = series.T
     return x, link * x + jnp.sqrt(1 - link**2) * other
 

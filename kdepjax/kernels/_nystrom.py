@@ -6,6 +6,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from kdepjax._inputs.sample import Sample, stack_samples
+from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import cast_floats, einsum, epsilon_of, nan_unless, positive_or_one
 from kdepjax._numerics.derivatives import is_differentiated
 from kdepjax._numerics.linalg import cholesky, solve_lower, square_root
@@ -83,7 +84,7 @@ def draw_landmarks(kernel: Kernel, sample: Sample, rank: int, key: Array) -> Sam
 
     lives = jax.random.exponential(nth_key(key, 1), diagonal.shape, jnp.float32).astype(sample.dtype)
     start = jnp.zeros((rank, len(rows)), sample.dtype), jnp.maximum(diagonal, floor), lives
-    return sample[rows[jax.lax.scan(draw, start, jnp.arange(rank))[1]]]
+    return sample[rows[loops.scan(draw, start, jnp.arange(rank))[1]]]
 
 
 def gram_between(kernel: Kernel, first: Sample, second: Sample) -> Array:

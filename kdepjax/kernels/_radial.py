@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 
 from kdepjax._inputs.options import as_static_number, log_of_positive
 from kdepjax._inputs.sample import Sample
+from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import exp_minus, from_logarithm, safe_sqrt
 from kdepjax._numerics.derivatives import differentiated_as
 from kdepjax._numerics.pairs import Entries
@@ -218,7 +219,7 @@ def _log_matern_by_quadrature(squared: Array, nu: float) -> Array:
     def add(total: Array, node: Array) -> tuple[Array, None]:
         return total + node[1] * jnp.exp(-node[0] * squared), None
 
-    total, _ = jax.lax.scan(add, jnp.zeros_like(squared), jnp.asarray(nodes, squared.dtype))
+    total, _ = loops.scan(add, jnp.zeros_like(squared), jnp.asarray(nodes, squared.dtype))
     logarithm = jnp.log(jnp.maximum(total, jnp.finfo(total.dtype).tiny))
     slope_at_zero = -nu / (2 * (nu - 1)) if nu > 1 else 0.0  # up to ν = 1 it is infinite, and counts as a kink
     return jnp.where(squared == 0, slope_at_zero * squared, differentiated_as(jnp.minimum(logarithm, 0), logarithm))

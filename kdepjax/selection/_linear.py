@@ -17,6 +17,7 @@ from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.types import Data, NanPolicy
 from kdepjax._inputs.variable import as_array
 from kdepjax._measures.mmd import check_linear_rows, linear_terms
+from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import einsum, nan_unless, positive_or_one
 from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.orders import scrambled
@@ -168,4 +169,4 @@ def _non_negative_minimum(matrix: Array, target: Array) -> Array:
         return (jnp.maximum(ahead - rate * (einsum("uv,v->u", matrix, ahead) - target), 0), current), None
 
     start = jnp.zeros_like(target)
-    return jax.lax.scan(step, (start, start), jnp.arange(_GRADIENT_STEPS, dtype=target.dtype))[0][0]
+    return loops.scan(step, (start, start), jnp.arange(_GRADIENT_STEPS, dtype=target.dtype))[0][0]

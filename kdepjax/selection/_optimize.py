@@ -18,6 +18,7 @@ from kdepjax._inputs.options import as_count, as_key, as_optimizer
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.types import Data, Key, NanPolicy
 from kdepjax._inputs.user_function import UserFunction
+from kdepjax._numerics import loops
 from kdepjax._numerics.descent import descend
 from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.orders import nth_key, some_rows
@@ -135,7 +136,7 @@ class _Ascent(Pytree):
 
     @core(static="steps")
     def advance(self, state: _State, steps: int) -> tuple[_State, Array]:
-        return jax.lax.scan(lambda state, _: self._step(state), state, length=steps)
+        return loops.scan(lambda state, _: self._step(state), state, length=steps)
 
     @core
     def finish(self, state: _State) -> tuple[Any, Array]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import einsum, positive_or_one
 from kdepjax._numerics.batching import map_axis
 from kdepjax._numerics.distances import Points
@@ -51,7 +52,7 @@ def curves(scores: Array, varies: Array, count: int) -> Array:
         before, current = last_two
         return (current, 2 * first * current - before), current  # far cheaper than a cosine each
 
-    curves = jnp.concatenate([scores[None], jax.lax.scan(chebyshev, (jnp.ones_like(first), first), length=count)[1]])
+    curves = jnp.concatenate([scores[None], loops.scan(chebyshev, (jnp.ones_like(first), first), length=count)[1]])
     return jnp.where(varies[:, None, None], curves.swapaxes(0, 1), 0).reshape(-1, scores.shape[1])
 
 

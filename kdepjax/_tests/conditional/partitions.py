@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import cell_totals, einsum, safe_divide, safe_sqrt
 from kdepjax._tests.conditional.tuning import TUNED
 
@@ -29,7 +30,7 @@ class Cells(NamedTuple):
             fits = (norms > 1e-4 * sizes) & (sizes > TUNED.rows_per_term * n_terms - 0.5) & (sizes < len(cell))
             return directions.at[term].set(safe_divide(left, safe_sqrt(jnp.where(fits, norms, 0))))
 
-        return cls(cell, jax.lax.fori_loop(1, len(empty), add_slope, empty.at[0].set(sizes**-0.5)))
+        return cls(cell, loops.fori_loop(1, len(empty), add_slope, empty.at[0].set(sizes**-0.5)))
 
     def leverage(self) -> Array:
         return jnp.sum(self.directions**2, axis=0)
@@ -40,10 +41,10 @@ class Cells(NamedTuple):
         def project(values: Array, direction: Array) -> tuple[Array, None]:
             return values - direction[:, None] * cell_totals(direction[:, None] * values, self.cell), None
 
-        return jax.lax.cond(
+        return loops.cond(
             jnp.all(self.cell == self.cell[0]),
             lambda: values - einsum("kn,n->k", values, self.directions[0] ** 2)[:, None],
-            lambda: jax.lax.scan(project, values.T, self.directions)[0].T,
+            lambda: loops.scan(project, values.T, self.directions)[0].T,
         )
 
 
@@ -87,4 +88,4 @@ class SortedColumns(NamedTuple):
             return children, within & jnp.stack([above, ~above])
 
         root, nodes = jnp.zeros(len(target), jnp.int32), jnp.arange(2**depth - 1, dtype=jnp.int32)
-        return jax.lax.scan(split, root, nodes)[1].reshape(-1, len(target))
+        return loops.scan(split, root, nodes)[1].reshape(-1, len(target))

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import einsum, positive_or_one, safe_divide
 from kdepjax._numerics.batching import map_axis
 from kdepjax._numerics.linalg import quick_whitener
@@ -91,7 +91,7 @@ class GroupRidge(Pytree):
             # The floor lets a group that has been switched off come back.
             return jnp.clip(variances * ratio, 1e-6 * largest, largest)
 
-        return self._replace(variances=jax.lax.fori_loop(0, _STEPS, step, self.variances))
+        return self._replace(variances=loops.fori_loop(0, _STEPS, step, self.variances))
 
     def fit(self, targets: Array, undersmoothing: Array | float = 1.0) -> Fit:
         """With the penalties divided by `undersmoothing`."""

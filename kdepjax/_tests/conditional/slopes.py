@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from kdepjax._inputs.sample import Sample
+from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import einsum, positive_or_one, safe_divide
 from kdepjax._runtime import core
 from kdepjax._tests.conditional.basis import Regressors
@@ -103,10 +104,10 @@ def _regressed(columns: Array, conditioner: Conditioner) -> tuple[Array, ...]:
         return _Round(state.number + 1, variances, fit.root, residuals, fit.used, jnp.maximum(state.excess, excess))
 
     def next_round(_: Array, state: _Round) -> _Round:
-        return jax.lax.cond((state.number == 1) | (state.used > 0), one_round, lambda state: state, state)
+        return loops.cond((state.number == 1) | (state.used > 0), lambda: one_round(state), lambda: state)
 
     first = _Round(np.int32(1), jnp.zeros_like(norms), jnp.zeros_like(ridge.products), targets, 0 * n_free, 0 * n_free)
-    *_, residuals, used, excess = jax.lax.fori_loop(0, _ROUNDS, next_round, first)
+    *_, residuals, used, excess = loops.fori_loop(0, _ROUNDS, next_round, first)
     before, after = (jnp.sum(values.reshape(2, -1) ** 2, axis=1) for values in (targets, residuals))
     is_curved = excess > TUNED.clear_curve + jnp.log(n_slopes)
     return residuals, sizes, safe_divide(after, before), freedom * (1 - used / n_free), is_curved

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from kdepjax._inputs.sample import Sample
+from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import einsum
 from kdepjax._numerics.descent import descend
 from kdepjax._numerics.orders import START_STREAM, nth_key
@@ -143,7 +144,7 @@ class Training(Pytree):
 
     @core(static="steps")
     def advance(self, state: TrainingState, steps: int) -> tuple[TrainingState, Array]:
-        return jax.lax.scan(lambda state, _: self._step(state), state, length=steps)
+        return loops.scan(lambda state, _: self._step(state), state, length=steps)
 
     def _step(self, state: TrainingState) -> tuple[TrainingState, Array]:
         x, y = self.learning
@@ -158,6 +159,6 @@ class Training(Pytree):
         )
         scorer = Scorer(self.apply, params)
         is_due = state.step % _STEPS_PER_CHECK == 0
-        checked = jax.lax.cond(is_due, lambda: scorer.loss(*self.checking), lambda: state.best_loss)
+        checked = loops.cond(is_due, lambda: scorer.loss(*self.checking), lambda: state.best_loss)
         best = jax.tree.map(partial(jnp.where, checked < state.best_loss), scorer, state.best)
         return TrainingState(state.step + 1, scorer, optimizer_state, best, jnp.fmin(checked, state.best_loss)), loss

@@ -1,0 +1,106 @@
+"""JAX's loops and branches, in a form that also works inside a user's `shard_map`.
+
+There the type of an array says over which axes of the mesh it varies. JAX refuses a loop that starts from a constant
+and then adds the device's own data to it, and a branch that returns a constant where the other does not. These
+functions cast such constants first. Outside `shard_map` they are JAX's own. There is also a branch on the platform.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kdepjax._runtime.platforms import ACCELERATOR, CPU, PLATFORM
+
+
+def scan(step: Callable[[Any, Any], Any], start: Any, items: Any = None, *, length: int | None = None) -> Any:
+    def first_step() -> Any:
+        return step(start, jax.tree.map(lambda leaf: leaf[0], items))[0]
+
+    has_steps = all(len(leaf) for leaf in jax.tree.leaves(items))
+    return jax.lax.scan(step, _as_after(first_step, start) if has_steps else start, items, length=length)
+
+
+def fori_loop(lower: Any, upper: Any, step: Callable[[Any, Any], Any], start: Any) -> Any:
+    def first_step() -> Any:
+        return step(jnp.asarray(lower), start), upper
+
+    return jax.lax.fori_loop(lower, upper, step, _as_after(first_step, start))
+
+
+def while_loop(goes_on: Callable[[Any], Any], step: Callable[[Any], Any], start: Any) -> Any:
+    return jax.lax.while_loop(goes_on, step, _as_after(lambda: (step(start), goes_on(start)), start))
+
+
+def cond(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """A Python boolean traces only the branch that it chooses."""
+    if isinstance(condition, bool):
+        return if_true() if condition else if_false()
+    return jax.lax.cond(condition, *_of_one_type([if_true, if_false], condition))
+
+
+def switch(index: Array, branches: Sequence[Callable[[], Any]]) -> Any:
+    return jax.lax.switch(index, _of_one_type(branches, index))
+
+
+@jax.custom_batching.custom_vmap
+def in_any_run(condition: Array) -> Array:
+    """Under `vmap`, whether it holds anywhere in the batch. A `cond` on that runs one branch, and not both."""
+    return condition
+
+
+@in_any_run.def_vmap
+def _in_any_run_of_batch(size: int, are_batched: list[bool], conditions: Array) -> tuple[Array, bool]:
+    return in_any_run(jnp.any(conditions, axis=0)), False
+
+
+def by_platform(on_cpu: Callable[[], Any], on_accelerator: Callable[[], Any]) -> Any:
+    """Two ways to the same result. Only the one for the platform is compiled, so the choice costs nothing to run."""
+    if PLATFORM.value:
+        return on_cpu() if PLATFORM.value == CPU else on_accelerator()
+    on_cpu, on_accelerator = _of_one_type([on_cpu, on_accelerator])
+    return jax.lax.platform_dependent(cpu=on_cpu, default=on_accelerator)
+
+
+def sized_by_platform(function: Callable[[Any], Any], *, cpu: Any, accelerator: Any) -> Any:
+    """`function` of the platform's size. A CPU is fastest on blocks that fit its cache, and a GPU on few large ones."""
+    if cpu == accelerator:
+        return function(cpu)
+
+    def on(platform: str, size: Any) -> Any:
+        with PLATFORM(platform):
+            return function(size)
+
+    return by_platform(partial(on, CPU, cpu), partial(on, ACCELERATOR, accelerator))
+
+
+def varying_axes(tree: Any) -> frozenset[Hashable]:
+    """The axes of the mesh over which any of the arrays varies."""
+    return frozenset().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in jax.tree.leaves(tree)))
+
+
+def varying_over(axes: frozenset[Hashable], tree: Any) -> Any:
+    """The same arrays, with types that vary over these axes too."""
+
+    def cast(leaf: Any) -> Any:
+        missing = tuple(sorted(axes - varying_axes(leaf), key=str))
+        return jax.lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    return jax.tree.map(cast, tree) if axes else tree
+
+
+def _of_one_type(branches: Sequence[Callable[[], Any]], index: Any = None) -> list[Callable[[], Any]]:
+    axes = _axes_after(lambda: (index, [branch() for branch in branches]))
+    return [lambda branch=branch: varying_over(axes, branch()) for branch in branches]  # type: ignore[misc]
+
+
+def _as_after(first_step: Callable[[], Any], start: Any) -> Any:
+    return varying_over(_axes_after(lambda: (start, first_step())), start)
+
+
+def _axes_after(function: Callable[[], Any]) -> frozenset[Hashable]:
+    """Those of the function's results. It is traced only inside `shard_map`."""
+    return varying_axes(jax.eval_shape(function)) if jax.sharding.get_abstract_mesh().manual_axes else frozenset()
