@@ -9,15 +9,13 @@ from jax import Array
 from jax.scipy.linalg import block_diag
 
 from kdepjax._gram.centred import Estimator, as_squared_norm
+from kdepjax._gram.levels import less_offsets, typical_offsets
 from kdepjax._gram.matrix import Gram, LowRank
+from kdepjax._numerics import totals
 from kdepjax._numerics.arithmetic import einsum, rows_at
-from kdepjax._numerics.orders import scrambled
-from kdepjax._numerics.pairs import Entries, Matched, Pairs, Tile
+from kdepjax._numerics.pairs import Entries, Matched, Pairs
 from kdepjax._numerics.sorting import typical
 from kdepjax._numerics.strips import Strip
-from kdepjax._numerics.totals import two_sample_total
-
-_ANCHORS = 9  # `typical` takes powers of three, and three would too often meet two outliers
 
 
 class Contrast:
@@ -32,14 +30,13 @@ class Contrast:
         self.gains = [1 / (1 - jnp.sum(share**2)) for share in shares]
 
     def mmd2(self, gram: Gram, sources: tuple[Any, Any] | None) -> Array:
-        """With `sources`, as `two_sample_total` takes them, a gradient needs no second pass."""
+        """With `sources`, as `totals.total` takes them, a gradient needs no second pass."""
         if isinstance(gram, LowRank):
             return self._of_features(gram)[0]
         entries = self._levelled(gram)
         if sources is None:
             return self._with_diagonal(gram.off_diagonal_sum(self._terms(entries)), entries)
-        total = two_sample_total(self._terms(entries), sources, len(self.shares[0]), gram.n)
-        return self._with_diagonal(total, entries)
+        return self._with_diagonal(totals.total(self._terms(entries), gram.n, len(self.shares[0]), sources), entries)
 
     def mmd2_and_witness(self, gram: Gram) -> tuple[Array, Array]:
         """The witness is Σ cⱼKᵢⱼ at each row i, up to a constant."""
@@ -56,14 +53,11 @@ class Contrast:
         return self._with_diagonal(total, entries), sums + self.signed * entries(Matched())
 
     def _levelled(self, gram: Gram) -> Entries:
-        """Less terms f(i) + f(j) that do not change MMD², so that its sums cancel far less.
-
-        A row's typical entry is taken off, which also tames an outlier under a distance kernel.
-        """
-        entries, anchors = gram.entries(), Tile(scrambled(gram.n)[:_ANCHORS], is_unchecked=True)
-        offsets = typical(jax.lax.stop_gradient(entries)(anchors))
-        level = typical(offsets)
-        return Entries.pointwise(jnp.subtract, entries, Entries.sums_of(offsets - level / 2) if self.centres else level)
+        """Less terms f(i) + f(j) that do not change MMD², or less a constant where only that does not."""
+        offsets = typical_offsets(gram)
+        if self.centres:
+            return less_offsets(gram.entries(), offsets)
+        return Entries.pointwise(jnp.subtract, gram.entries(), 2 * typical(offsets))
 
     def _terms(self, entries: Entries | float) -> Entries:
         coefficients = Entries(_products, self.signed)

@@ -13,9 +13,9 @@ from jax.tree_util import Partial
 
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._numerics import loops
-from kdepjax._numerics.arithmetic import einsum, nan_unless, rows_at
+from kdepjax._numerics.arithmetic import einsum, rows_at
 from kdepjax._numerics.batching import map_over, sum_over
-from kdepjax._numerics.pairs import Entries, Matched, Pairs, Tile
+from kdepjax._numerics.pairs import Entries, InnerProducts, Matched, Pairs, Tile
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._numerics.strips import Strip, sweep
 from kdepjax.kernels._base import Kernel
@@ -114,7 +114,7 @@ class Gram(Pytree):
 
     def off_diagonal_sum(self, entries: Callable[[Pairs], Array]) -> Array:
         """Σ_{i≠j} M_ij, for any matrix on these rows."""
-        return self.sweep(lambda strip: strip.total(strip.counted(entries(strip))))
+        return self.sweep(lambda strip: strip.total(entries(strip)))
 
     def off_diagonal_row_sums(self, entries: Callable[[Pairs], Array]) -> Array:
         """Σ_{j≠i} M_ij for each i."""
@@ -131,7 +131,7 @@ class Exact(Gram):
     @classmethod
     def of_factor(cls, factor: Array) -> "Exact":
         """Its row sums need no pass, and its ties stay exact."""
-        entries = Entries(Pairs.inner_products, factor)
+        entries = InnerProducts(factor)
         return cls(entries, len(factor), jnp.ones((), factor.dtype))._replace(_factor=factor)
 
     def entries(self) -> Entries:
@@ -216,7 +216,7 @@ class LowRank(Gram):
         return self._combined(jnp.multiply, list(factors.reshape(-1)))
 
     def entries(self) -> Entries:
-        each = [Entries(Pairs.inner_products, features) for features in self.features()]
+        each = [InnerProducts(features) for features in self.features()]
         return Entries(_stacked, each) if self.scale.ndim else each[0]
 
     def margins(self) -> tuple[Array, Array]:
@@ -276,13 +276,13 @@ class LowRank(Gram):
 def scale_for(samples: Sequence[Sample]) -> Array:
     """A Gram matrix's `scale` for the pooled rows of the samples."""
     firsts = [stack_samples([sample[:1] for sample in samples])] if len(samples) > 1 else []
-    rows = [sample.identities() for sample in (*samples, *firsts)]
-    return jnp.sign(
-        reduce(
-            jnp.add,
-            [nan_unless(jnp.isfinite(values), (values != values[0]).astype(values.dtype)).sum() for values in rows],
-        )
-    )
+
+    def n_unequal(values: Array) -> Array:
+        values = jax.lax.stop_gradient(values)
+        zero_if_finite = values - values
+        return jnp.sum(jnp.where(values == values[0], zero_if_finite, 1 + zero_if_finite))
+
+    return jnp.sign(reduce(jnp.add, [n_unequal(sample.identities()) for sample in (*samples, *firsts)]))
 
 
 def pick(stack: Array, chosen: int | tuple[int, ...], axis: int = 0) -> Array:
@@ -293,10 +293,14 @@ def pick(stack: Array, chosen: int | tuple[int, ...], axis: int = 0) -> Array:
 
 
 def _stacked(pairs: Pairs, each: list[Entries]) -> Array:
-    """In a loop, since XLA would fuse a plain stack of formulas into code that it cannot vectorise."""
+    """On a CPU in a loop, since XLA would fuse a plain stack of formulas into code that it cannot vectorise."""
     if len(each) == 1:
         return each[0](pairs)[None]
-    return jax.lax.map(lambda at: loops.switch(at, [partial(entries, pairs) for entries in each]), np.arange(len(each)))
+    blocks = [partial(entries, pairs) for entries in each]
+    return loops.by_platform(
+        lambda: jax.lax.map(lambda at: loops.switch(at, blocks), np.arange(len(each))),
+        lambda: jnp.stack([block() for block in blocks]),
+    )
 
 
 def _on_rows(feature_map: Partial, sample: Sample | Array, rows: Array) -> list[Array]:

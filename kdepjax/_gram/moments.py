@@ -6,32 +6,30 @@ first cleared of most of those, since in float32 they would drown the rest.
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from kdepjax._gram.centred import FEWEST_ROWS, Estimator, alignment, as_squared_norm
+from kdepjax._gram.levels import centring_offsets, less_offsets
 from kdepjax._gram.matrix import Gram
 from kdepjax._numerics.arithmetic import cell_totals, einsum, epsilon_of, nan_unless, positive_or_one, rows_at
-from kdepjax._numerics.batching import sum_over
 from kdepjax._numerics.derivatives import differentiated_as
-from kdepjax._numerics.pairs import Entries, Matched, Pairs, Tile
-from kdepjax._numerics.sorting import cell_sizes, typical
+from kdepjax._numerics.pairs import Entries, Matched, Pairs
+from kdepjax._numerics.pytree import Pytree
+from kdepjax._numerics.sorting import typical
 from kdepjax._numerics.strips import Strip, sweep
+from kdepjax._numerics.totals import function_of_sums
 
-# Offsets from k rows leave rounding errors of about 1/k of an entry's. Beyond 32, XLA compiles each sum in two parts.
-_ANCHORS = 32
-_WHOLE_ROWS = 1200  # up to here a gradient reads whole matrices sooner than it computes their strips again
 _HEAVY_ROWS = 16  # of each variable. Outliers in more directions seldom stay orthogonal, and then cancel nothing
 _OUTLYING = 100  # times a typical squared norm: ordinary rows stay below, and one below moves a mean little
 
 
-class Rows:
+class Rows(Pytree):
     """How much each row counts. Values that are the same for all rows are held as single numbers.
 
     Attributes:
@@ -42,7 +40,7 @@ class Rows:
 
     def __init__(self, like: Gram, estimator: Estimator, weights: Array | None, classes: Array | None) -> None:
         self.estimator, self.classes, self.are_equal = estimator, classes, weights is None
-        self.sweep = partial(sweep, n=like.n, count=like.count, whole=like.n <= _WHOLE_ROWS)
+        self.n, self.count = like.n, like.count
         if weights is None and classes is None:
             n: Any = like.n if like.count is None else like.size
             w = self.squares = 1 / n
@@ -59,6 +57,9 @@ class Rows:
         chance = 1 if estimator == "biased" else jnp.where(counts, distinct, 1)
         self.factor = counts * totals / jnp.sum(counts * weights) / chance
         self.is_enough = sizes.max() >= FEWEST_ROWS[estimator]
+
+    def sweep(self, function: Callable[[Strip], Any]) -> Any:
+        return sweep(function, self.n, count=self.count)
 
     def totals(self, values: Array) -> Array:
         """For each row, over its class."""
@@ -86,27 +87,47 @@ class _Margins(NamedTuple):
     rounding: Array  # the typical error of an entry
 
 
-def hsic_or_cka(grams: Sequence[Gram], features: Sequence[Array] | None, rows: Rows, normalises: bool) -> Array:
-    """Summed over the classes, each by its share of the weight. `features` are F and G, if K = FFᵀ and L = GGᵀ."""
+def hsic_or_cka(
+    grams: Sequence[Gram], features: Sequence[Array] | None, rows: Rows, normalises: bool, has_rule: bool
+) -> Array:
+    """Summed over the classes, each by its share of the weight. `features` are F and G, if K = FFᵀ and L = GGᵀ.
+
+    The gradient is faster if it `has_rule`, which kernels that run a user's code cannot have.
+    """
     pairs = [(0, 1), (0, 0), (1, 1)] if normalises else [(0, 1)]
+
+    def finish(matrices: _Matrices, sums: _Sums) -> Array:
+        return _hsic_or_cka(matrices.rows, matrices.margins(sums), sums.products, pairs)
+
+    def sums_of(matrices: _Matrices, strip: Strip) -> _Sums:
+        return matrices.sums(strip, pairs)
+
     if features:
-        margins, products = _of_features(features, rows, pairs)
+        value = _hsic_or_cka(rows, *_of_features(features, rows, pairs), pairs)
     else:
-        margins, products = _of_entries([_RoughlyCentred.of(gram, rows, normalises) for gram in grams], rows, pairs)
-    values = [_hsic(rows, margins[a], margins[b], product) for (a, b), product in zip(pairs, products, strict=True)]
+        matrices = _Matrices.of(grams, rows, in_units=normalises)
+        if has_rule:
+            value = function_of_sums(finish, sums_of, lambda own, function: own.rows.sweep(function), matrices)
+        else:
+            value = finish(matrices, rows.sweep(partial(sums_of, matrices)))
     scale = nan_unless(rows.is_enough, grams[0].scale * grams[1].scale)
-    if normalises:
-        noises = [16 * epsilon_of(scale) * product for product in products[1:]]
-        squares = [jnp.where(value <= noise, 0, value) for value, noise in zip(values[1:], noises, strict=True)]
-        return scale * alignment(values[0], squares, [margin.rounding for margin in margins])
-    return unless_constant(scale, values[0] * margins[0].unit * margins[1].unit)
+    return scale * value if normalises else unless_constant(scale, value)
+
+
+def _hsic_or_cka(rows: Rows, margins: list[_Margins], products: list[Array], pairs: list[tuple[int, int]]) -> Array:
+    values = [_hsic(rows, margins[a], margins[b], product) for (a, b), product in zip(pairs, products, strict=True)]
+    if len(pairs) == 1:
+        return values[0] * margins[0].unit * margins[1].unit
+    noises = [16 * epsilon_of(product) * product for product in products[1:]]
+    squares = [jnp.where(value <= noise, 0, value) for value, noise in zip(values[1:], noises, strict=True)]
+    return alignment(values[0], squares, [margin.rounding for margin in margins])
 
 
 def hsic_and_row_means(grams: Sequence[Gram], estimator: Estimator, has_diagonal: bool = True) -> tuple[Array, Array]:
     """HSIC, and the row means of HKH ∘ HLH up to a constant. A second pass takes the exact offsets from the first."""
     rows = Rows(grams[0], estimator, None, None)
-    sides, w = [_RoughlyCentred.of(gram, rows, in_units=False) for gram in grams], rows.shares
-    margins, (product,) = _of_entries(sides, rows, [(0, 1)])
+    matrices = _Matrices.of(grams, rows, in_units=False)
+    (margins, product), sides, w = matrices.margins_and_product(), matrices.sides, rows.shares
     k, m = (margin.means + w * margin.diagonal for margin in margins)
     a, b = k - k.mean() / 2, m - m.mean() / 2
 
@@ -123,8 +144,8 @@ def hsic_and_row_means(grams: Sequence[Gram], estimator: Estimator, has_diagonal
 
 def hsic_and_embeddings(grams: Sequence[Gram], rows: Rows) -> tuple[Array, list[Array]]:
     """The biased HSIC, and for each matrix its row means within the classes. It leaves out the matrices' `scale`."""
-    sides, w = [_RoughlyCentred.of(gram, rows, in_units=False) for gram in grams], rows.shares
-    margins, (product,) = _of_entries(sides, rows, [(0, 1)])
+    matrices = _Matrices.of(grams, rows, in_units=False)
+    (margins, product), sides, w = matrices.margins_and_product(), matrices.sides, rows.shares
     means = [
         margin.means + w * margin.diagonal + side.offsets + rows.totals(w * side.offsets)
         for margin, side in zip(margins, sides, strict=True)
@@ -150,30 +171,46 @@ def _hsic(rows: Rows, a: _Margins, b: _Margins, product: Array) -> Array:
     return as_squared_norm(value, rows.over_classes(of_diagonal)) if rows.estimator == "biased" else value
 
 
-def _of_entries(
-    sides: list["_RoughlyCentred"], rows: Rows, pairs: list[tuple[int, int]]
-) -> tuple[list[_Margins], list[Array]]:
-    w = rows.shares
+class _Sums(NamedTuple):
+    """What the pass adds up, over the pairs of different rows of one class."""
 
-    def of_strip(strip: Strip) -> Any:
-        blocks = [strip.counted(rows.within(strip, side.entries(strip))) for side in sides]
+    of_rows: list[list[Array]]  # for each matrix, by the shares and by their squares; unweighted if those are equal
+    products: list[Array]  # for each pair of matrices
+
+
+class _Matrices(NamedTuple):
+    sides: list["_RoughlyCentred"]
+    rows: Rows
+
+    @classmethod
+    def of(cls, grams: Sequence[Gram], rows: Rows, in_units: bool) -> "_Matrices":
+        return cls([_RoughlyCentred.of(gram, rows, in_units) for gram in grams], rows)
+
+    def sums(self, strip: Strip, pairs: list[tuple[int, int]]) -> _Sums:
+        rows, w = self.rows, self.rows.shares
+        blocks = [strip.counted(rows.within(strip, side.entries(strip))) for side in self.sides]
         if rows.are_equal:
             each, vectors, of_class = None, [None], rows.factor * rows.of_pair(w, w, rows.squares)
         else:
             squares = rows.squares if rows.classes is None else strip.ends(rows.squares)[0]
             each, vectors, of_class = rows.of_pair(*strip.ends(w), squares), [w, w**2], rows.factor
         products = [blocks[a] * blocks[b] if each is None else each * blocks[a] * blocks[b] for a, b in pairs]
-        totals = [strip.total(product, of_class) for product in products]
-        return [[strip.row_sums(block, vector) for vector in vectors] for block in blocks], totals
+        of_rows = [[strip.row_sums(block, vector) for vector in vectors] for block in blocks]
+        return _Sums(of_rows, [strip.total(product, of_class) for product in products])
 
-    sums, products = rows.sweep(of_strip)
-    sums = [[w * of_side[0], w * w * of_side[0]] if rows.are_equal else of_side for of_side in sums]
-    each = zip(sides, sums, strict=True)
-    return [_Margins(side.diagonal, k, k2, side.unit, side.rounding) for side, (k, k2) in each], products
+    def margins(self, sums: _Sums) -> list[_Margins]:
+        w = self.rows.shares
+        weighted = [[w * own[0], w * w * own[0]] if self.rows.are_equal else own for own in sums.of_rows]
+        each = zip(self.sides, weighted, strict=True)
+        return [_Margins(side.diagonal, k, k2, side.unit, side.rounding) for side, (k, k2) in each]
+
+    def margins_and_product(self) -> tuple[list[_Margins], Array]:
+        sums = self.rows.sweep(partial(self.sums, pairs=[(0, 1)]))
+        return self.margins(sums), sums.products[0]
 
 
 class _RoughlyCentred(NamedTuple):
-    """A matrix less the offsets that a few rows suggest. Those have no derivative, since any would do."""
+    """A matrix less the offsets that a few rows suggest."""
 
     entries: Entries
     diagonal: Array
@@ -183,53 +220,16 @@ class _RoughlyCentred(NamedTuple):
 
     @classmethod
     def of(cls, gram: Gram, rows: Rows, in_units: bool) -> "_RoughlyCentred":
-        diagonal = gram.entries()(Matched())
-        entries = gram.stored(_WHOLE_ROWS).entries()
-        offsets = _offsets(*jax.lax.stop_gradient((entries, diagonal)), gram, rows)
-        entries, centred = Entries.pointwise(operator.sub, entries, Entries.sums_of(offsets)), diagonal - 2 * offsets
+        entries = gram.entries()
+        diagonal = entries(Matched())
+        offsets = centring_offsets(gram, rows.classes)
+        entries, centred = less_offsets(entries, offsets), diagonal - 2 * offsets
         if not in_units:
             return cls(entries, centred, offsets, 1.0, 0.0)
         # Under a narrow kernel the offsets may miss the largest entries, but none exceeds the diagonal.
         unit = positive_or_one(jnp.maximum(jnp.abs(offsets), 2.0**-40 * jnp.abs(jax.lax.stop_gradient(diagonal))).max())
         rounding = epsilon_of(unit) * jnp.sqrt(gram.mean((offsets / unit) ** 2))
         return cls(Entries.pointwise(operator.mul, entries, 1 / unit), centred / unit, offsets / unit, unit, rounding)
-
-
-def _offsets(entries: Entries, diagonal: Array, gram: Gram, rows: Rows) -> Array:
-    """Some anchors' own U-centring, carried over to the other rows. It is exact for a matrix that centring empties.
-
-    The anchors are spread evenly, since rows may be sorted. Each class has its own, since it has its own level.
-    """
-    k: Any
-    places = jnp.arange(gram.n, dtype=jnp.int32)
-    if rows.classes is None and gram.count is None:
-        k = min(_ANCHORS, gram.n)
-        anchors = slice(0, gram.n // k * k, gram.n // k)
-        tile, is_anchor = Tile(anchors, is_unchecked=True), np.zeros(gram.n, diagonal.dtype)
-        sums, is_anchor[anchors] = jnp.where(jnp.equal(*tile.ends(places)), 0, entries(tile)).sum(axis=0), 1
-        total = sums[anchors].sum()
-    else:
-        sums, is_anchor, k = _to_own_class(entries, places * 0 if rows.classes is None else rows.classes, gram)
-        total = rows.totals(is_anchor * sums)
-    offsets = (sums - total / jnp.maximum(2 * k - 2, 1)) / jnp.maximum(k - 2 * is_anchor, 1)
-    return jnp.where(k > 2, offsets, diagonal / 2)
-
-
-def _to_own_class(entries: Entries, classes: Array, gram: Gram) -> tuple[Any, Any, Array]:
-    """For each row: the sum of its entries with its class's other anchors, whether it is one, and their number."""
-    places, dtype = jnp.arange(gram.n, dtype=jnp.int32), gram.scale.dtype
-    labels = classes if gram.count is None else jnp.where(places < gram.count, classes, gram.n)
-    order, sizes = jax.lax.sort([labels, places], num_keys=1)[1], cell_sizes(labels)
-    start, size = rows_at(jnp.cumsum(sizes, dtype=jnp.int32) - sizes, classes), rows_at(sizes, classes)
-    count = jnp.minimum(size, _ANCHORS // 2)  # they are visited one at a time, which costs more
-
-    def of_anchor(index: Array) -> tuple[Array, Array]:
-        anchors = order[start + jnp.minimum(index, count - 1) * (size // jnp.maximum(count, 1))]
-        values = jnp.where((index < count) & (anchors != places), entries(Matched(places, anchors)), 0)
-        return values, ((index < count) & (anchors == places)).astype(dtype)
-
-    sums, is_anchor = sum_over(of_anchor, _ANCHORS // 2)
-    return sums, is_anchor, count.astype(dtype)
 
 
 def _of_features(

@@ -15,6 +15,7 @@ from jax import Array
 
 from kdepjax._gram.matrix import Gram, LowRank
 from kdepjax._inputs.sample import Sample
+from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import einsum, nan_unless, sum_by_layers
 from kdepjax._numerics.diagonals import Diagonals, sum_over_diagonals
 from kdepjax._numerics.pairs import Entries
@@ -90,7 +91,8 @@ def varying_parts(factors: Sequence[Factor], shifts: Array | None = None) -> Arr
             rotated = [jax.lax.dynamic_slice_in_dim(array, by[at], n, axis=-1) for at, array in enumerate(twice)]
             return sum_by_layers(adjust(_higher(factors, [first, *rotated])))
 
-        return jax.lax.map(total, shifts)
+        # A GPU fuses the rotated reads with their sums, and so stores none of them.
+        return loops.by_platform(lambda: jax.lax.map(total, shifts), lambda: jax.vmap(total)(shifts))
 
     def of_diagonals(pairs: Diagonals) -> Array:
         return totals([entries(pairs) for entries in matrices], pairs.counted_once)

@@ -122,8 +122,7 @@ def _within_classes(variables: Variables, classes: Array, mask: Array | None, ep
     grams = [Gram.of(fit_kernel(kernel, rows, count), rows, count, for_centring=False) for kernel, rows in each]
     rows = Rows(grams[0], "biased", None, classes)
     w, share = rows.shares, rows.factor  # a class's value stands at each of its rows, so Σ w·value adds up the classes
-    rows.factor = share**2
-    within, (k, m) = hsic_and_embeddings(grams, rows)
+    within, (k, m) = hsic_and_embeddings(grams, rows._replace(factor=share**2))
     mean_k, mean_m, shrunk = rows.totals(w * k), rows.totals(w * m), epsilon / (share + epsilon)
     v2 = shrunk**2 * share / jnp.sum(w * share * shrunk)
     across = 2 * (shrunk - v2) * (k - mean_k) * (m - mean_m) + shrunk * (shrunk - 2 * v2) * mean_k * mean_m

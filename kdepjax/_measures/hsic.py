@@ -19,6 +19,7 @@ from kdepjax._numerics.devices import spread
 from kdepjax._numerics.host import is_concrete
 from kdepjax._runtime import core
 from kdepjax.kernels import Kernel, Linear
+from kdepjax.kernels._features import runs_users_code
 
 
 def hsic(
@@ -169,4 +170,4 @@ def compiled_hsic(
     if _are_thin(kernels, samples) and classes is None:
         features = [x.centred_numbers(), y.centred_numbers()]
     rows = Rows(grams[0], estimator, None if weights is None else weights.astype(x.dtype), classes)
-    return sampling.marked(factor * hsic_or_cka(grams, features, rows, normalises))
+    return sampling.marked(factor * hsic_or_cka(grams, features, rows, normalises, not runs_users_code(kernels)))

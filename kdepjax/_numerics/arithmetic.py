@@ -125,11 +125,13 @@ def exp_minus(exponent: Array, one: Array) -> Array:
     if exponent.dtype != jnp.float32:
         return jnp.where(one == 1, jnp.expm1(exponent), jnp.exp(exponent))
     # The exponent is k·log 2 + r, and a Padé approximant gives exp(r) − 1. In the innermost loop of every measure, this
-    # takes as long as XLA's exp and half as long as its expm1. XLA also never repeats what ends in a division.
+    # takes two thirds as long as XLA's exp. XLA also never repeats what ends in a division.
     exponent = jax.lax.max(exponent, np.float32(-88))  # where the power of two becomes 0
-    k = jax.lax.floor(exponent * np.float32(1 / math.log(2)) + 0.5)
+    k = jax.lax.round(exponent * np.float32(1 / math.log(2)), jax.lax.RoundingMethod.TO_NEAREST_EVEN)
     r = (exponent - k * _HEAD_OF_LOG_2) - k * (math.log(2) - _HEAD_OF_LOG_2)
-    power = jax.lax.bitcast_convert_type((k.astype(jnp.int32) + 127) << 23, jnp.float32)
+    # The low bits of this sum are the exponent field of 2^k. Converting k to an integer would take a third of the time.
+    field = jax.lax.bitcast_convert_type(k + (2.0**23 + 127), jnp.int32)
+    power = jax.lax.bitcast_convert_type(field << 23, jnp.float32)
     squared = r * r
     odd = r * (1 + squared * (1 / 60))
     divisor = (1 + squared * (1 / 10)) - odd * 0.5

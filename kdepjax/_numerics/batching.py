@@ -1,6 +1,7 @@
 """Loops whose memory stays bounded, under `grad` too. `sum_over` and `map_over` also split over devices."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,15 +9,20 @@ import jax.numpy as jnp
 from jax import Array
 
 from kdepjax._numerics import loops
-from kdepjax._numerics.devices import own_share, splitting_mesh
+from kdepjax._numerics.devices import n_splitting_devices, own_share, splitting_axes
 
 BATCH_ELEMENTS = 2**21
+_BATCH_ON_ACCELERATOR = 2**26  # it pays for each launch, and has the memory
 
 
 def batched_map(function: Callable[[Any], Any], items: Any, *, item_size: int) -> Any:
     """`vmap(function)(items)`, a batch at a time. `item_size` is the number of values that one item works on."""
     count = len(jax.tree.leaves(items)[0])
-    n_batches = -(-count // max(BATCH_ELEMENTS // item_size, 1))
+    cpu, accelerator = (-(-count // max(size // item_size, 1)) for size in (BATCH_ELEMENTS, _BATCH_ON_ACCELERATOR))
+    return loops.sized_by_platform(partial(_in_batches, function, items, count), cpu=cpu, accelerator=accelerator)
+
+
+def _in_batches(function: Callable[[Any], Any], items: Any, count: int, n_batches: int) -> Any:
     if n_batches <= 1:
         return jax.vmap(function)(items)
     batch_size = -(-count // n_batches)
@@ -36,16 +42,20 @@ def sum_over(function: Callable[[Any], Any], n_steps: int) -> Any:
     """function(0) + … + function(n_steps − 1), holding one step in memory at a time."""
     if n_steps == 1:
         return function(0)
-    if (mesh := splitting_mesh()) is None:
+    if not (axes := splitting_axes()):
         return _scan_sum(function, n_steps)
+    n_devices = n_splitting_devices()
 
     def or_nothing(index: Array) -> Any:
         return jax.tree.map(lambda term: jnp.where(index < n_steps, term, 0), function(index % n_steps))
 
-    return jax.lax.psum(_scan_sum(own_share(or_nothing, mesh), -(-n_steps // mesh.size)), mesh.axis_names)
+    share = own_share(or_nothing if n_steps % n_devices else function)
+    return jax.lax.psum(_scan_sum(share, -(-n_steps // n_devices)), axes)
 
 
 def _scan_sum(function: Callable[[Array], Any], n_steps: int) -> Any:
+    if n_steps == 1:
+        return function(jnp.int32(0))
     step = jax.checkpoint(function)
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, jnp.int32(0)))
 
@@ -57,11 +67,11 @@ def _scan_sum(function: Callable[[Array], Any], n_steps: int) -> Any:
 
 def map_over(function: Callable[[Array], Any], n_steps: int) -> Any:
     """function(0), …, function(n_steps − 1), stacked."""
-    if (mesh := splitting_mesh()) is None:
+    if not (axes := splitting_axes()):
         return jax.lax.map(jax.checkpoint(function), jnp.arange(n_steps, dtype=jnp.int32))
-    step = jax.checkpoint(own_share(lambda index: function(index % n_steps), mesh))
-    share = jax.lax.map(step, jnp.arange(-(-n_steps // mesh.size), dtype=jnp.int32))
-    gathered = jax.lax.all_gather(share, mesh.axis_names, axis=1)
+    step = jax.checkpoint(own_share(lambda index: function(index % n_steps)))
+    share = jax.lax.map(step, jnp.arange(-(-n_steps // n_splitting_devices()), dtype=jnp.int32))
+    gathered = jax.lax.all_gather(share, axes, axis=1)
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:n_steps], gathered)
 
 

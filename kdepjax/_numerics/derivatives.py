@@ -28,19 +28,6 @@ def _is_differentiated_jvp(primals: tuple[Array], _: Any) -> tuple[Array, Array]
     return jnp.ones((), primals[0].dtype), jnp.zeros((), primals[0].dtype)
 
 
-@jax.custom_jvp
-def as_both_ends(rows: Array) -> tuple[Array, Array]:
-    """The rows twice. One derivative goes to the first in double, and not to the second; later ones are plain."""
-    return rows, rows
-
-
-def _as_both_ends_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
-    return (primals[0], primals[0]), (2 * tangents[0], SymbolicZero(jax.typeof(tangents[0])))
-
-
-as_both_ends.defjvp(_as_both_ends_jvp, symbolic_zeros=True)
-
-
 def has_change(tangents: Any) -> bool:
     """Within a rule that takes symbolic zeros: whether any of these tangents is a real one."""
     return not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(tangents))

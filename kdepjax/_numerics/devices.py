@@ -1,6 +1,7 @@
 """Many devices: each holds all the data, and runs its share of a loop's steps."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -9,8 +10,10 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from kdepjax._runtime import core
 
-# The mesh over which the next loop is split. It is part of jit's cache key, as a plain global would not be.
-_MESH = jax.make_user_context(None)
+Axes = tuple[Hashable, ...]
+
+# The named axes over which the next loop is split. It is part of jit's cache key, as a plain global would not be.
+_AXES = jax.make_user_context(())
 
 
 def spread(function: Callable[..., Any], mesh: Mesh | None, *arguments: Any, **static: Any) -> Any:
@@ -44,7 +47,7 @@ def check_mesh(mesh: Any) -> None:
 @core(static="function mesh static", evaluates=False)
 def _spread(function: Callable[..., Any], mesh: Mesh, static: tuple[tuple[str, Any], ...], arguments: Any) -> Any:
     def on_each_device(arguments: Any) -> Any:
-        with _MESH(mesh):
+        with splitting_over(mesh.axis_names):
             return function(*arguments, **dict(static))
 
     whole = PartitionSpec()
@@ -58,20 +61,25 @@ def replicated(array: Any) -> Any:
     return jax.reshard(array, NamedSharding(sharding.mesh, PartitionSpec())) if any(sharding.spec) else array
 
 
-def splitting_mesh() -> Mesh | None:
-    return _MESH.value
+def splitting_axes() -> Axes:
+    return _AXES.value
 
 
-def splitting_over(mesh: Mesh | None) -> Any:
-    """A context for a derivative's rule, which JAX traces after the function itself has left its own."""
-    return _MESH(mesh)
+def splitting_over(axes: Axes) -> Any:
+    """A context in which the outermost loops are split over these named axes."""
+    return _AXES(axes)
 
 
-def own_share(function: Callable[[Array], Any], mesh: Mesh) -> Callable[[Array], Any]:
+def n_splitting_devices() -> int:
+    return math.prod(map(jax.lax.axis_size, splitting_axes()))
+
+
+def own_share(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
     """From this device's step j to `function` at the loop's step j·devices + this device's number."""
+    axes, n_devices = splitting_axes(), n_splitting_devices()
 
     def step(index: Array) -> Any:
-        with _MESH(None):
-            return function(index * mesh.size + jax.lax.axis_index(mesh.axis_names))
+        with splitting_over(()):
+            return function(index * n_devices + jax.lax.axis_index(axes))
 
     return step

@@ -10,11 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import einsum
 from kdepjax._numerics.batching import sum_over
+from kdepjax._numerics.devices import n_splitting_devices
+from kdepjax._numerics.distances import Points
 from kdepjax._numerics.pairs import Pairs
 
 _BLOCK_ELEMENTS = 2**19  # about a core's cache
+_BLOCK_ON_ACCELERATOR = 2**25  # with the transforms of both sides, about a gigabyte
 _FEWEST_DIAGONALS = 64
 _BAND_TILE = 128
 
@@ -32,6 +36,7 @@ class Diagonals(Pairs):
     first: Array | int
     coarse: int
     fine: int
+    takes_differences: bool = False  # for distances, however wide the rows are
 
     @classmethod
     def at_least(cls, count: int, n: int) -> "Diagonals":
@@ -46,6 +51,11 @@ class Diagonals(Pairs):
     def counted_once(self, block: Array) -> Array:
         """Halves diagonal n/2, which holds its pairs twice, and clears later ones, which repeat earlier ones."""
         return block * ((self.n + 1 - 2 * self.offsets()).clip(0, 2).astype(block.dtype) / 2)
+
+    def squared_distances(self, points: Points) -> Array:
+        if not self.takes_differences:
+            return super().squared_distances(points)
+        return jnp.sum(jax.lax.square(jnp.subtract(*self.ends(points.rows))), axis=0)
 
     def _shifts(self) -> Any:
         """Those of the fine copies of the rows, then those of the coarse ones. All are in range(n)."""
@@ -73,10 +83,17 @@ class Diagonals(Pairs):
 def sum_over_diagonals(function: Callable[[Diagonals], Any], n: int, n_matrices: int = 1) -> Any:
     """The sum of `function` over blocks that together hold diagonals 1 … n/2, in O(n) memory."""
     n_diagonals = max(n // 2, 1)
-    n_steps = -(-n_diagonals // max(_BLOCK_ELEMENTS // (n * n_matrices), _FEWEST_DIAGONALS))
-    block = Diagonals.at_least(-(-n_diagonals // n_steps), n)
-    count = block.coarse * block.fine
-    return sum_over(lambda step: function(replace(block, first=1 + step * count)), -(-n_diagonals // count))
+
+    def in_steps(n_steps: int) -> Any:
+        block = Diagonals.at_least(-(-n_diagonals // n_steps), n)
+        count = block.coarse * block.fine
+        return sum_over(lambda step: function(replace(block, first=1 + step * count)), -(-n_diagonals // count))
+
+    def n_steps_for(elements: int) -> int:
+        return -(-n_diagonals // max(elements // (n * n_matrices), _FEWEST_DIAGONALS))
+
+    on_accelerator = max(n_steps_for(_BLOCK_ON_ACCELERATOR), min(n_splitting_devices(), n_steps_for(_BLOCK_ELEMENTS)))
+    return loops.sized_by_platform(in_steps, cpu=n_steps_for(_BLOCK_ELEMENTS), accelerator=on_accelerator)
 
 
 def _rotate(values: Array, shift: Array) -> Array:

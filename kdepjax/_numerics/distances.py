@@ -1,4 +1,8 @@
-"""Squared distances on a block of pairs: by a matrix product where that is accurate, and by differences elsewhere."""
+"""Squared distances on a block of pairs: by a matrix product where that is accurate, and by differences elsewhere.
+
+‖a‖² + ‖b‖² − 2a·b is off by about a rounding of ‖a‖² + ‖b‖². That hurts only a pair that lies close together and far
+from the centre. A block that holds such a pair is computed again from the differences of its rows.
+"""
 
 import math
 import operator
@@ -12,16 +16,17 @@ from jax import Array
 
 from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import epsilon_of
-from kdepjax._numerics.derivatives import differentiated_as
 from kdepjax._numerics.orders import scrambled
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import rarely
 
 Ends = Callable[[Array], tuple[Array, Array]]
 
-# A product is off by about a rounding of ‖a‖² + ‖b‖². These bound the ratio of that to r² + resolution. The first keeps
-# four digits of the closest pairs, and a lower one would often be exceeded by chance. The second keeps five.
+# These bound the ratio of ‖a‖² + ‖b‖² to r² + resolution. The first keeps four digits of the closest pairs, and a lower
+# one would often be exceeded by chance. The second keeps five.
 _MOST_CANCELLATION, _MOST_IF_SMOOTH = 2.0**10, 2.0**8
+# Up to these widths a tile is faster by differences, and needs no check. They were set by `bench losses`.
+_NARROW_IF_ROUGH, _NARROW_IF_SMOOTH = 12, 4
 _COLUMNS_AT_ONCE = 4  # when a block is computed again. More would compile longer, for a path that few calls take
 
 
@@ -31,70 +36,79 @@ class Points(Pytree):
     Attributes:
         resolution: what must be accurate is r² plus this. A kernel that is smooth at r = 0 has 1, in its own units.
             Infinity trusts the matrix product.
+        is_doubtful: whether blocks must be checked. Under a smooth kernel they need not be, unless some row is far out.
     """
 
     _static = ("resolution",)
-    _norms: Array | None = None
 
     def __init__(self, rows: Array, resolution: float = 0.0) -> None:
         self.rows, self.resolution = rows, resolution
-        if resolution == math.inf:
-            return
-        fixed, self._norms = jax.lax.stop_gradient(rows), jnp.sum(rows * rows, axis=1)
-        if resolution == 0:  # equal rows are as close as can be, and yet lose nothing. This tells them from the others
-            self._marks = jnp.sum(fixed * np.cos(1.0 + scrambled(rows.shape[1])).astype(rows.dtype), axis=1)
-        else:
-            self._marks = jnp.arange(len(rows), dtype=jnp.int32)
-            self._is_far = jnp.max(jax.lax.stop_gradient(self._norms)) > _MOST_IF_SMOOTH / 4 * resolution
+        self.is_doubtful: Array | None = None
+        if resolution == 0:
+            self.is_doubtful = jnp.ones((), bool)
+        elif resolution < math.inf:
+            self.is_doubtful = loops.in_any_run(2 * jnp.max(self.norms) > _MOST_IF_SMOOTH * resolution)
 
     @property
     def norms(self) -> Array:
-        return jnp.sum(self.rows * self.rows, axis=1) if self._norms is None else self._norms
+        return jnp.sum(self.rows * self.rows, axis=1)
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.rows.shape[1] <= (_NARROW_IF_SMOOTH if self.resolution else _NARROW_IF_ROUGH)
 
     def by_differences(self, ends: Ends) -> Array:
         return _squared_differences(*ends(self.rows))
 
-    def by_products(self, ends: Ends, products: Array) -> Array:
-        """‖a‖² + ‖b‖² − 2a·b, unless that loses too many digits on a pair of the block."""
-        of_ends = ends(self.norms)
-        norms = jnp.add(*of_ends)
-        squared = norms - 2 * products
-        fixed, of_ends, products, norms, value = jax.lax.stop_gradient((self, of_ends, products, norms, squared))
-        # Equal rows come out as rounding noise, which a root would magnify.
-        value = jnp.where(value <= 16 * epsilon_of(value) * norms, 0, value)
-        if self.resolution < math.inf:
-            is_lost = fixed._loses_digits(ends, of_ends, products)
-            value = jnp.where(is_lost, fixed._again_if(is_lost, ends, jnp.zeros_like(value)), value)
-        return differentiated_as(value, squared)
+    def by_products(self, ends: Ends, products_of: Callable[[Array], Array], clears_noise: bool = True) -> Array:
+        """`products_of(rows)` is the block of a·b. Equal rows come out as rounding noise, unless it `clears_noise`."""
+        norms = self.norms
+        if self.is_doubtful is None:
+            products = products_of(self.rows)
+        else:
+            with rarely():
+                products, norms = loops.cond(
+                    self.is_doubtful,
+                    lambda: self._checked(ends, products_of(self.rows), norms),
+                    lambda: (products_of(self.rows), norms),
+                )
+        sizes = jnp.add(*ends(norms))
+        squared = sizes - 2 * products
+        if not clears_noise:
+            return squared
+        noise = jnp.where(squared <= rounding_of(sizes), squared, 0)
+        return squared - jax.lax.stop_gradient(noise)
 
-    def _loses_digits(self, ends: Ends, of_ends: tuple[Array, Array], products: Array) -> Array:
-        share = (1 - 1 / (_MOST_IF_SMOOTH if self.resolution else _MOST_CANCELLATION)) / 2
+    def loses_digits(self, ends: Ends, products: Array) -> Array:
+        """Whether the products do on any pair of a block."""
+        if self.resolution:
+            most, marks = _MOST_IF_SMOOTH, jnp.arange(len(self.rows), dtype=products.dtype)
+        else:  # equal rows are as close as can be, and yet lose nothing. A projection tells them from the others
+            direction = np.cos(1.0 + scrambled(self.rows.shape[1])).astype(products.dtype)
+            most, marks = _MOST_CANCELLATION, jnp.sum(self.rows * direction, axis=1)
+        allowed = self.norms * ((1 - 1 / most) / 2) + self.resolution / 4
+        is_lost = (products > jnp.add(*ends(allowed))) & jnp.not_equal(*ends(marks))
+        return jnp.sum(is_lost.astype(products.dtype)) > 0  # XLA adds floats many times faster than it joins booleans
 
-        def on_any_pair(resolution: Array | float) -> Array:
-            excess = products - (jnp.add(*of_ends) * share + resolution / 2)
-            return jnp.any(jnp.where((excess > 0) & jnp.not_equal(*ends(self._marks)), excess, 0).sum(axis=-2) > 0)
+    def _checked(self, ends: Ends, products: Array, norms: Array) -> tuple[Array, Array]:
+        """These products and norms, or else others that give the exact distances and have the same derivatives."""
+        fixed, fixed_products = jax.lax.stop_gradient((self, products))
 
-        if not self.resolution:
-            return on_any_pair(0.0)
-        # One step if any row is far, and else none. It reads the loop's state, or XLA would move it out of the loop.
-        start = (self._is_far * self.resolution).astype(products.dtype), jnp.zeros((), bool)
-        with rarely():
-            return loops.while_loop(lambda at: at[0] > 0, lambda at: (0 * at[0], on_any_pair(at[0])), start)[1]
+        def exact() -> tuple[Array, Array]:
+            n, width = self.rows.shape
+            groups = jnp.pad(fixed.rows, ((0, 0), (0, -width % _COLUMNS_AT_ONCE))).T.reshape(-1, _COLUMNS_AT_ONCE, n)
 
-    def _again_if(self, condition: Array, ends: Ends, block: Array) -> Array:
-        """In a loop, since one of no steps costs nothing under vmap either, where `cond` would run both branches."""
-        width = self.rows.shape[1]
+            def subtract(total: Array, few: Array) -> tuple[Array, None]:
+                return total - _squared_differences(*ends(few.T)) / 2, None
 
-        def add_columns(state: tuple[Array, Array]) -> tuple[Array, Array]:
-            start, total = state
-            few = jax.lax.dynamic_slice_in_dim(self.rows, start, _COLUMNS_AT_ONCE, 1, allow_negative_indices=False)
-            few = jnp.where(np.arange(_COLUMNS_AT_ONCE) + width - _COLUMNS_AT_ONCE < start, 0, few)  # it slid back
-            return start + _COLUMNS_AT_ONCE, total + _squared_differences(*ends(few))
+            return loops.scan(subtract, products - fixed_products, groups)[0], norms - jax.lax.stop_gradient(norms)
 
-        with rarely():
-            return loops.while_loop(
-                lambda at: condition & (at[0] < width), add_columns, (jnp.zeros((), jnp.int32), block)
-            )[1]
+        return loops.cond(loops.in_any_run(fixed.loses_digits(ends, fixed_products)), exact, lambda: (products, norms))
+
+
+def rounding_of(sizes: Array) -> Array:
+    """A bound on the error of a squared distance from a product, where ‖a‖² + ‖b‖² has these sizes."""
+    return 16 * epsilon_of(sizes) * sizes
 
 
 def _squared_differences(left: Array, right: Array) -> Array:

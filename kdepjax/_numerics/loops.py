@@ -16,12 +16,17 @@ from jax import Array
 from kdepjax._runtime.platforms import ACCELERATOR, CPU, PLATFORM
 
 
-def scan(step: Callable[[Any, Any], Any], start: Any, items: Any = None, *, length: int | None = None) -> Any:
+def scan(
+    step: Callable[[Any, Any], Any], start: Any, items: Any = None, *, length: int | None = None, unrolls: bool = False
+) -> Any:
+    """If it `unrolls`, an accelerator gets its few small steps written out, and fuses them into one launch."""
+
     def first_step() -> Any:
         return step(start, jax.tree.map(lambda leaf: leaf[0], items))[0]
 
     has_steps = all(len(leaf) for leaf in jax.tree.leaves(items))
-    return jax.lax.scan(step, _as_after(first_step, start) if has_steps else start, items, length=length)
+    looped = partial(jax.lax.scan, step, _as_after(first_step, start) if has_steps else start, items, length=length)
+    return by_platform(looped, partial(looped, unroll=True)) if unrolls else looped()
 
 
 def fori_loop(lower: Any, upper: Any, step: Callable[[Any, Any], Any], start: Any) -> Any:

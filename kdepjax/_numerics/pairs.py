@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import jax
@@ -12,13 +12,11 @@ from jax import Array
 
 from kdepjax._numerics.arithmetic import computed_once, einsum, rows_at
 from kdepjax._numerics.batching import batched_map
-from kdepjax._numerics.derivatives import as_both_ends, has_change
+from kdepjax._numerics.derivatives import has_change
 from kdepjax._numerics.distances import Points
 from kdepjax._numerics.pytree import Pytree
 
 NARROW_WIDTH = 16  # up to this many columns, working pair by pair beats a matrix product
-# A tile's product is cheaper, all the more if its digits need no check. These widths were set by `bench losses`.
-_NARROW_IF_ROUGH, _NARROW_IF_SMOOTH = 12, 4
 _WIDE_WIDTH = 100  # beyond this many, transposing a block takes less time than multiplying it by the rows
 
 
@@ -55,7 +53,7 @@ class Pairs(ABC):
     def squared_distances(self, points: Points) -> Array:
         if points.rows.shape[1] <= NARROW_WIDTH:
             return points.by_differences(self.ends)
-        return points.by_products(self.ends, self.inner_products(points.rows))
+        return points.by_products(self.ends, self.inner_products)
 
     def _ordered(self, rows: Array) -> Array:
         return rows if self.order is None else rows_at(rows, self.order)
@@ -101,6 +99,48 @@ class Entries(Pytree):
         return Entries(_through, self, order)
 
 
+class Geometry(Entries):
+    """A matrix that comes from one product of its `rows`. So does its gradient, which a sweep makes use of."""
+
+    @property
+    @abstractmethod
+    def rows(self) -> Array: ...
+
+    @abstractmethod
+    def slopes(self, rows: Array, times_rows: Array, row_sums: Array) -> Array:
+        """The gradient of Σ G_ij·M_ij in these rows as left ends, from G times the right ends and G's row sums."""
+
+
+class SquaredDistances(Geometry):
+    def __init__(self, points: Points) -> None:
+        self.points = points
+
+    def __call__(self, pairs: Pairs) -> Array:
+        return pairs.squared_distances(self.points)
+
+    @property
+    def rows(self) -> Array:
+        return self.points.rows
+
+    def slopes(self, rows: Array, times_rows: Array, row_sums: Array) -> Array:
+        return 2 * (row_sums[:, None] * rows - times_rows)
+
+
+class InnerProducts(Geometry):
+    def __init__(self, rows: Array) -> None:
+        self._rows = rows
+
+    def __call__(self, pairs: Pairs) -> Array:
+        return pairs.inner_products(self.rows)
+
+    @property
+    def rows(self) -> Array:
+        return self._rows
+
+    def slopes(self, rows: Array, times_rows: Array, row_sums: Array) -> Array:
+        return times_rows
+
+
 def _pointwise(pairs: Pairs, *operands: Any, operation: Callable[..., Array], **settings: Any) -> Array:
     return operation(*(operand(pairs) if isinstance(operand, Entries) else operand for operand in operands), **settings)
 
@@ -122,16 +162,10 @@ def _through(pairs: Pairs, entries: Entries, order: Array) -> Array:
 
 @dataclass(frozen=True)
 class Tile(Pairs):
-    """Every row in `left` with every row in `right`: shape (len(left), len(right)). Both are slices or indices.
-
-    If it `is_one_sided`, the next derivative in the rows goes to the left ends alone, in double. If it `is_unchecked`,
-    its distances may have lost digits.
-    """
+    """Every row in `left` with every row in `right`: shape (len(left), len(right)). Both are slices or indices."""
 
     left: Any = ...
     right: Any = ...
-    is_one_sided: bool = field(default=False, kw_only=True)
-    is_unchecked: bool = field(default=False, kw_only=True)
 
     @property
     def is_contiguous(self) -> bool:
@@ -139,19 +173,23 @@ class Tile(Pairs):
 
     def squared_distances(self, points: Points) -> Array:
         left, right = self._rows(self._ordered(points.rows))
-        narrow = _NARROW_IF_ROUGH if points.resolution == 0 else _NARROW_IF_SMOOTH
         if points.resolution == math.inf and left.shape[1] <= NARROW_WIDTH:
             value = points.by_differences(self.ends)
-        elif left.shape[1] <= narrow:
+        elif points.is_narrow:
             value = points.by_differences(self._ends_to_read)
         else:
-            points = points._replace(resolution=math.inf) if self.is_unchecked else points
-            value = points.by_products(self._ends_to_read, einsum("id,jd->ij", left, right))
+            value = self._by_products(points)
         if left.shape[1] <= 1:  # on a line, some rows lie so close that a product would lose their derivative
             return value
-        if self.left is self.right is ... and not self.is_one_sided and left.shape[1] > _WIDE_WIDTH:
+        if self.left is self.right is ... and left.shape[1] > _WIDE_WIDTH:
             return _as_distances(value, left, None)
         return _as_distances(value, left, right)
+
+    def _by_products(self, points: Points) -> Array:
+        return points.by_products(self.ends, self._products_of)
+
+    def _products_of(self, rows: Array) -> Array:
+        return self._inner_products(self._ordered(rows))
 
     def _ends_to_read(self, rows: Array) -> tuple[Array, Array]:
         """The right ends' columns lie ready one after another, or the loop over a block would not vectorise."""
@@ -169,8 +207,7 @@ class Tile(Pairs):
         return einsum("id,jd->ij", *self._rows(rows))
 
     def _rows(self, rows: Array) -> tuple[Array, Array]:
-        left, right = as_both_ends(rows) if self.is_one_sided else (rows, rows)
-        return _pick(left, self.left, 0), _pick(right, self.right, 0)
+        return _pick(rows, self.left, 0), _pick(rows, self.right, 0)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from kdepjax._numerics import loops
-from kdepjax._numerics.arithmetic import positive_or_one, rows_at, sum_by_layers
+from kdepjax._numerics.arithmetic import computed_once, positive_or_one, rows_at, sum_by_layers
 from kdepjax._numerics.orders import scrambled
 
 
@@ -38,8 +38,8 @@ def count_below(ordered: Array, values: Array, *, or_equal: np.ndarray | None = 
         is_below = last < values if or_equal is None else (last < values) | (or_equal & (last == values))
         return jax.lax.select(is_below, more, count), None
 
-    strides = 1 << np.arange(n.bit_length(), dtype=np.int32)[::-1]
-    return loops.scan(narrow, jnp.zeros(values.shape, jnp.int32), strides)[0]
+    start, strides = jnp.zeros(values.shape, jnp.int32), 1 << np.arange(n.bit_length(), dtype=np.int32)[::-1]
+    return loops.scan(narrow, start, strides, unrolls=True)[0]
 
 
 def first_equal(keys: Array) -> Array:
@@ -63,10 +63,18 @@ def cell_sizes(cells: Array) -> Array:
 
 @jax.custom_jvp
 def middle_positives(values: Array) -> Array:
-    """The two middle ones of the positive values, equal if their number is odd; zeros if there is none.
+    """The two middle ones of the positive values, equal if their number is odd; zeros if there is none."""
+    return loops.by_platform(lambda: _middle_by_counting(values), lambda: _middle_by_sorting(values))
 
-    Non-negative floats are ordered as their bits are, so the answer is built one bit at a time by counting.
-    """
+
+def _middle_by_sorting(values: Array) -> Array:
+    n_positive = jnp.sum(values > 0, dtype=jnp.int32)
+    places = values.size - n_positive + (n_positive + np.int32([-1, 0])) // 2
+    return jnp.maximum(rows_at(sort_floats(values.ravel()), jnp.minimum(places, values.size - 1)), 0)
+
+
+def _middle_by_counting(values: Array) -> Array:
+    """A CPU sorts slowly. Non-negative floats are ordered as their bits are, so this finds one bit at a time."""
     n_bits = 8 * values.dtype.itemsize
     integer = jnp.dtype(f"int{n_bits}")
     # Layers that lie a power of two apart would evict each other from the cache, and be counted ten times slower.
@@ -103,11 +111,12 @@ def typical(values: Array) -> Array:
     It is a median of medians of three, from places with no pattern.
     """
     rounds = next(rounds for rounds in (3, 2, 1, 0) if 3**rounds <= len(values))
-    few = rows_at(jax.lax.stop_gradient(values), scrambled(len(values))[: 3**rounds].reshape((3,) * rounds))
+    few = jax.lax.stop_gradient(values)
+    few = few if len(values) == 3**rounds else rows_at(few, scrambled(len(values))[: 3**rounds])
     for _ in range(rounds):
-        # As a reduction, which XLA will not compute again for every value that it is subtracted from.
-        few = jnp.min(jax.lax.max(few, jax.lax.concatenate(jax.lax.split(few, (1, 2))[::-1], 0)), axis=0)
-    return few
+        a, b, c = jax.lax.split(few, [len(few) // 3] * 3)
+        few = jax.lax.max(jax.lax.min(a, b), jax.lax.min(jax.lax.max(a, b), c))
+    return computed_once(few[0])
 
 
 def median_and_spread(column: Array, used: Array) -> tuple[Array, Array]:

@@ -1,36 +1,57 @@
-"""The sweep over a symmetric n × n matrix: strips of rows, so that memory is linear in n, under `grad` too."""
+"""The sweep over a symmetric n × n matrix: strips of rows, so that memory is linear in n, under `grad` too.
+
+All that a sweep does to a strip is to multiply its block by something thin: a vector of weights, for row sums and
+totals, or under `grad` the rows themselves.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kdepjax._numerics import loops
+from kdepjax._numerics.arithmetic import einsum
 from kdepjax._numerics.batching import sum_over
-from kdepjax._numerics.pairs import Tile
+from kdepjax._numerics.devices import n_splitting_devices
+from kdepjax._numerics.distances import Points
+from kdepjax._numerics.pairs import Geometry, Tile
 
-# These three were chosen on the sweep of `python -m bench losses`.
-WHOLE_ROWS = 600  # up to here one tile beats a loop
-_STRIP_ELEMENTS = 2**18  # enough for XLA to use its threads, and still within the cache
+
+class _Blocks(NamedTuple):
+    """How many pairs a block holds."""
+
+    whole: int  # up to here one block beats a loop
+    strip: int
+
+
+# These were set by `bench losses`. A CPU's strips are large enough for XLA to use its threads, and still fit the cache.
+_ON_CPU = _Blocks(whole=2**21, strip=2**19)
+# A GPU pays for each launch, and a gradient holds about four such blocks, of 0.5 GB each.
+_ON_ACCELERATOR = _Blocks(whole=2**26, strip=2**27)
 _FEWEST_ROWS = 128  # on fewer, matrix products wait for memory
 
 
 @dataclass(frozen=True, kw_only=True)
 class Strip(Tile):
-    """A tile of a sweep. Pass its blocks through `counted` before they are summed.
+    """A tile of a sweep. Pass a block through `counted` before its rows are summed.
 
     Attributes:
         places: the row numbers of both ends, of shapes (t, 1) and (1, m). Padding has numbers from n on.
-        is_folded: the first t columns are the strip's own rows, and each later entry stands for its mirror image too.
+        mirrored: the columns whose entries stand for their mirror images too, since no strip holds those.
+        is_folded: the first t columns are the strip's own rows, and the later ones are mirrored.
+        is_even: `row_sums` treats both ends of a pair alike, so that the weights of its gradient are symmetric.
     """
 
     n: int
     places: tuple[Array, Array]
     count: Array | int | None = None
+    mirrored: range = range(0)
     is_folded: bool = False
+    is_even: bool = False
 
     def counted(self, block: Array) -> Array:
         """Clears the diagonal, and the rows from `count` on."""
@@ -38,25 +59,52 @@ class Strip(Tile):
         return jnp.where((i != j) if self.count is None else (i != j) & (i < self.count) & (j < self.count), block, 0)
 
     def total(self, block: Array, weights: Any = 1.0) -> Array:
-        """This strip's part of Σ M_ij·weights_j, for each matrix of a stack. One weight may stand for all."""
-        height, width = block.shape[-2:]
+        """This strip's part of Σ_{i≠j} M_ij·weights_j, for each matrix of a stack. One weight may stand for all."""
         weights = self.ends(weights)[1][0] if np.ndim(weights) else weights
-        if self.is_folded:
-            weights = weights * np.where(np.arange(width) < height, 1, 2).astype(block.dtype)
-        return jnp.sum(block.sum(axis=-2) * weights, axis=-1)  # XLA adds down the columns several times faster
+        return self.counted(block * (weights * self._copies(block))).sum(axis=-1).sum(axis=-1)
 
     def row_sums(self, block: Array, weights: Array | None = None) -> Array:
         """This strip's part of Σ_j M_ij·weights_j in a `sweep`: shape (n,), or (n, matrices) for a stack."""
         by_row, by_column = (block, block) if weights is None else (block * end for end in self.ends(weights))
-        mirrored = by_row.sum(axis=-2).T
+        of_rows, of_columns = by_column.sum(axis=-1).T, by_row.sum(axis=-2).T
+        if self.is_folded:
+            return self._at(self.places[1][0], jnp.concatenate([of_rows, of_columns[len(of_rows) :]]))
+        return (self._at_own_rows(of_rows) + of_columns) / 2 if self.is_even else of_columns
+
+    def gradient(self, geometry: Geometry, weights: Array) -> Array:
+        """This strip's part of the gradient of Σ G_ij·M_ij in M's rows, from its block of the weights G.
+
+        Unless the strip is folded, G must be symmetric. A row's gradient is then twice that from its own row of G.
+        """
+        left, right = self._rows(geometry.rows)
+        # The mask changes nothing. But XLA computes in one pass what ends in one, and otherwise stores its factors.
+        weights = self.counted(weights if self.is_folded else weights * (2 / self._copies(weights)))
+        of_rows = geometry.slopes(left, einsum("ij,jd->id", weights, right), weights.sum(axis=1))
         if not self.is_folded:
-            return mirrored
-        sums = jnp.concatenate([by_column.sum(axis=-1).T, mirrored[block.shape[-2] :]])
-        return (
-            jnp.zeros((self.n, *sums.shape[1:]), sums.dtype)
-            .at[self.places[1][0]]
-            .add(sums, mode="drop", wrap_negative_indices=False)
-        )
+            return self._at_own_rows(of_rows)
+        of_columns = geometry.slopes(right, einsum("ij,id->jd", weights, left), weights.sum(axis=0))
+        return self._at(self.places[1][0], of_columns.at[: len(left)].add(of_rows))
+
+    def _by_products(self, points: Points) -> Array:
+        """A smooth kernel bears the noise at equal rows. Only the diagonal's can be large, since no check sees it."""
+        if points.resolution == 0:
+            return super()._by_products(points)
+        return self.counted(points.by_products(self.ends, self._products_of, clears_noise=False))
+
+    def _copies(self, block: Array) -> np.ndarray:
+        """How many entries of the matrix each column stands for."""
+        copies = np.ones(block.shape[-1], block.dtype)
+        copies[self.mirrored.start : self.mirrored.stop] = 2
+        return copies
+
+    def _at_own_rows(self, sums: Array) -> Array:
+        if isinstance(self.left, slice):
+            return jnp.zeros((self.n, *sums.shape[1:]), sums.dtype).at[self.left].set(sums)
+        return sums if self.left is ... else self._at(self.places[0][:, 0], sums)
+
+    def _at(self, rows: Array, sums: Array) -> Array:
+        zeros = jnp.zeros((self.n, *sums.shape[1:]), sums.dtype)
+        return zeros.at[rows].add(sums, mode="drop", wrap_negative_indices=False)
 
     def _rows(self, rows: Array) -> tuple[Array, Array]:
         left, right = super()._rows(rows)
@@ -71,14 +119,60 @@ def sweep(
     whole: bool = False,
     among: range | None = None,
 ) -> Any:
-    """The sum of `function` over strips that hold each pair of n rows once, or each pair `among` some of them.
+    """The sum of `function` over strips that hold each pair of n rows once, or each pair `among` some of them."""
+    rows, n_devices = among or range(n), n_splitting_devices()
+    if whole:
+        return _in_full(function, n, rows, rows, count, 1)
 
-    The rows form a ring of an odd number of stretches, and each stretch meets itself and the half that follow it.
-    """
-    rows = among or range(n)
-    if whole or len(rows) <= WHOLE_ROWS:
-        return function(_tile(n, rows, rows, count))
-    n_steps = max(-(-len(rows) // _height(len(rows) // 2)), 3) | 1
+    def n_folds(blocks: _Blocks) -> int:
+        """None if each device's share is one block. Otherwise an odd number, which the devices share about evenly."""
+        if len(rows) ** 2 <= n_devices * blocks.whole:
+            return 0
+        least = max(-(-len(rows) // _height(blocks, len(rows) // 2)), 3, 4 * n_devices - 1)
+        return (_rounded_up(least, n_devices) - (n_devices > 1)) | 1
+
+    def in_steps(n_steps: int) -> Any:
+        if n_steps:
+            return _folded(function, n, rows, count, n_steps)
+        return _in_full(function, n, rows, rows, count, n_devices)
+
+    return loops.sized_by_platform(in_steps, cpu=n_folds(_ON_CPU), accelerator=n_folds(_ON_ACCELERATOR))
+
+
+def sweep_rows(function: Callable[[Strip], Any], rows: range, n: int) -> Any:
+    """The sum of `function` over strips that hold each pair with one of these rows, which come first or last."""
+    n_devices, others = n_splitting_devices(), range(rows.stop, n) if rows.start == 0 else range(rows.start)
+
+    def n_strips(blocks: _Blocks) -> int:
+        if len(rows) * n <= n_devices * blocks.whole:
+            return n_devices
+        return _rounded_up(-(-len(rows) // _height(blocks, n)), n_devices)
+
+    def in_steps(n_steps: int) -> Any:
+        return _in_full(lambda strip: function(replace(strip, mirrored=others)), n, rows, range(n), None, n_steps)
+
+    return loops.sized_by_platform(in_steps, cpu=n_strips(_ON_CPU), accelerator=n_strips(_ON_ACCELERATOR))
+
+
+def _in_full(function: Callable[[Strip], Any], n: int, left: range, right: range, count: Any, n_steps: int) -> Any:
+    """Each strip holds some of the left rows with all the right ones."""
+    height = -(-len(left) // n_steps)
+    columns = jnp.arange(right.start, right.stop, dtype=jnp.int32)[None]
+    if n_steps == 1:
+        places = jnp.arange(left.start, left.stop, dtype=jnp.int32)[:, None], columns
+        return function(Strip(_index(left, n), _index(right, n), n=n, places=places, count=count))
+    end = n if count is None and n_steps * height > len(left) else count
+
+    def of_strip(step: Array) -> Any:
+        rows = left.start + step * height + jnp.arange(height, dtype=jnp.int32)
+        places = jnp.where(rows < left.stop, rows, n)[:, None], columns
+        return function(Strip(jnp.minimum(rows, n - 1), _index(right, n), n=n, places=places, count=end))
+
+    return sum_over(of_strip, n_steps)
+
+
+def _folded(function: Callable[[Strip], Any], n: int, rows: range, count: Any, n_steps: int) -> Any:
+    """The rows form a ring of an odd number of stretches, and each stretch meets itself and the half that follow it."""
     height = -(-len(rows) // n_steps)
     ring, reach = np.int32(n_steps * height), (n_steps + 1) // 2 * height
     end = rows.stop if count is None and ring > len(rows) else count
@@ -86,32 +180,20 @@ def sweep(
     def of_strip(step: Array) -> Any:
         places = rows.start + jax.lax.rem(step * height + jnp.arange(reach, dtype=jnp.int32), ring)
         right, ends = jnp.minimum(places, rows.stop - 1), (places[:height, None], places[None])
-        return function(Strip(right[:height], right, n=n, places=ends, count=end, is_folded=True))
+        return function(
+            Strip(right[:height], right, n=n, places=ends, count=end, mirrored=range(height, reach), is_folded=True)
+        )
 
     return sum_over(of_strip, n_steps)
 
 
-def sweep_rows(function: Callable[[Strip], Any], rows: range, n: int) -> Any:
-    """The sum of `function` over strips that together hold these rows of the matrix in full."""
-    if len(rows) * n <= WHOLE_ROWS**2:
-        return function(_tile(n, rows, range(n)))
-    n_steps = -(-len(rows) // _height(n))
-    height = -(-len(rows) // n_steps)
-
-    def of_strip(step: Array) -> Any:
-        left = rows.start + step * height + jnp.arange(height, dtype=jnp.int32)
-        count = None if n_steps * height == len(rows) else n
-        places = jnp.where(left < rows.stop, left, n)[:, None], jnp.arange(n, dtype=jnp.int32)[None]
-        return function(Strip(jnp.minimum(left, n - 1), n=n, places=places, count=count))
-
-    return sum_over(of_strip, n_steps)
+def _index(rows: range, n: int) -> Any:
+    return ... if len(rows) == n else slice(rows.start, rows.stop)
 
 
-def _tile(n: int, left: range, right: range, count: Array | None = None) -> Strip:
-    i, j = (jnp.arange(rows.start, rows.stop, dtype=jnp.int32) for rows in (left, right))
-    ends = [... if len(rows) == n else slice(rows.start, rows.stop) for rows in (left, right)]
-    return Strip(*ends, n=n, places=(i[:, None], j[None]), count=count)
+def _height(blocks: _Blocks, width: int) -> int:
+    return max(blocks.strip // width, _FEWEST_ROWS)
 
 
-def _height(width: int) -> int:
-    return max(_STRIP_ELEMENTS // width, _FEWEST_ROWS)
+def _rounded_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple

@@ -1,79 +1,218 @@
-"""The total of a matrix over two samples, with its gradient from the same pass."""
+"""Sums over a symmetric matrix, as losses: each has a rule that computes its gradient in one sweep.
+
+By symmetry, a row's gradient is twice that of its own row of the matrix. So a strip's gradient is a single product of
+a block with the rows, and nothing flows to the strip's columns. The rules are plain JAX, so forward mode and second
+derivatives follow from them. A recipe that closes over traced values cannot pass through such a rule.
+"""
 
 import operator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jax.sharding import Mesh
 
+from kdepjax._numerics import loops
+from kdepjax._numerics.arithmetic import computed_once
 from kdepjax._numerics.derivatives import has_change
-from kdepjax._numerics.devices import splitting_mesh, splitting_over
-from kdepjax._numerics.pairs import Entries
-from kdepjax._numerics.strips import WHOLE_ROWS, Strip, sweep, sweep_rows
+from kdepjax._numerics.devices import splitting_axes, splitting_over
+from kdepjax._numerics.distances import Points
+from kdepjax._numerics.pairs import Entries, Geometry, Pairs
+from kdepjax._numerics.strips import Strip, sweep, sweep_rows
 from kdepjax._runtime import usual_promotion
 
+Slopes = list[Array]  # one for each of the operands' floats that moves
 
-def two_sample_total(entries: Entries, sources: tuple[Any, Any], m: int, n: int) -> Array:
-    """Σ_{i≠j} M_ij over n rows, of which the first m are one sample. The recipe must close over no traced value.
 
-    `sources` has, for each sample, all that the entries among its own rows are computed from. A sample whose sources
-    are not differentiated costs no derivative.
+def total(entries: Entries, n: int, m: int = 0, sources: tuple[Any, Any] = ((), ())) -> Array:
+    """Σ_{i≠j} M_ij over n rows, with its gradient from the same pass.
+
+    If the first m rows are one sample and the others another, `sources` has, for each, all that the entries among its
+    own rows are computed from. A sample whose sources are not differentiated then costs no derivative.
     """
-    return _total(entries, sources, m, n, splitting_mesh())
+
+    def of_strip(entries: Entries, strip: Strip) -> Array:
+        return strip.total(entries(strip))
+
+    def value(entries: Entries, rows: range = range(n)) -> Array:
+        return sweep(partial(of_strip, entries), n, among=rows)
+
+    def value_and_slopes(entries: Entries, moves: list[bool], sources_move: list[bool]) -> tuple[Array, Slopes]:
+        gradient = _Gradient(of_strip, entries, moves)
+        if sources_move[0] == sources_move[1]:
+            return sweep(gradient.of_strip, n)
+        moving, still = (range(m), range(m, n)) if sources_move[0] else (range(m, n), range(m))
+        result, slopes = sweep_rows(gradient.of_strip, moving, n)
+        return result + value(entries, still), slopes
+
+    return _with_rule(value, value_and_slopes, entries, sources)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(2, 3, 4))
-def _total(entries: Entries, sources: tuple[Any, Any], m: int, n: int, mesh: Mesh | None) -> Array:
-    if n > WHOLE_ROWS:
-        return _among(entries, range(n), n)
-    of_x = sweep_rows(lambda strip: _with_mirror(strip, entries(strip), range(m)), range(m), n)
-    return of_x + _among(entries, range(m, n), n)
+def function_of_sums(
+    finish: Callable[[Any, Any], Array],
+    sums_of: Callable[[Any, Strip], Any],
+    sweep_of: Callable[[Any, Callable[[Strip], Any]], Any],
+    operands: Any,
+) -> Array:
+    """`finish(operands, sums)`, where the sums add up `sums_of(operands, strip)` in `sweep_of(operands, ·)`.
 
-
-def _total_jvp(m: int, n: int, mesh: Mesh | None, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """By symmetry, a row's gradient is twice that of its own row of the matrix.
-
-    So only the rows that move are visited, and nothing flows to a strip's columns. This is plain JAX, so that it can
-    be differentiated again.
+    How much each sum counts is known only after that sweep, so the gradient takes a second one.
     """
-    entries, (changes, (of_x, of_y)) = primals[0], tangents
-    moving, still = (range(m), range(m, n)) if has_change(of_x) else (range(m, n), range(m))
-    if has_change(of_x) == has_change(of_y):
-        moving, still = range(n), range(0)
-    leaves, structure = jax.tree.flatten(entries)
-    # All floats, whether they move or not: a later derivative in another one must find no one-sided rule left.
-    floats = {at: leaf for at, leaf in enumerate(leaves) if jnp.issubdtype(jnp.result_type(leaf), jnp.floating)}
-    moved = {at: change for at, change in enumerate(jax.tree.leaves(changes)) if at in floats and has_change(change)}
 
-    def of_strip(strip: Strip) -> tuple[Array, dict[int, Array]]:
-        def block_of(floats: dict[int, Any]) -> Array:
-            recipe = jax.tree.unflatten(structure, [floats.get(at, leaf) for at, leaf in enumerate(leaves)])
-            return recipe(replace(strip, is_one_sided=True))
+    def value(operands: Any) -> Array:
+        return finish(operands, sweep_of(operands, partial(sums_of, operands)))
 
-        block, pull_back = jax.vjp(block_of, floats)
-        (slopes,) = pull_back(strip.counted(jnp.ones_like(block)))
-        return _with_mirror(strip, block, moving), {at: slopes[at] for at in moved}
+    def value_and_slopes(operands: Any, moves: list[bool], _: Any) -> tuple[Array, Slopes]:
+        sums = sweep_of(operands, partial(sums_of, operands))
+        moving, with_moving = _chosen(operands, moves)
+        result, pull_back = jax.vjp(lambda moving, sums: finish(with_moving(moving), sums), moving, sums)
+        direct, weights = pull_back(jnp.ones_like(result))
+        weights = jax.tree.map(lambda own: computed_once(own) if own.ndim else own, weights)
+        gradient = _Gradient(sums_of, operands, moves)
+        through_sums = sweep_of(operands, lambda strip: gradient.of_strip(strip, weights)[1])
+        return result, list(map(operator.add, direct, through_sums))
 
-    with splitting_over(mesh), usual_promotion():
-        total, slopes = sweep_rows(of_strip, moving, n)
-        change = reduce(operator.add, (jnp.sum(slopes[at] * moved[at]) for at in moved), jnp.zeros_like(total))
-        return total + _among(entries, still, n) if still else total, change
+    return _with_rule(value, value_and_slopes, operands, ())
 
 
-_total.defjvp(_total_jvp, symbolic_zeros=True)
+class _Gradient:
+    """Of a strip's sums, in the operands that move.
+
+    JAX differentiates only the formula that works entry by entry. It stops at each block of distances or inner
+    products, where it has the weight G of each entry. The sweep then adds up G times the rows.
+    """
+
+    def __init__(self, sums_of: Callable[[Any, Strip], Any], operands: Any, moves: list[bool]) -> None:
+        self.sums_of = sums_of
+        self.nodes, self.structure = jax.tree.flatten(operands, is_leaf=_is_geometry)
+        leaves_move = iter(moves)
+        nodes_move = [sum(next(leaves_move) for _ in jax.tree.leaves(node)) for node in self.nodes]
+        self.moving = [at for at, node_moves in enumerate(nodes_move) if node_moves]
+
+    def of_strip(self, strip: Strip, weights: Any = 1.0) -> tuple[Any, list[Any]]:
+        """The sums, and this strip's part of the gradient of their weighted total."""
+        strip = replace(strip, is_even=True)
+
+        def sums_of(values: dict[int, Array]) -> Any:
+            changed = {at: _Block(own) if _is_geometry(self.nodes[at]) else own for at, own in values.items()}
+            nodes = (changed.get(at, node) for at, node in enumerate(self.nodes))
+            return self.sums_of(self.structure.unflatten(nodes), strip)
+
+        values = {at: self.nodes[at](strip) if _is_geometry(self.nodes[at]) else self.nodes[at] for at in self.moving}
+        # Inside `shard_map`, JAX would add up over the devices the slope of an array that is the same on all of them.
+        sums, pull_back = jax.vjp(sums_of, loops.varying_over(loops.varying_axes((self.nodes, strip.places)), values))
+        (slopes,) = pull_back(jax.tree.map(lambda own, weight: jnp.zeros_like(own) + weight, sums, weights))
+        return sums, [
+            strip.gradient(self.nodes[at], slopes[at]) if _is_geometry(self.nodes[at]) else slopes[at]
+            for at in self.moving
+        ]
 
 
-def _among(entries: Entries, rows: range, n: int) -> Array:
-    return sweep(lambda strip: strip.total(strip.counted(entries(strip))), n, among=rows)
+class _Block(Entries):
+    """A matrix whose entries on the strip are known."""
+
+    def __init__(self, values: Array) -> None:
+        self.values = values
+
+    def __call__(self, pairs: Pairs) -> Array:
+        return self.values
 
 
-def _with_mirror(strip: Strip, block: Array, rows: range) -> Array:
-    """The strip's total, where an entry outside the columns of these rows counts for its mirror image too."""
-    times = np.full(strip.n, 2, block.dtype)
-    times[rows.start : rows.stop] = 1
-    return strip.total(strip.counted(block), jnp.asarray(times))
+def _is_geometry(node: Any) -> bool:
+    """On a line, some rows lie so close that a product would lose their derivative."""
+    return isinstance(node, Geometry) and node.rows.shape[1] > 1
+
+
+def _with_rule(
+    value: Callable[[Any], Array],
+    value_and_slopes: Callable[[Any, list[bool], list[bool]], tuple[Array, Slopes]],
+    operands: Any,
+    sources: tuple[Any, ...],
+) -> Array:
+    """`value(operands)`. Its derivative comes from the second function, which is told what moves."""
+    are_arrays = list(map(_is_array, jax.tree.leaves(operands)))
+    arrays, with_arrays = _chosen(operands, are_arrays)  # plain numbers stay plain, which spares their tracing
+    split = splitting_axes()  # JAX traces the rule later, outside this context
+    axes = loops.varying_axes(arrays) | loops.varying_axes([jax.lax.axis_index(axis) for axis in split])
+
+    def run(function: Callable[[Any], Any], arrays: list[Array]) -> Any:
+        with splitting_over(split), usual_promotion():
+            return loops.varying_over(axes, _checked_once(function, with_arrays(arrays)))
+
+    @jax.custom_jvp
+    def loss(arrays: list[Array], sources: Any) -> Array:
+        return run(value, arrays)
+
+    @partial(loss.defjvp, symbolic_zeros=True)
+    def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
+        arrays_move = iter(map(has_change, tangents[0]))
+        moves = [is_array and next(arrays_move) for is_array in are_arrays]
+        sources_move = list(map(has_change, tangents[1]))
+        result, slopes = run(lambda operands: value_and_slopes(operands, moves, sources_move), primals[0])
+        changes = map(jnp.multiply, slopes, filter(has_change, tangents[0]))
+        return result, reduce(operator.add, map(jnp.sum, changes), jnp.zeros_like(result))
+
+    return loss(loops.varying_over(axes, arrays), sources)
+
+
+def _checked_once(function: Callable[[Any], Any], operands: Any) -> Any:
+    """`function(operands)`. On a GPU, each check of a block for lost digits would wait for the host.
+
+    So there the checks are skipped, unless one look at all the points has shown that they are needed.
+    """
+    nodes, structure = jax.tree.flatten(operands, is_leaf=lambda node: isinstance(node, Points))
+    checked = [at for at, node in enumerate(nodes) if _is_checked(node)]
+    if not checked:
+        return function(operands)
+
+    @jax.jit  # which traces it once for all three calls
+    def with_doubts(doubts: list[Array]) -> Any:
+        changed = {at: nodes[at]._replace(is_doubtful=doubt) for at, doubt in zip(checked, doubts, strict=True)}
+        return function(structure.unflatten(changed.get(at, node) for at, node in enumerate(nodes)))
+
+    def with_checks() -> Any:
+        return with_doubts([nodes[at].is_doubtful for at in checked])
+
+    def without_checks() -> Any:
+        return with_doubts([jnp.zeros_like(nodes[at].is_doubtful) for at in checked])
+
+    def on_accelerator() -> Any:
+        is_needed = reduce(operator.or_, (_needs_checks(nodes[at]) for at in checked))
+        return loops.cond(is_needed, with_checks, without_checks)
+
+    return loops.by_platform(with_checks, on_accelerator)
+
+
+def _is_checked(node: Any) -> bool:
+    return isinstance(node, Points) and node.is_doubtful is not None and not node.is_narrow
+
+
+def _needs_checks(points: Points) -> Any:
+    """The rows' norms tell for a smooth kernel. Near copies, which matter to a rough one, show only in a sweep."""
+    if points.resolution:
+        return points.is_doubtful
+    points = jax.lax.stop_gradient(points)
+
+    def of_strip(strip: Strip) -> Array:
+        return points.loses_digits(strip.ends, strip.inner_products(points.rows)).astype(jnp.int32)
+
+    return loops.in_any_run(sweep(of_strip, len(points.rows)) > 0)
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, Array)
+
+
+def _chosen(tree: Any, are_chosen: list[bool]) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """Some leaves, and a function that gives the tree with others in their places."""
+    leaves, structure = jax.tree.flatten(tree)
+    places = [at for at, is_chosen in enumerate(are_chosen) if is_chosen]
+
+    def with_others(others: list[Any]) -> Any:
+        changed = dict(zip(places, others, strict=True))
+        return structure.unflatten(changed.get(at, leaf) for at, leaf in enumerate(leaves))
+
+    return [leaves[at] for at in places], with_others

@@ -1,5 +1,8 @@
 """Bandwidths chosen from the data."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,10 +11,10 @@ from jax import Array
 from kdepjax._inputs.reading import read_paired
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.types import Data, NanPolicy
+from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import nan_unless, positive_or_one, safe_sqrt
 from kdepjax._numerics.diagonals import Diagonals
 from kdepjax._numerics.orders import scrambled
-from kdepjax._numerics.pairs import Entries
 from kdepjax._numerics.sorting import median_and_spread, middle_positives
 from kdepjax._runtime import core
 from kdepjax.kernels._geometry import safe_scale, squared_distances
@@ -41,13 +44,18 @@ def median_distance(sample: Sample, count: Array | None, spread: Array | float =
     """The median positive ‖(a − b)/spread‖ among the first `count` rows, which the later ones repeat."""
     n, scale = len(sample), safe_scale(sample, spread)
     squared = squared_distances(sample, scale * spread)
+
+    def squared_on(pairs: Diagonals) -> Array:
+        """A GPU takes the differences of so few pairs, since a check of their products would wait for the host."""
+        return loops.by_platform(lambda: squared(pairs), lambda: squared(replace(pairs, takes_differences=True)))
+
     if n <= EXACT_MEDIAN_ROWS:
-        middle = _middle_of_all_pairs(squared, n, count)
+        middle = _middle_of_all_pairs(squared_on, n, count)
     else:
         pairs = Diagonals.at_least(-(-_SAMPLED_PAIRS // n), n).through(jnp.asarray(scrambled(n)))
-        middle = middle_positives(squared(pairs))
+        middle = middle_positives(squared_on(pairs))
         if count is not None:
-            exact = _middle_of_all_pairs(squared, EXACT_MEDIAN_ROWS, count)
+            exact = _middle_of_all_pairs(squared_on, EXACT_MEDIAN_ROWS, count)
             middle = jnp.where(count <= EXACT_MEDIAN_ROWS, exact, middle)
     return nan_unless(sample.is_finite(), positive_or_one(scale * safe_sqrt(middle).mean()))
 
@@ -62,7 +70,7 @@ def per_column_bandwidth(sample: Sample, count: Array | None) -> Array:
     return spread * median_distance(sample, count, spread)
 
 
-def _middle_of_all_pairs(squared: Entries, n: int, count: Array | None) -> Array:
+def _middle_of_all_pairs(squared: Callable[[Diagonals], Array], n: int, count: Array | None) -> Array:
     pairs = Diagonals.at_least(max(n // 2, 1), n)
     once = 2 * pairs.offsets() < n + (jnp.arange(n) < n // 2).astype(jnp.int32)  # diagonal n/2 holds its pairs twice
     if count is not None:

@@ -18,7 +18,7 @@ from kdepjax._inputs.types import Data, Key, Names
 from kdepjax._numerics.arithmetic import cast_floats, einsum, nan_unless
 from kdepjax._numerics.batching import map_axis
 from kdepjax._numerics.orders import nth_key, some_rows
-from kdepjax._numerics.pairs import Entries, Pairs, Tile
+from kdepjax._numerics.pairs import Entries, InnerProducts, Tile
 from kdepjax._runtime import core
 from kdepjax._stored.keys import StoresKey
 from kdepjax.kernels._base import BlockKernel, Kernel, fit_kernel
@@ -63,7 +63,7 @@ class FeatureKernel(BlockKernel):
         return self
 
     def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
-        return Entries(Pairs.inner_products, _all_features(self, sample))
+        return InnerProducts(_all_features(self, sample))
 
 
 class Nystrom(FeatureKernel):

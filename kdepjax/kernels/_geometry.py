@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 from kdepjax._inputs.sample import Sample
 from kdepjax._numerics.arithmetic import positive_or_one
 from kdepjax._numerics.distances import Points
-from kdepjax._numerics.pairs import Entries, Pairs
+from kdepjax._numerics.pairs import Entries, InnerProducts, Pairs, SquaredDistances
 from kdepjax._numerics.sorting import typical
 
 
@@ -68,26 +68,22 @@ def squared_distances(sample: Sample, scale: Array, resolution: float = 0.0) -> 
 def _points(sample: Sample, scale: Array, resolution: float) -> Points:
     """The centred number columns over the scale, short of overflow when squared."""
     numbers = sample.centred_numbers() / _of_columns(scale, sample.number_columns)
-    limit = float(np.sqrt(jnp.finfo(sample.dtype).max / (8 * sample.width)))
-    return Points(jnp.clip(numbers, -limit, limit), resolution)
+    limit = np.sqrt(jnp.finfo(sample.dtype).max / (8 * sample.width)).astype(sample.dtype)
+    return Points(jax.lax.clamp(-limit, numbers, limit), resolution)
 
 
 def _squared_distances(sample: Sample, points: Points, scale: Array) -> Entries:
-    terms = [Entries(_between_points, points)] if sample.number_columns else []
+    terms = [SquaredDistances(points)] if sample.number_columns else []
     if sample.label_columns:
         weights = jnp.minimum(_of_columns(scale, sample.label_columns) ** -2, 1e36)
         terms.append(label_mismatches(sample.columns(sample.label_columns), weights))
     return reduce(partial(Entries.pointwise, operator.add), terms)
 
 
-def _between_points(pairs: Pairs, points: Points) -> Array:
-    return pairs.squared_distances(points)
-
-
 def inner_products(sample: Sample, *, centred: bool) -> Entries:
     """a·b, where each pair of equal labels adds 1."""
     numbers = sample.centred_numbers() if centred else sample.columns(sample.number_columns).values
-    products, labels = Entries(Pairs.inner_products, numbers), sample.columns(sample.label_columns)
+    products, labels = InnerProducts(numbers), sample.columns(sample.label_columns)
     if not labels.width:
         return products
     matches = Entries.pointwise(operator.sub, float(labels.width), label_mismatches(labels, jnp.ones((), sample.dtype)))
