@@ -10,6 +10,7 @@ import matplotlib
 import matplotlib.pyplot as plt
 import pytest
 
+jax.config.update("jax_num_cpu_devices", 4)  # for the tests of sharding. All others use the first
 matplotlib.use("agg")
 gc.set_threshold(50_000, 20, 100)  # tracing makes millions of objects, and the default collector walks them all often
 

@@ -68,11 +68,28 @@ def _linear_cka(x: jax.Array, y: jax.Array) -> jax.Array:
     return _linear_hsic(x, y) / jnp.sqrt(_linear_hsic(x, x) * _linear_hsic(y, y))
 
 
+def _stein(widths: list[float]) -> Loss:
+    """The biased discrepancy under a sum of Gaussian kernels, where the scores are y − x."""
+
+    def discrepancy(x: jax.Array, y: jax.Array) -> jax.Array:
+        scores, squared = y - x, _squared(x, x)
+        own, mixed, agreement = (scores * x).sum(1), scores @ x.T, scores @ scores.T
+        cross = own[:, None] + own - mixed - mixed.T + x.shape[1]
+        each = (jnp.exp(-squared / (2 * w**2)) * (agreement + cross / w**2 - squared / w**4) for w in widths)
+        return jnp.mean(sum(each))
+
+    return discrepancy
+
+
 def cases(columns: int) -> dict[str, tuple[Loss, Loss]]:
     """The package's loss, and the dense formula."""
     width = columns**0.5
-    one, many = Gaussian(width), Gaussian(width / 2) + Gaussian(width) + Gaussian(2 * width) + Distance()
-    biased_cka = partial(kd.cka, estimator="biased")
+    one, smooth = Gaussian(width), Gaussian(width / 2) + Gaussian(width) + Gaussian(2 * width)
+    many, biased_cka = smooth + Distance(), partial(kd.cka, estimator="biased")
+
+    def stein(kernel: kd.kernels.Kernel, x: jax.Array, y: jax.Array) -> jax.Array:
+        return kd.stein_discrepancy(x, scores=y - x, kernel=kernel, estimator="biased")
+
     return {
         "`mmd2`": (partial(kd.mmd2, kernel=one), _mmd2(gaussian(width))),
         "`energy_distance`": (kd.energy_distance, lambda x, y: 2 * _mmd2(_distance)(x, y)),
@@ -81,6 +98,8 @@ def cases(columns: int) -> dict[str, tuple[Loss, Loss]]:
         "`mmd2`, sum of kernels": (partial(kd.mmd2, kernel=many), _mmd2(_sum(width))),
         "`hsic`, sum of kernels": (partial(kd.hsic, kernel_x=many, kernel_y=many), _hsic(_sum(width))),
         "`cka`, sum of kernels": (partial(biased_cka, kernel_x=many, kernel_y=many), _cka(_sum(width))),
+        "`stein_discrepancy`": (partial(stein, one), _stein([width])),
+        "`stein_discrepancy`, sum of kernels": (partial(stein, smooth), _stein([width / 2, width, 2 * width])),
         "`hsic`, linear": (partial(kd.hsic, kernel_x=Linear(), kernel_y=Linear()), _linear_hsic),
         "`cka`, linear": (partial(biased_cka, kernel_x=Linear(), kernel_y=Linear()), _linear_cka),
     }

@@ -53,6 +53,8 @@ MEASURES = {
     "fisher_z_test": lambda x, y: kd.fisher_z_test(x[:, 0], y[:, 0], y[:, 1]).statistic,
     "hsic_power": lambda x, y: kd.selection.hsic_power((None, None), x, y),
     "median_bandwidth": lambda x, y: kd.kernels.median_bandwidth(x),
+    "stein_discrepancy": lambda x, y: kd.stein_discrepancy(x, scores=y - x, kernel=Matern(1.0) + Gaussian(2.0)),
+    "kernel_score": lambda x, y: kd.kernel_score(x, jnp.stack([y, -y, 2 * y], axis=1)).sum(),
     "bootstrap": lambda x, y: kd.bootstrap(covariance, x, y, key=0).estimate,
 }
 TESTS = {
@@ -60,7 +62,7 @@ TESTS = {
     "kci_test": lambda x, y: kd.kci_test(x, y, x[:, 1] * y[:, 0], rank=4, key=0, epsilon=0.01).pvalue,
     "hsconic_test": lambda x, y: kd.hsconic_test(x[:, 0], y[:, 0], x[:, 1], key=0, n_resamples=19).pvalue,
     "correlation": lambda x, y: kd.operators.correlation(x, y, epsilon=0.01).singular_values()[0],
-    "conditional_mean": lambda x, y: kd.operators.conditional_mean(y, x, epsilon=0.01)(y[0]).norm(),
+    "conditional_mean": lambda x, y: kd.operators.conditional_mean(y, x, epsilon=0.01)(y.mean(0)).norm(),
     "independence_test": lambda x, y: kd.independence_test(x, y, key=0, n_resamples=23).statistic,
     "two_sample_test": lambda x, y: kd.two_sample_test(x, y, key=0, n_resamples=47).statistic,
     "linear_mmd_type2_error": lambda x, y: kd.selection.linear_mmd_type2_error(x, y + 1, kernel=None, n=9),

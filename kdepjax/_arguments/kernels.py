@@ -14,11 +14,12 @@ from kdepjax._inputs.rows import NO_MASK
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.sampling import Keywords
 from kdepjax._inputs.types import Data, Names, NanPolicy
+from kdepjax._numerics.devices import AxisName, Devices, choose_devices
 from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.orders import LANDMARK_STREAMS, nth_key
 from kdepjax.kernels._base import Kernel
 from kdepjax.kernels._defaults import resolve_kernel
-from kdepjax.kernels._features import Approximated, FeatureKernel, kernels_in, refuse_distorted
+from kdepjax.kernels._features import Approximated, FeatureKernel, kernels_in, refuse_distorted, runs_users_code
 
 _SLOW_WORK = 1e11  # pairs of narrow rows visited: about two minutes on two cores
 
@@ -61,6 +62,11 @@ def unmasked(sample: Sample, mask: Any) -> Sample:
     if mask is None or not isinstance(sample.parts[0], np.ndarray):
         return sample
     return sample[mask if is_concrete(mask) else slice(0)]
+
+
+def devices_for(data: Any, kernels: Any, mesh: Any, axis_name: AxisName = None) -> Devices:
+    """A user's own code is not moved into a `shard_map` unasked, since it may close over sharded values."""
+    return choose_devices(mesh, axis_name, None if runs_users_code(kernels) else data.mesh)
 
 
 def is_list(option: Any) -> bool:

@@ -171,7 +171,7 @@ class Schema:
         if isinstance(data, Mapping):
             return {
                 key: [value] if not isinstance(value, Labels) and not np.ndim(value) else value
-                for key, value in data.items()
+                for key, value in columns_by_name(data).items()
             }
         if hasattr(data, "columns") or (hasattr(data, "name") and len(self.columns) == 1):
             return data

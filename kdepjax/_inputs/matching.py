@@ -58,10 +58,15 @@ def _in_order(variable: Variable, first: Variable) -> Variable:
     if (variable.shape[1:] or (1,)) != (first.shape[1:] or (1,)):
         raise ValueError(f"the samples need the same columns, but {describe_shapes([first, variable])}")
     names, wanted = variable.column_names, first.column_names
+    if (variable.is_by_name or first.is_by_name) and not (names and wanted):
+        raise ValueError(
+            f"only one of {first.name} and {variable.name} is a dict, and the other has no names to match its keys "
+            "with. Pass both as dicts, or both as arrays."
+        )
     if not (names and wanted and names != wanted and variable.width > 1):
         return variable
     if set(names) == set(wanted) and len(set(names)) == len(names):
-        return replace(variable, blocks=[variable.blocks[names.index(n)] for n in wanted], column_names=wanted)
+        return variable.columns([names.index(name) for name in wanted])
     if set(names) & set(wanted) or (isinstance(names[0], str) and isinstance(wanted[0], str)):
         raise ValueError(
             f"the samples need the same columns, but {first.name} has {wanted}, {variable.name} {names}. "

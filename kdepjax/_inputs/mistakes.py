@@ -101,26 +101,6 @@ def _count_repeats(values: np.ndarray) -> int:
     return int(np.sum(ordered[1:] == ordered[:-1]))
 
 
-def check_same_row_order(variables: Sequence[Variable]) -> None:
-    """By the labels themselves, whatever their dtype or time zone. Indexes that share no label say nothing."""
-    first, *others = [variable for variable in variables if variable.index is not None] or variables[:1]
-    for other in (other for other in others if not first.index.equals(other.index)):
-        labels, other_labels = set(first.index), set(other.index)
-        pairs = enumerate(zip(first.index, other.index, strict=True))
-        if (row := next((row for row, (a, b) in pairs if a not in {b} and a in other_labels), None)) is None:
-            continue
-        if labels == other_labels:
-            raise ValueError(
-                f"the indexes of {first.name} and {other.name} hold the same labels in another order, and rows are "
-                f"paired by position. Align them with {other.name}.loc[{first.name}.index], or reset both indexes."
-            )
-        raise ValueError(
-            f"the indexes of {first.name} and {other.name} share labels at different positions: at row {row} they have "
-            f"{first.index[row]} and {other.index[row]}. Pass whole columns with nan_policy='omit'; or .to_numpy(), "
-            "if rows are meant to be paired by position."
-        )
-
-
 def warn_if_one_column_dominates(samples: Sequence[Sample], column_names: tuple[Any, ...] | None) -> None:
     """For a kernel on the plain distance between rows."""
     numbers = samples[0].number_columns

@@ -11,11 +11,20 @@ import numpy as np
 
 from kdepjax._inputs.columns import as_labels
 from kdepjax._inputs.labels import Labels
-from kdepjax._inputs.mistakes import check_same_row_order
 from kdepjax._inputs.sampling import role_of
 from kdepjax._inputs.text import cleaned
 from kdepjax._inputs.types import Data
-from kdepjax._inputs.variable import Variable, as_array, describe_shapes, native, read_variable
+from kdepjax._inputs.variable import (
+    Variable,
+    as_array,
+    describe_shapes,
+    named_leaves,
+    names_of_columns,
+    native,
+    read_leaves,
+    read_variable,
+    side_by_side,
+)
 
 
 def position_of(name: Any, names: tuple[Any, ...], argument: str) -> int:
@@ -40,12 +49,20 @@ def as_names(value: Any, names: Collection[Any], n_rows: float = math.inf) -> li
 def columns_by_name(data: Data) -> dict[Any, Any]:
     """The columns of a table, a dict or an array, as they are."""
     if isinstance(data, Mapping):
-        return dict(data)
+        return {name: column for leaf in named_leaves(data, is_sorted=False).items() for name, column in _parted(*leaf)}
     if nw.dependencies.is_into_dataframe(data := native(data)) and not hasattr(data, "collect"):
         return {column.name: column.to_native() for column in nw.from_native(data, eager_only=True).iter_columns()}
     if (array := as_array("data", data)).ndim != 2:
         raise ValueError(f"data needs shape (rows, columns), but has shape {array.shape}")
     return dict(enumerate(array.T))
+
+
+def _parted(label: Any, leaf: Data) -> list[tuple[Any, Data]]:
+    """An array in a dict as single columns, with their names."""
+    shape = getattr(leaf, "shape", ())[1:]
+    if math.prod(shape) == 1:
+        return [(label, leaf)]
+    return list(zip(names_of_columns(label, shape), as_array("data", leaf).reshape(len(leaf), -1).T, strict=True))
 
 
 def categorical_positions(table: Variable, categorical: Any) -> set[int]:
@@ -114,10 +131,7 @@ def as_classes(name: str, data: Data) -> Variable:
 def read_columns(name: str, data: Data) -> Variable:
     if not isinstance(data, Mapping):
         return read_variable(name, data)
-    columns = [read_variable(f"{name}, column {label!r},", values) for label, values in data.items()]
-    if not columns or any(not c.is_concrete or (len(c), c.width) != (len(columns[0]), 1) for c in columns):
-        raise ValueError(f"{name} needs concrete columns of one length, but {describe_shapes(columns) or 'has none'}")
-    check_same_row_order(columns)
-    index = next((column.index for column in columns if column.index is not None), None)
-    blocks = [column.blocks[0] for column in columns]
-    return Variable(name, (len(columns[0]), len(columns)), blocks, tuple(data), index, is_table=True)
+    columns = read_leaves(name, columns_by_name(data))
+    if any(not column.is_concrete or column.width != 1 for column in columns.values()):
+        raise ValueError(f"{name} needs concrete columns of one length, but {describe_shapes([*columns.values()])}")
+    return replace(side_by_side(name, columns), is_table=True)

@@ -55,6 +55,11 @@ class Reading:
         return [rows.mask for rows in self.rows]
 
     @property
+    def mesh(self) -> Any:
+        """The one that traced data is sharded over, if any."""
+        return next((variable.mesh for variable in self.variables if variable.mesh), None)
+
+    @property
     def sizes(self) -> tuple[int, ...]:
         """The numbers of rows that a test pools, or the one number if it pools none."""
         return tuple(map(len, self.samples if self.is_pooled else self.samples[:1]))

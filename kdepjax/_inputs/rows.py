@@ -7,10 +7,10 @@ import numpy as np
 
 from kdepjax._inputs.blank_rows import with_blanks_found
 from kdepjax._inputs.gaps import check_nan_policy, refuse_gaps, warn_of_losses, with_indicators
-from kdepjax._inputs.mistakes import check_same_row_order, warn_of_mistakes
+from kdepjax._inputs.mistakes import warn_of_mistakes
 from kdepjax._inputs.text_mistakes import refuse_numbers_as_text
 from kdepjax._inputs.types import NanPolicy
-from kdepjax._inputs.variable import Role, Variable, describe_shapes, read_variable
+from kdepjax._inputs.variable import Role, Variable, check_same_row_order, describe_shapes, read_variable
 from kdepjax._numerics.devices import replicated
 from kdepjax._numerics.host import is_concrete
 

@@ -24,9 +24,11 @@ class Sample(Pytree):
         row_shape: the shape in which the user gave each row.
         label_columns: the columns that hold codes, of which only equality matters.
         grades: the columns that hold places in an ordered categorical, each with the codes of its classes.
+        given_dtype: the name of the array's own dtype, if that was half precision or an integer.
     """
 
     grades: tuple[tuple[int, tuple[int, ...]], ...] = ()
+    given_dtype = ""
 
     def __init__(self, parts: Sequence[Any], row_shape: tuple[int, ...], label_columns: tuple[int, ...] = ()) -> None:
         self.parts = tuple(parts)
@@ -62,9 +64,19 @@ class Sample(Pytree):
         return self.parts[0].reshape(len(self), *self.row_shape)
 
     def for_user(self) -> Array:
-        """What users' kernels, metrics and networks receive: floats, or int32 codes if every column is a label."""
-        if self.number_columns:
-            return self.values
+        """What users' kernels and metrics receive: floats, or int32 codes if every column is a label."""
+        return self.values if self.number_columns else self._as_integers()
+
+    def for_network(self) -> Array:
+        """The rows in the dtype that they were given in."""
+        if not self.given_dtype:
+            return self.for_user()
+        return (self._as_integers() if "int" in self.given_dtype else self.values).astype(self.given_dtype)
+
+    def given_as(self, dtype: str) -> "Sample":
+        return self if dtype == self.given_dtype else self._replace(given_dtype=dtype)
+
+    def _as_integers(self) -> Array:
         # Wider codes are folded into 32 bits; all others stay as they are.
         high = [jnp.fmod(jnp.trunc(part / 2.0**31), 2.0**31).astype(jnp.int32) for part in self.parts]
         low = [jnp.fmod(part, 2.0**31).astype(jnp.int32) for part in self.parts]
@@ -85,7 +97,8 @@ class Sample(Pytree):
         if tuple(chosen) == tuple(range(self.width)):
             return self._replace(row_shape=(self.width,))
         labels = tuple(place for place, column in enumerate(chosen) if column in self.label_columns)
-        return Sample([part[:, np.array(chosen, int)] for part in self.parts], (len(chosen),), labels)
+        parts = [part[:, np.array(chosen, int)] for part in self.parts]
+        return Sample(parts, (len(chosen),), labels).given_as(self.given_dtype)
 
     def with_grades_as_labels(self) -> "Sample":
         """For the methods that count classes."""
@@ -122,7 +135,8 @@ def all_finite(samples: Sequence[Sample]) -> Array:
 
 def stack_samples(samples: Sequence[Sample]) -> Sample:
     """The rows of all samples, one after another, in the widest of their dtypes."""
-    return samples[0]._replace(parts=_concatenated(samples, axis=0))
+    given = {sample.given_dtype for sample in samples}
+    return samples[0]._replace(parts=_concatenated(samples, axis=0)).given_as(given.pop() if len(given) == 1 else "")
 
 
 def pooled_rows(samples: Sequence[Sample], rows: Array) -> Sample:

@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 
 Data = Any
-"""An array, a list, a table or a column of any library that narwhals knows, or `labels(...)`."""
+"""An array, a list, a table or a column of any library that narwhals knows, `labels(...)`, or a dict of those."""
 
 Key = Array | np.ndarray | int
 """A JAX key, old or new style, or a seed."""

@@ -1,9 +1,10 @@
 """Hands checked samples back to users' own functions, in the form that they were given."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -15,10 +16,13 @@ from jax import Array
 from kdepjax._inputs.labels import Labels
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.types import Data
-from kdepjax._inputs.variable import as_array, native
+from kdepjax._inputs.variable import as_array, leaves_by_path, native, read_variable
 from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.orders import take
 from kdepjax._numerics.pytree import Pytree
+
+Leaves = tuple[tuple[tuple[Any, ...], tuple[int, ...]], ...]  # the path and the row's shape of each array in a dict
+Form = bool | Leaves  # how data was given: whether with one axis, or else as a dict
 
 
 class UserFunction(Pytree):
@@ -29,13 +33,13 @@ class UserFunction(Pytree):
     ) -> None:
         self.function = as_callable(name, function)
         self.takes_samples = getattr(function, "takes_samples", False)
-        self.are_flat = tuple(map(is_flat, originals))
+        self.forms = tuple(map(form_of, originals))
         for sample in () if self.takes_samples else samples:
             sample.warn_if_rounding_hurts(f"the {name}")
 
     def __call__(self, *arguments: Any) -> Array:
-        others, samples = arguments[: -len(self.are_flat)], arguments[-len(self.are_flat) :]
-        data = samples if self.takes_samples else map(as_given, samples, self.are_flat)
+        others, samples = arguments[: -len(self.forms)], arguments[-len(self.forms) :]
+        data = samples if self.takes_samples else map(as_given, samples, self.forms)
         return jnp.asarray(self.function(*others, *data)).astype(samples[0].dtype)
 
 
@@ -85,11 +89,30 @@ def _outer_values(value: Any, depth: int) -> Iterator[Any]:
         yield from _outer_values(item, max(depth - 1, 0))
 
 
-def as_given(sample: Sample, flat: bool) -> Any:
+def form_of(data: Data) -> Form:
+    if not isinstance(data, Mapping):
+        return is_flat(data)
+    leaves = leaves_by_path(data, is_sorted=True)
+    return tuple((path, read_variable("data", leaf).shape[1:]) for path, leaf in leaves.items())
+
+
+def as_given(sample: Sample, form: Form) -> Any:
+    if isinstance(form, tuple):
+        return _as_dict(sample, form)
     if sample.label_columns and sample.number_columns:
         return sample
-    rows = sample.for_user()[:, 0] if flat else sample.for_user()
+    rows = sample.for_user()[:, 0] if form else sample.for_user()
     return Labels(rows, None) if sample.label_columns else rows
+
+
+def _as_dict(sample: Sample, leaves: Leaves) -> dict[Any, Any]:
+    data: dict[Any, Any] = {}
+    start = 0
+    for path, shape in leaves:
+        own = sample.columns(range(start, start + math.prod(shape)))._replace(row_shape=shape or (1,))
+        inner = reduce(lambda outer, key: outer.setdefault(key, {}), path[:-1], data)
+        inner[path[-1]], start = as_given(own, not shape), start + own.width
+    return data
 
 
 def take_rows(data: Data, sample: Sample, rows: Array) -> Data:
@@ -98,7 +121,9 @@ def take_rows(data: Data, sample: Sample, rows: Array) -> Data:
         return jax.tree.map(jnp.asarray, data)[rows] if not is_concrete(rows) else data[np.asarray(rows)]
     if not is_concrete(rows):
         sample.warn_if_rounding_hurts("traced code")
-        return as_given(jax.tree.map(jnp.asarray, sample)[rows], is_flat(data))
+        return as_given(jax.tree.map(jnp.asarray, sample)[rows], form_of(data))
+    if isinstance(data, Mapping):
+        return {key: take_rows(leaf, sample, rows) for key, leaf in data.items()}
     if hasattr(data, "iloc"):  # pandas allows repeated names, which narwhals refuses
         return data.iloc[np.asarray(rows)]
     table = nw.from_native(native(data), eager_only=True, allow_series=True, pass_through=True)
@@ -111,4 +136,4 @@ def take_rows(data: Data, sample: Sample, rows: Array) -> Data:
 
 def is_flat(data: Data) -> bool:
     data = data.codes if isinstance(data, Labels) else data
-    return not isinstance(data, Sample) and len(getattr(data, "shape", None) or np.shape(data[:1])) == 1
+    return not isinstance(data, Sample | Mapping) and len(getattr(data, "shape", None) or np.shape(data[:1])) == 1

@@ -1,10 +1,10 @@
 """One argument as the user gave it, and its rounding to a sample in the working dtype."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from itertools import zip_longest
+from itertools import accumulate
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from kdepjax._inputs.columns import Columns, in_native_order, read_column, read_
 from kdepjax._inputs.labels import IndexedCodes, Labels
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.types import Data
-from kdepjax._numerics.devices import replicated
+from kdepjax._numerics.devices import mesh_of, replicated
 from kdepjax._numerics.host import is_concrete, library_of, to_host
 
 _LOW_BITS = 4096  # any integer splits at this into two floats of its own width, exactly
@@ -41,6 +41,8 @@ class Variable:
     index: Any = None  # pandas' row labels
     role: Role = Role.DATA
     device: Any = None  # the one device that the user committed the data to, unless that is the default
+    mesh: Any = None  # the one that it is sharded over, if it is traced
+    is_by_name: bool = False  # whether its columns have no order of their own, as those of a dict under `jit` have not
     widened_from: str = ""  # the half precision in which an array came
     checked: Sample | None = None  # stands in for the blocks when a sample comes back through a user's statistic
     is_table: bool = False  # whether it came as a table or a column of one, and so perhaps from a file
@@ -69,12 +71,13 @@ class Variable:
         """For each column that holds an ordered categorical, the codes of its classes in their order."""
         if self.checked is not None:
             return dict(self.checked.grades)
-        return {at: block.grades for at, block in enumerate(self.blocks) if block.grades}  # each is one column then
+        starts = accumulate((block.values.shape[1] for block in self.blocks), initial=0)
+        return {at: block.grades for at, block in zip(starts, self.blocks, strict=False) if block.grades}
 
     @property
     def half_precision(self) -> str:
         """The name of the 16-bit or smaller float that it, or one of its columns, came in; or else nothing."""
-        return max([self.widened_from, *map(_half_precision, self.float_dtypes())])
+        return max([self.widened_from, *map(half_precision, self.float_dtypes())])
 
     @property
     def names(self) -> tuple[Any, ...]:
@@ -121,12 +124,32 @@ class Variable:
         return self.rows((start <= (places := np.arange(len(self)))) & (places < stop))
 
 
-def _half_precision(dtype: Any) -> str:
+def half_precision(dtype: Any) -> str:
     return str(dtype) if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else ""
 
 
 def describe_shapes(variables: Sequence[Variable]) -> str:
     return " and ".join(f"{variable.name} has shape {variable.shape}" for variable in variables)
+
+
+def check_same_row_order(variables: Sequence[Variable]) -> None:
+    """By the labels themselves, whatever their dtype or time zone. Indexes that share no label say nothing."""
+    first, *others = [variable for variable in variables if variable.index is not None] or variables[:1]
+    for other in (other for other in others if not first.index.equals(other.index)):
+        labels, other_labels = set(first.index), set(other.index)
+        pairs = enumerate(zip(first.index, other.index, strict=True))
+        if (row := next((row for row, (a, b) in pairs if a not in {b} and a in other_labels), None)) is None:
+            continue
+        if labels == other_labels:
+            raise ValueError(
+                f"the indexes of {first.name} and {other.name} hold the same labels in another order, and rows are "
+                f"paired by position. Align them with {other.name}.loc[{first.name}.index], or reset both indexes."
+            )
+        raise ValueError(
+            f"the indexes of {first.name} and {other.name} share labels at different positions: at row {row} they have "
+            f"{first.index[row]} and {other.index[row]}. Pass whole columns with nan_policy='omit'; or .to_numpy(), "
+            "if rows are meant to be paired by position."
+        )
 
 
 def read_variable(name: str, data: Data) -> Variable:
@@ -136,6 +159,14 @@ def read_variable(name: str, data: Data) -> Variable:
         return Variable(name, (len(data), *data.row_shape), [], checked=data)
     if isinstance(data, Labels):
         return _read_labels(name, data)
+    if isinstance(data, Mapping):
+        leaves = read_leaves(name, named_leaves(data, is_sorted=True))
+        return replace(side_by_side(name, leaves), is_by_name=len(leaves) > 1)
+    if isinstance(data, tuple) and len(data) > 1 and all(getattr(part, "ndim", 0) > 1 for part in data):
+        raise TypeError(
+            f"{name} is a tuple of {len(data)} arrays that each have several axes. If they are parts of the same rows, "
+            f"pass a dict of them. If they are {len(data)} rows, join them with jnp.stack."
+        )
     if not isinstance(data, np.ndarray | jax.Array | list | tuple):
         data = native(data)
         if type(data).__module__.startswith("pandas") and not hasattr(data, "iloc") and hasattr(data, "dtype"):
@@ -143,7 +174,53 @@ def read_variable(name: str, data: Data) -> Variable:
             return replace(_read_table(name, data), index=None)
         if nw.dependencies.is_into_dataframe(data) or nw.dependencies.is_into_series(data):
             return _read_table(name, data)
-    return replace(_read_array(name, data), device=_own_device(data))
+    return replace(_read_array(name, data), device=_own_device(data), mesh=mesh_of(data))
+
+
+def leaves_by_path(data: Mapping[Any, Data], *, is_sorted: bool) -> dict[tuple[Any, ...], Data]:
+    """Of a dict, or a nested one. If it `is_sorted`, they stand in the order that `jit` would give them."""
+    leaves = {}
+    for key in sorted(data, key=lambda key: (isinstance(key, str), key)) if is_sorted else data:
+        inner = leaves_by_path(data[key], is_sorted=is_sorted) if isinstance(data[key], Mapping) else {(): data[key]}
+        leaves.update({(key, *path): leaf for path, leaf in inner.items()})
+    return leaves
+
+
+def named_leaves(data: Mapping[Any, Data], *, is_sorted: bool) -> dict[Any, Data]:
+    """Each under its name, which joins the keys of its path by dots."""
+    leaves = leaves_by_path(data, is_sorted=is_sorted)
+    named = {path[0] if len(path) == 1 else ".".join(map(str, path)): leaf for path, leaf in leaves.items()}
+    if len(named) < len(leaves):
+        raise ValueError("two paths in a nested dict have the same name once their keys are joined by dots: rename one")
+    return named
+
+
+def names_of_columns(label: Any, row_shape: tuple[int, ...]) -> list[Any]:
+    """A column is named by its array, and by its place if that has several."""
+    return [label] if math.prod(row_shape) == 1 else [f"{label}{list(at)}" for at in np.ndindex(row_shape)]
+
+
+def read_leaves(name: str, leaves: Mapping[Any, Data]) -> dict[Any, Variable]:
+    return {label: read_variable(f"{name}, column {label!r},", leaf) for label, leaf in leaves.items()}
+
+
+def side_by_side(name: str, leaves: Mapping[Any, Variable]) -> Variable:
+    """Arrays on the same rows as one variable."""
+    parts = list(leaves.values())
+    if len(set(map(len, parts))) != 1:
+        raise ValueError(f"{name} needs columns of one length, but {describe_shapes(parts) or 'has none'}")
+    check_same_row_order(parts)
+    blocks = [block for part in parts for block in part.blocks]
+    if not all(part.is_concrete for part in parts) and any(np.any(block.missing) for block in blocks):
+        raise ValueError(f"{name} has missing values beside traced arrays: deal with the gaps before the call")
+    names = tuple(own for label, part in leaves.items() for own in names_of_columns(label, part.shape[1:]))
+
+    def first(field: str) -> Any:
+        return next((value for part in parts if (value := getattr(part, field)) is not None), None)
+
+    places = {field: first(field) for field in ("index", "device", "mesh")}
+    widened_from = max(part.widened_from for part in parts)
+    return Variable(name, (len(parts[0]), len(names)), blocks, names, widened_from=widened_from, **places)
 
 
 def native(data: Data) -> Data:
@@ -199,7 +276,7 @@ def _read_array(name: str, data: Any) -> Variable:
     flat = array.reshape(len(array), math.prod(array.shape[1:]))
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
         raise TypeError(f"{name} has dtype {array.dtype}; pass the real and imaginary parts as two columns")
-    if widened_from := _half_precision(array.dtype):
+    if widened_from := half_precision(array.dtype):
         flat = flat.astype(np.float32)
     if isinstance(flat, jax.Array) or (flat.dtype.kind in "biuf" and not isinstance(flat, np.ma.MaskedArray)):
         return Variable(name, array.shape, [Columns(flat)], widened_from=widened_from)
@@ -242,10 +319,23 @@ def to_sample(variable: Variable, dtype: Any) -> Sample:
     split = [_split(block.values, dtype, variable.name) for block in variable.blocks]
     parts = split[0]
     if len(split) > 1:
-        zeros = np.zeros((len(variable), 1), dtype)
-        parts = [library_of(*level).hstack(level) for level in zip_longest(*split, fillvalue=zeros)]
+        depth = max(map(len, split))
+        padded = [own + [np.zeros(own[0].shape, dtype)] * (depth - len(own)) for own in split]
+        parts = [library_of(*level).hstack(level) for level in zip(*padded, strict=True)]
     sample = Sample(parts, variable.shape[1:] or (1,), variable.label_columns)
+    sample = sample.given_as(_network_dtype(variable))
     return sample._replace(grades=tuple(variable.grades.items())) if variable.grades else sample
+
+
+def _network_dtype(variable: Variable) -> str:
+    """That of a plain array of half precision or of integers, such as tokens, which a network may depend on."""
+    if variable.column_names or variable.is_table or variable.label_columns or len(variable.blocks) > 1:
+        return ""
+    values = variable.blocks[0].values
+    if values.dtype.kind not in "iu":
+        return variable.widened_from
+    is_huge = is_concrete(values) and max(-int(values.min(initial=0)), int(values.max(initial=0))) >= 2**31
+    return "" if is_huge else jax.dtypes.canonicalize_dtype(values.dtype).name
 
 
 def _split(values: Any, dtype: Any, name: str) -> list[Any]:

@@ -1,7 +1,6 @@
 """A sampler's draws, in any pytree, and the target's scores at them."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,29 +9,34 @@ import jax.numpy as jnp
 import narwhals as nw
 import numpy as np
 
+from kdepjax._inputs.gathering import gathered
 from kdepjax._inputs.names import columns_by_name
 from kdepjax._inputs.reading import read_paired
 from kdepjax._inputs.sample import Sample
-from kdepjax._inputs.variable import Variable, read_variable
-from kdepjax._numerics.host import is_concrete, library_of
+from kdepjax._inputs.variable import Variable, read_variable, side_by_side
+from kdepjax._numerics.devices import AxisName
+from kdepjax._numerics.host import library_of
 
 
 class Draws(NamedTuple):
     points: Sample
     scores: Sample
     names: tuple[str, ...]
+    mesh: Any  # the one that traced draws are sharded over
 
 
-def read_draws(x: Any, log_density: Callable[[Any], Any] | None, scores: Any, minimum: int) -> Draws:
+def read_draws(
+    x: Any, log_density: Callable[[Any], Any] | None, scores: Any, minimum: int, axis_name: AxisName = None
+) -> Draws:
     if (log_density is None) == (scores is None):
         raise TypeError("pass either log_density, a function of one draw, or scores, its gradient at every draw")
     points, tree = _read("x", x)
-    if len(points) < minimum:
+    if len(points) * (1 if axis_name is None else jax.lax.axis_size(axis_name)) < minimum:
         raise ValueError(
             f"at least {minimum} draws are needed, but x has {len(points)}, of {points.width:,} numbers each. Its "
             "first axis counts the draws, so reshape (chains, draws, …) to put the chains one after another."
         )
-    (sample,) = read_paired({"x": points}, minimum=minimum).samples
+    (sample,) = read_paired({"x": points}, minimum=min(minimum, len(points))).samples
     if log_density is not None:
         if not callable(log_density):
             raise TypeError(f"log_density must be a function of one draw, got {type(log_density).__name__}")
@@ -57,8 +61,8 @@ def read_draws(x: Any, log_density: Callable[[Any], Any] | None, scores: Any, mi
             f"the score is not finite at draw {row}, in {points.names[column]} ({gaps.any(axis=1).sum():,} draws in "
             "all). The draw may lie outside the target's support, or the log-density may have no gradient there."
         )
-    both = read_paired({"x": points, "scores": gradients}, minimum=1).samples
-    return Draws(both[0], both[1], points.names)
+    both = gathered(axis_name, *read_paired({"x": points, "scores": gradients}, minimum=1).samples)
+    return Draws(both[0], both[1], points.names, points.mesh)
 
 
 def _score(log_density: Callable[[Any], Any], draw: Any) -> Any:
@@ -93,16 +97,8 @@ def _read(name: str, data: Any) -> tuple[Variable, Any]:
         raise ValueError(f"every array in {name} needs one row for each draw, but the shapes are {shapes}")
     for leaf in (leaf for leaf in leaves if leaf.label_columns):
         raise TypeError(f"{leaf.name} holds labels, and a Stein discrepancy needs numbers with a smooth density")
-    blocks = [block for leaf in leaves for block in leaf.blocks]
-    if not all(is_concrete(block.values) for block in blocks):
-        blocks = [blocks[0]._replace(values=jnp.hstack([block.values for block in blocks]), missing=None)]
-    names = tuple(
-        (path or "x") + str(list(at)) * bool(at)
-        for path, leaf in zip(paths, leaves, strict=True)
-        for at in np.ndindex(leaf.shape[1:])
-    )
-    whole = Variable(name, (len(leaves[0]), len(names)), blocks, names)
-    return replace(whole, device=leaves[0].device), jax.tree.unflatten(structure, map(_as_floats, leaves))
+    whole = side_by_side(name, {path or "x": leaf for path, leaf in zip(paths, leaves, strict=True)})
+    return whole, jax.tree.unflatten(structure, map(_as_floats, leaves))
 
 
 def _as_floats(leaf: Variable) -> Any:

@@ -73,7 +73,7 @@ def stein_test(
     """
     Keywords(series=series).given()
     key, n_resamples = as_key(key, "stein_test"), as_resamples(n_resamples, limit=10**5)
-    points, gradients, names = read_draws(x, log_density, scores, _FEWEST_TIMES)
+    points, gradients, names, _ = read_draws(x, log_density, scores, _FEWEST_TIMES)
     result, memory = _tested(points, gradients, key, bool(series), n_resamples)
     if series and is_concrete(memory) and len(points) < (needed := _FEWEST_TIMES * np.asarray(memory).max()):
         raise ValueError(

@@ -1,5 +1,7 @@
 """The kernel Stein discrepancy: how far draws are from a density that is known only up to a factor."""
 
+import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,22 +9,81 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
+from kdepjax._arguments.kernels import devices_for
 from kdepjax._gram.centred import FEWEST_ROWS, Estimator
 from kdepjax._inputs.options import check_choice
 from kdepjax._inputs.sample import Sample, all_finite
 from kdepjax._judging.draws import read_draws
+from kdepjax._numerics import totals
 from kdepjax._numerics.arithmetic import einsum, nan_unless, positive_or_one, safe_sqrt
-from kdepjax._numerics.batching import batched_map, map_over
+from kdepjax._numerics.batching import map_over
+from kdepjax._numerics.devices import AxisName, spread
+from kdepjax._numerics.pairs import Entries, InnerProducts, Matched, Pairs, Tile
+from kdepjax._numerics.strips import sweep
 from kdepjax._runtime import core
 from kdepjax.kernels import Delta, Distance, Kernel
 from kdepjax.kernels._bandwidth import median_distance
 from kdepjax.kernels._base import fit_kernel
 from kdepjax.kernels._defaults import resolve_kernel
+from kdepjax.kernels._geometry import squared_distances
 from kdepjax.kernels._radial import Radial, with_changed_rules
 
-_BLOCK = 2**19  # pairs at once
-_NEARLY_0 = 1e-7  # a squared distance at which a kernel with a root in it still has its derivatives
+_BLOCK = 2**19  # pairs at once, in the test
+
+
+class _Ingredients(NamedTuple):
+    """What the Stein kernel needs of a pair of draws a and b with the scores s and t, under k = f(r²).
+
+    With r = ‖(a − b)/σ‖, h = f·agreement − 2f′·cross − 4f″·curvature. These are four matrices, or their blocks.
+    """
+
+    squared: Any  # r²
+    agreement: Any  # s·t
+    cross: Any  # (s − t)·(a − b)/σ² + Σ 1/σ², over the columns
+    curvature: Any  # ‖(a − b)/σ²‖². For one bandwidth, this is the factor that turns r² into it
+
+    @classmethod
+    def of(cls, points: Sample, scores: Array, bandwidth: Array) -> "_Ingredients":
+        x, s = points.centred_numbers() / bandwidth, scores / bandwidth
+        own = jnp.sum(s * x + bandwidth**-2 / 2, axis=1)
+        cross = Entries.pointwise(operator.sub, Entries.sums_of(own), _Crosswise(jnp.hstack([s, x])))
+        curvature = squared_distances(points, bandwidth**2, resolution=math.inf) if bandwidth.ndim else bandwidth**-2
+        return cls(squared_distances(points, bandwidth, resolution=1.0), InnerProducts(scores), cross, curvature)
+
+    def on(self, pairs: Pairs) -> "_Ingredients":
+        squared = self.squared(pairs)
+        curvature = self.curvature(pairs) if isinstance(self.curvature, Entries) else self.curvature * squared
+        return _Ingredients(squared, self.agreement(pairs), self.cross(pairs), curvature)
+
+    def stein_kernel(self, f: Callable[[Array], Array]) -> Array:
+        """h on a block."""
+        ones = jnp.ones_like(self.squared)
+        (value, slope), (_, bend) = jax.jvp(lambda r2: jax.jvp(f, (r2,), (ones,)), (self.squared,), (ones,))
+        return value * self.agreement - 2 * slope * self.cross - 4 * bend * self.curvature
+
+
+class _Crosswise(InnerProducts):
+    """s·b + a·t, for rows that hold s and then a."""
+
+    def __call__(self, pairs: Pairs) -> Array:
+        if isinstance(pairs, Tile):
+            left, right = pairs.rows_of(self.rows)
+            return einsum("id,jd->ij", left, _swapped(right, axis=1))
+        left, right = pairs.ends(self.rows)
+        return jnp.sum(left * _swapped(right, axis=0), axis=0)
+
+    def slopes(self, rows: Array, times_rows: Array, row_sums: Array) -> Array:
+        return _swapped(times_rows, axis=1)
+
+
+def _swapped(values: Array, axis: int) -> Array:
+    return jnp.roll(values, values.shape[axis] // 2, axis)
+
+
+def _inverse_multiquadric(squared: Array) -> Array:
+    return 1 / jnp.sqrt(1 + squared)
 
 
 class Standardised(NamedTuple):
@@ -41,38 +102,28 @@ class Standardised(NamedTuple):
         median = median_distance(Sample.of(fixed / unit), None)
         return cls(centred / unit, nan_unless(all_finite([points, scores]), scores.values * unit), median)
 
-    def group_sums(self, widths: np.ndarray, size: int) -> Array:
-        """Σ hᵢⱼ over i ≠ j between runs of `size` rows, for each bandwidth in medians: shape (widths, runs, runs).
+    def ingredients(self) -> _Ingredients:
+        return _Ingredients.of(Sample.of(self.points), self.scores, self.median)
 
-        The kernel is √q, with q = 1/(1 + gD) for the squared distance D and g = 1/bandwidth².
-        """
-        (n, d), rates = self.points.shape, (widths.astype(self.median.dtype) * self.median) ** -2
+    def group_sums(self, widths: np.ndarray, size: int) -> Array:
+        """Σ hᵢⱼ over i ≠ j between runs of `size` rows, for each bandwidth in medians: shape (widths, runs, runs)."""
+        n, ingredients = len(self.points), self.ingredients()
         n_runs = -(-n // size)
         per_step = min(max(_BLOCK // (n * size), 1), n_runs)
         n_steps, places = -(-n_runs // per_step), jnp.arange(n_runs * size, dtype=jnp.int32)
         # Within a run the columns lie far apart, so that its sum adds whole vectors.
         places = places.reshape(n_runs, size).T.ravel()
-        x, s = (values[jnp.minimum(places, n - 1)] for values in self[:2])
-        norms, products = jnp.sum(x * x, axis=1), jnp.sum(s * x, axis=1)
 
         def of_step(step: Array) -> Array:
             rows = step * per_step * size + jnp.arange(per_step * size, dtype=jnp.int32)
-            a, t = (values[jnp.minimum(rows, n - 1)] for values in self[:2])
-            squared = jnp.maximum(jnp.sum(a * a, axis=1)[:, None] + norms - 2 * einsum("id,jd->ij", a, x), 0)
-            cross = (jnp.sum(t * a, axis=1) + d)[:, None] + products
-            cross -= einsum("id,jd->ij", jnp.hstack([t, a]), jnp.hstack([x, s]))
-            agreement, is_used = (
-                einsum("id,jd->ij", t, s),
-                (rows[:, None] != places) & (rows < n)[:, None] & (places < n),
-            )
+            block = ingredients.on(Tile(jnp.minimum(rows, n - 1), jnp.minimum(places, n - 1)))
+            is_used = (rows[:, None] != places) & (rows < n)[:, None] & (places < n)
 
             def summed(rate: Array) -> Array:
-                root = jax.lax.rsqrt(1 + rate * squared)
-                scaled = rate * root * root
-                h = jnp.where(is_used, root * (agreement + scaled * (cross - 3 * scaled * squared)), 0)
+                h = jnp.where(is_used, block.stein_kernel(lambda r2: _inverse_multiquadric(rate * r2)), 0)
                 return einsum("k,rkc->rc", jnp.ones(size * size, h.dtype), h.reshape(per_step, size * size, n_runs))
 
-            return jax.lax.map(summed, rates)
+            return jax.lax.map(summed, (widths**-2.0).astype(self.median.dtype))
 
         return jnp.moveaxis(map_over(of_step, n_steps), 1, 0).reshape(len(widths), -1, n_runs)[:, :n_runs]
 
@@ -84,6 +135,7 @@ def stein_discrepancy(
     scores: Any = None,
     kernel: Kernel | None = None,
     estimator: Estimator = "unbiased",
+    axis_name: AxisName = None,
 ) -> Array:
     """The squared kernel Stein discrepancy: the mean of h(xᵢ, xⱼ), which is 0 if the draws follow the density.
 
@@ -97,6 +149,7 @@ def stein_discrepancy(
         kernel: a smooth one, on all columns side by side. By default it is 1/√(1 + r²) on standardised columns, with r
             in median distances. Scales that come from the draws are held fixed under `grad`.
         estimator: "unbiased" leaves out i = j, and may be negative; "biased" does not.
+        axis_name: as in `hsic`. Each device computes the scores of its own draws.
 
     Example:
         >>> import numpy as np, kdepjax as kd
@@ -105,12 +158,12 @@ def stein_discrepancy(
         ['0.0', '0.7']
     """
     check_choice("estimator", estimator, FEWEST_ROWS)
-    points, gradients, names = read_draws(x, log_density, scores, 2)
-    if kernel is None:
-        return _by_default(points, gradients, estimator)
-    kernel = resolve_kernel("kernel", kernel, [points], names)
-    _refuse_rough(kernel)
-    return _by_derivatives(kernel, points, gradients, estimator)
+    draws = read_draws(x, log_density, scores, 2, axis_name)
+    if kernel is not None:
+        kernel = resolve_kernel("kernel", kernel, [draws.points], draws.names)
+        _refuse_rough(kernel)
+    devices = devices_for(draws, kernel, None, axis_name)
+    return spread(_discrepancy, devices, kernel, draws.points, draws.scores, estimator=estimator)
 
 
 def _refuse_rough(kernel: Kernel) -> None:
@@ -122,35 +175,43 @@ def _refuse_rough(kernel: Kernel) -> None:
 
 
 @core(static="estimator")
-def _by_default(points: Sample, scores: Sample, estimator: Estimator) -> Array:
-    draws, n = Standardised.of(points, scores), len(points)
-    total = draws.group_sums(np.ones(1), -(-n // 512)).sum()
-    if estimator == "unbiased":
-        return total / n / (n - 1)
-    return (total + jnp.sum(draws.scores**2) + n * points.width / draws.median**2) / n / n
+def _discrepancy(kernel: Kernel | None, points: Sample, scores: Sample, estimator: Estimator) -> Array:
+    n = len(points)
+    if kernel is None:
+        entries = Entries(_of_profile, Standardised.of(points, scores).ingredients(), Partial(_inverse_multiquadric))
+        total = totals.total(entries, n)
+    else:
+        kernel = with_changed_rules(kernel, fit_kernel(kernel, points), jax.lax.stop_gradient)
+        if profile := kernel._profile(points, for_centring=False):
+            ingredients = _Ingredients.of(points, scores.values, profile.unit)
+            entries = Entries(_of_profile, ingredients, Partial(_uncentred, profile.of_squared))
+            total = totals.total(entries, n)
+        else:
+            entries = Entries(_by_derivatives, kernel, jnp.stack([points.values, scores.values], axis=1))
+            total = sweep(lambda strip: strip.total(entries(strip)), n)
+    value = total / n / (n - 1) if estimator == "unbiased" else (total + entries(Matched()).sum()) / n / n
+    return nan_unless(all_finite([points, scores]), value)
 
 
-@core(static="estimator")
-def _by_derivatives(kernel: Kernel, points: Sample, scores: Sample, estimator: Estimator) -> Array:
-    kernel = with_changed_rules(kernel, fit_kernel(kernel, points), jax.lax.stop_gradient)
-    is_radial, n = isinstance(kernel, Radial) and type(kernel)._entries is Radial._entries, len(points)
-    x = points.centred_numbers() if is_radial else points.values
+def _of_profile(pairs: Pairs, ingredients: _Ingredients, f: Partial) -> Array:
+    return ingredients.on(pairs).stein_kernel(f)
 
-    def k(a: Array, b: Array) -> Array:
-        if is_radial:
-            return jnp.exp(kernel._log_profile(jnp.sum(((a - b) / kernel.bandwidth) ** 2) + _NEARLY_0))
-        return kernel.evaluate(a, b)
 
-    def h(a: Array, s: Array, b: Array, t: Array) -> Array:
+def _uncentred(of_squared: Partial, squared: Array) -> Array:
+    """Only a profile for centring reads its second argument."""
+    return of_squared(squared, 0.0)
+
+
+def _by_derivatives(pairs: Pairs, kernel: Kernel, rows: Array) -> Array:
+    """For any kernel, pair by pair. Each row holds a draw and its score."""
+
+    def h(first: Array, second: Array) -> Array:
+        (a, s), (b, t) = first, second
+
         def on_first(b: Array) -> Array:
-            value, slope = jax.value_and_grad(k)(a, b)
+            value, slope = jax.value_and_grad(kernel.evaluate)(a, b)
             return s * value + slope
 
         return jnp.sum(t * on_first(b)) + jnp.trace(jax.jacfwd(on_first)(b))
 
-    def of_row(at: Array) -> Array:
-        values = jax.vmap(h, (None, None, 0, 0))(x[at], scores.values[at], x, scores.values)
-        return jnp.sum(jnp.where((jnp.arange(n) == at) & (estimator == "unbiased"), 0, values))
-
-    total = batched_map(of_row, jnp.arange(n), item_size=n * points.width**2).sum()
-    return nan_unless(all_finite([points, scores]), total / n / (n - (estimator == "unbiased")))
+    return pairs.map(h, rows, item_size=rows.shape[2] ** 2)

@@ -6,19 +6,20 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from kdepjax._arguments.kernels import read_two_samples, read_with_kernels, warn_if_slow
+from kdepjax._arguments.kernels import devices_for, read_two_samples, read_with_kernels, warn_if_slow
 from kdepjax._arguments.metrics import under_metric
 from kdepjax._gram.centred import FEWEST_ROWS, Centred, Estimator, correlation
 from kdepjax._gram.matrix import STORED_ROWS, Gram
+from kdepjax._inputs.gathering import gathered, gathered_samples
 from kdepjax._inputs.options import as_static_number, check_choice
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.types import Data, NanPolicy
 from kdepjax._inputs.variable import Role, read_variable
 from kdepjax._measures.hsic import measure
-from kdepjax._measures.mmd import compiled_mmd2
+from kdepjax._measures.mmd import contrast_of
 from kdepjax._measures.scalar_distance import DCOV_PER_HSIC, scalar_dcov2
 from kdepjax._numerics.arithmetic import epsilon_of, safe_divide, safe_sqrt
-from kdepjax._numerics.devices import check_mesh, spread
+from kdepjax._numerics.devices import AxisName, spread
 from kdepjax._runtime import core
 from kdepjax.kernels import Distance, Kernel
 from kdepjax.kernels._base import fit_kernel
@@ -37,6 +38,7 @@ def dcov2(
     estimator: Estimator = "biased",
     mask: Any = None,
     mesh: Mesh | None = None,
+    axis_name: AxisName = None,
     nan_policy: NanPolicy = "raise",
 ) -> Array:
     """Squared distance covariance, Σ (HAH ∘ HBH)/n², for A_ij = metric_x(x_i, x_j)^exponent and B likewise.
@@ -48,7 +50,7 @@ def dcov2(
         exponent: in (0, 2]. Smaller ones see finer structure and bear heavier tails; 2 sees only linear dependence.
         metric_x, metric_y: Euclidean by default; a JAX function of two rows, of negative type; "precomputed", if the
             data is an n × n matrix of distances; or, on concrete data, a name that SciPy's `pdist` knows.
-        estimator, mask, mesh, nan_policy: as in `hsic`.
+        estimator, mask, mesh, axis_name, nan_policy: as in `hsic`.
 
     Notes:
         It is 4·HSIC under `Distance` kernels. Two scalars of over 1,000 rows are summed on the host in float64, since
@@ -63,7 +65,7 @@ def dcov2(
         >>> print(f"{kd.dcov2([0, 1], [0, 2]):.2f}")
         0.50
     """
-    return _dcov2(x, y, exponent, (metric_x, metric_y), estimator, mask, mesh, nan_policy, normalised=False)
+    return _dcov2(x, y, exponent, (metric_x, metric_y), estimator, mask, mesh, axis_name, nan_policy, normalised=False)
 
 
 def dcor2(
@@ -76,6 +78,7 @@ def dcor2(
     estimator: Estimator = "biased",
     mask: Any = None,
     mesh: Mesh | None = None,
+    axis_name: AxisName = None,
     nan_policy: NanPolicy = "raise",
 ) -> Array:
     """Squared distance correlation, dCov²(x, y) / √(dCov²(x, x) · dCov²(y, y)); 0 if x or y is constant.
@@ -88,7 +91,7 @@ def dcor2(
         >>> print(f"{kd.dcor2(x, x**2):.3f}")
         0.242
     """
-    return _dcov2(x, y, exponent, (metric_x, metric_y), estimator, mask, mesh, nan_policy, normalised=True)
+    return _dcov2(x, y, exponent, (metric_x, metric_y), estimator, mask, mesh, axis_name, nan_policy, normalised=True)
 
 
 def partial_dcor(x: Data, y: Data, z: Data, *, nan_policy: NanPolicy = "raise") -> Array:
@@ -123,6 +126,7 @@ def energy_distance(
     mask_y: Any = None,
     weights: Data = None,
     mesh: Mesh | None = None,
+    axis_name: AxisName = None,
     nan_policy: NanPolicy = "raise",
 ) -> Array:
     """Energy distance, 2 mean ρ(x_i, y_j) − mean ρ(x_i, x_j) − mean ρ(y_i, y_j), with ρ = metric^exponent.
@@ -132,7 +136,7 @@ def energy_distance(
         exponent: in (0, 2].
         metric: a JAX function of two rows, of negative type. Euclidean by default.
         estimator: "biased", or "unbiased", which leaves out i = j within each sample and may be negative.
-        mask_x, mask_y, weights, mesh, nan_policy: as in `mmd2`.
+        mask_x, mask_y, weights, mesh, axis_name, nan_policy: as in `mmd2`.
 
     Example:
         >>> import kdepjax as kd
@@ -140,10 +144,9 @@ def energy_distance(
         6.00
     """
     check_choice("estimator", estimator, FEWEST_ROWS)
-    kernel, data = read_two_samples(x, y, Distance(exponent, metric=metric), nan_policy, (mask_x, mask_y), weights)
-    warn_if_slow(kernel, data.samples, pooled=True)
-    arguments = kernel, data.samples, data.sampling, data.masks
-    return spread(compiled_mmd2, mesh, *arguments, estimator=estimator, factor=ENERGY_PER_MMD)
+    x, y, masks, weights = gathered_samples(axis_name, x, y, (mask_x, mask_y), weights)
+    kernel, data = read_two_samples(x, y, Distance(exponent, metric=metric), nan_policy, masks, weights)
+    return contrast_of(kernel, data, devices_for(data, kernel, mesh, axis_name), estimator, ENERGY_PER_MMD)
 
 
 def _dcov2(
@@ -154,19 +157,21 @@ def _dcov2(
     estimator: Estimator,
     mask: Any,
     mesh: Any,
+    axis_name: AxisName,
     nan_policy: Any,
     normalised: bool,
 ) -> Array:
     exponent = as_static_number("exponent", exponent)
+    x, y, mask = gathered(axis_name, x, y, mask)
     (x, of_x), (y, of_y) = (
         under_metric(*side, exponent, nan_policy, mask) for side in zip("xy", (x, y), metrics, strict=True)
     )
     kernels, data = read_with_kernels({"x": x, "y": y}, [of_x, of_y], estimator, nan_policy, mask)
+    devices = devices_for(data, kernels, mesh, axis_name)
     are_scalars = all(sample.width == 1 and not sample.label_columns for sample in data.samples)
     if are_scalars and exponent == 1 and metrics == (None, None) and len(data.samples[0]) > STORED_ROWS:
-        check_mesh(mesh)
-        return scalar_dcov2(data.samples, data.masks[0], estimator, normalised)
-    return measure(kernels, data, mesh, estimator, normalised, 1.0 if normalised else DCOV_PER_HSIC)
+        return spread(scalar_dcov2, devices, data.samples, data.masks[0], estimator=estimator, normalised=normalised)
+    return measure(kernels, data, devices, estimator, normalised, 1.0 if normalised else DCOV_PER_HSIC)
 
 
 @core

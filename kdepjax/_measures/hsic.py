@@ -6,20 +6,21 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from kdepjax._arguments.kernels import read_with_kernels, warn_if_slow, with_rank
+from kdepjax._arguments.kernels import devices_for, read_with_kernels, warn_if_slow, with_rank
 from kdepjax._gram.centred import FEWEST_ROWS, Centred, Estimator, correlation, inner
 from kdepjax._gram.masks import drop_masked, fitted_to_rows, rows_that_count
 from kdepjax._gram.matrix import Gram, LowRank
 from kdepjax._gram.moments import Rows, hsic_or_cka
+from kdepjax._inputs.gathering import gathered, shared_key
 from kdepjax._inputs.reading import Reading
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.sampling import Sampling
 from kdepjax._inputs.types import Data, Key, NanPolicy
-from kdepjax._numerics.devices import spread
+from kdepjax._numerics.devices import AxisName, Devices, spread
 from kdepjax._numerics.host import is_concrete
 from kdepjax._runtime import core
 from kdepjax.kernels import Kernel, Linear
-from kdepjax.kernels._features import runs_users_code
+from kdepjax.kernels._features import runs_users_code_on_pairs
 
 
 def hsic(
@@ -35,6 +36,7 @@ def hsic(
     rank: int | None = None,
     key: Key | None = None,
     mesh: Mesh | None = None,
+    axis_name: AxisName = None,
     nan_policy: NanPolicy = "raise",
 ) -> Array:
     """HSIC = tr(HKH · HLH)/n², for the Gram matrices K of x and L of y, and H = I − 11ᵀ/n.
@@ -51,7 +53,9 @@ def hsic(
             for all, in O(n²) time. For small classes take the unbiased estimator, which leaves out those of fewer
             than 4 rows: the other's bias grows with the number of classes.
         rank, key: use this many Nyström features per variable, in time linear in n.
-        mesh: spreads the work over its devices.
+        mesh: spreads the work over its devices. Under `jit`, sharded data brings its own.
+        axis_name: inside `shard_map`, `pmap` or a named `vmap`, the axis or axes that share the rows. Every device
+            then gets the value for all their rows together, and sums its own share of the pairs.
         nan_policy: for missing or infinite values: "raise", "omit" their rows, or read them as values, "indicator".
 
     Notes:
@@ -67,7 +71,7 @@ def hsic(
         in float32.
 
         With `rank`, the value reads low, and far too low if the features miss what matters, as with more classes than
-        the rank. `Distance` kernels are refused with it. With `mesh`, small samples are not split between devices.
+        the rank. `Distance` kernels are refused with it.
 
     Example:
         >>> import numpy as np, kdepjax as kd
@@ -75,10 +79,10 @@ def hsic(
         >>> print(f"{kd.hsic(x, x**2):.4f}")
         0.0316
     """
-    kernels, data = read_with_kernels(
-        {"x": x, "y": y}, (kernel_x, kernel_y), estimator, nan_policy, mask, weights, strata
-    )
-    return measure(with_rank(kernels, rank, key), data, mesh, estimator, normalises=False)
+    x, y, *by_row = gathered(axis_name, x, y, mask, weights, strata)
+    kernels, data = read_with_kernels({"x": x, "y": y}, (kernel_x, kernel_y), estimator, nan_policy, *by_row)
+    kernels = with_rank(kernels, rank, shared_key(axis_name, key))
+    return measure(kernels, data, devices_for(data, kernels, mesh, axis_name), estimator, normalises=False)
 
 
 def cka(
@@ -94,6 +98,7 @@ def cka(
     rank: int | None = None,
     key: Key | None = None,
     mesh: Mesh | None = None,
+    axis_name: AxisName = None,
     nan_policy: NanPolicy = "raise",
 ) -> Array:
     """Centred kernel alignment, HSIC(x, y) / √(HSIC(x, x) · HSIC(y, y)); 0 if x or y is constant.
@@ -108,14 +113,14 @@ def cka(
         >>> print(f"{kd.cka(x, 5 - 3 * x):.3f}")
         1.000
     """
-    kernels, data = read_with_kernels(
-        {"x": x, "y": y}, (kernel_x, kernel_y), estimator, nan_policy, mask, weights, strata
-    )
-    return measure(with_rank(kernels, rank, key), data, mesh, estimator, normalises=True)
+    x, y, *by_row = gathered(axis_name, x, y, mask, weights, strata)
+    kernels, data = read_with_kernels({"x": x, "y": y}, (kernel_x, kernel_y), estimator, nan_policy, *by_row)
+    kernels = with_rank(kernels, rank, shared_key(axis_name, key))
+    return measure(kernels, data, devices_for(data, kernels, mesh, axis_name), estimator, normalises=True)
 
 
 def measure(
-    kernels: list[Kernel], data: Reading, mesh: Mesh | None, estimator: Estimator, normalises: bool, factor: float = 1.0
+    kernels: list[Kernel], data: Reading, devices: Devices, estimator: Estimator, normalises: bool, factor: float = 1.0
 ) -> Array:
     """HSIC times a factor, or CKA if it `normalises`."""
     if data.sampling.mark is not None:
@@ -123,7 +128,7 @@ def measure(
     if (strata := data.sampling.strata) or not _are_thin(kernels, data.samples):
         warn_if_slow([Linear()] * 2 if strata else kernels, data.samples)
     arguments = kernels, data.samples, data.sampling, data.masks[0]
-    return spread(compiled_hsic, mesh, *arguments, estimator=estimator, normalises=normalises, factor=factor)
+    return spread(compiled_hsic, devices, *arguments, estimator=estimator, normalises=normalises, factor=factor)
 
 
 def _check_enough_rows(sampling: Sampling, mask: Any, n: int, estimator: Estimator) -> None:
@@ -170,4 +175,6 @@ def compiled_hsic(
     if _are_thin(kernels, samples) and classes is None:
         features = [x.centred_numbers(), y.centred_numbers()]
     rows = Rows(grams[0], estimator, None if weights is None else weights.astype(x.dtype), classes)
-    return sampling.marked(factor * hsic_or_cka(grams, features, rows, normalises, not runs_users_code(kernels)))
+    return sampling.marked(
+        factor * hsic_or_cka(grams, features, rows, normalises, not runs_users_code_on_pairs(kernels))
+    )

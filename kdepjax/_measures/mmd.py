@@ -5,28 +5,31 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from kdepjax._arguments.kernels import read_two_samples, warn_if_slow, with_rank
+from kdepjax._arguments.kernels import devices_for, read_two_samples, warn_if_slow, with_rank
 from kdepjax._gram.centred import Estimator
 from kdepjax._gram.contrast import Contrast
 from kdepjax._gram.masks import drop_masked, pooled_mask, rows_that_count
 from kdepjax._gram.matrix import Gram
 from kdepjax._gram.moments import unless_constant
+from kdepjax._inputs.gathering import gathered_samples, shared_key
 from kdepjax._inputs.options import as_key, check_choice
+from kdepjax._inputs.reading import Reading
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._inputs.sampling import Sampling
 from kdepjax._inputs.types import Data, Key, NanPolicy
 from kdepjax._numerics.arithmetic import nan_unless, safe_divide
-from kdepjax._numerics.devices import spread
+from kdepjax._numerics.devices import AxisName, Devices, choose_devices, spread
 from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.orders import ROW_STREAMS, nth_key, random_order, unmasked_first
 from kdepjax._numerics.pairs import Matched
 from kdepjax._runtime import core
 from kdepjax.kernels import Kernel
 from kdepjax.kernels._base import fit_kernel
-from kdepjax.kernels._features import Approximated, runs_users_code
+from kdepjax.kernels._features import Approximated, runs_users_code, runs_users_code_on_pairs
 from kdepjax.kernels._radial import with_changed_rules
 
 MMDEstimator = Literal["biased", "unbiased", "linear"]
@@ -49,6 +52,7 @@ def mmd2(
     weights: Data = None,
     rank: int | None = None,
     mesh: Mesh | None = None,
+    axis_name: AxisName = None,
     nan_policy: NanPolicy = "raise",
 ) -> Array:
     """MMD² = mean K_xx + mean K_yy − 2 mean K_xy: the squared distance between two samples' kernel means.
@@ -64,7 +68,8 @@ def mmd2(
             neighbours, as sorted ones do, are an error, or give NaN under a trace.
         mask_x, mask_y: booleans of shapes (m,) and (n,), true for the rows to use. They may be traced.
         weights: a pair with one for each row of x and of y, as in `hsic`. Either may be None.
-        rank, mesh: as in `hsic`. `rank` needs the key.
+        rank, mesh, axis_name: as in `hsic`. `rank` needs the key. With `axis_name`, a sample that is a constant, or
+            that `shard_map` replicates, counts once.
         nan_policy: for missing or infinite values: "raise", "omit" their rows, or read them as values, "indicator".
 
     Notes:
@@ -78,18 +83,42 @@ def mmd2(
         9.00
     """
     check_choice("estimator", estimator, ("biased", "unbiased", "linear"))
-    kernel, data = read_two_samples(x, y, kernel, nan_policy, (mask_x, mask_y), weights)
+    x, y, masks, weights = gathered_samples(axis_name, x, y, (mask_x, mask_y), weights)
+    kernel, data = read_two_samples(x, y, kernel, nan_policy, masks, weights)
+    key = shared_key(axis_name, key)
     if estimator == "linear":
         refuse_options_of_linear(rank=rank, mesh=mesh, weights=weights)
-        value, likeness = _linear_mmd2(kernel, data.samples, data.masks, as_key(key))
+        value, likeness = spread(
+            _linear_mmd2, choose_devices(None, axis_name), kernel, data.samples, data.masks, as_key(key)
+        )
         if is_concrete(likeness) and float(likeness) > _ORDERED:
             raise ValueError(
                 "the linear estimator pairs neighbouring rows, and these are not in random order: "
                 "pass a key to shuffle them"
             )
         return value
-    warn_if_slow(kernels := with_rank([kernel], rank, key), data.samples, pooled=True)
-    return spread(compiled_mmd2, mesh, kernels[0], data.samples, data.sampling, data.masks, estimator=estimator)
+    (kernel,) = with_rank([kernel], rank, key)
+    return contrast_of(kernel, data, devices_for(data, kernel, mesh, axis_name), estimator)
+
+
+def contrast_of(kernel: Kernel, data: Reading, devices: Devices, estimator: Estimator, factor: float = 1.0) -> Array:
+    """MMD² times a factor."""
+    if estimator == "unbiased" and data.sampling.weights is not None:
+        _check_enough_rows(data)
+    warn_if_slow(kernel, data.samples, pooled=True)
+    arguments = kernel, data.samples, data.sampling, data.masks
+    return spread(_compiled_mmd2, devices, *arguments, estimator=estimator, factor=factor)
+
+
+def _check_enough_rows(data: Reading) -> None:
+    if not all(map(is_concrete, (data.sampling.weights, *data.masks))):
+        return
+    each = zip("xy", np.split(data.sampling.weights, data.sizes[:1]), data.masks, strict=True)
+    for name, weights, mask in each:
+        if (count := np.sum(weights > 0, where=True if mask is None else mask)) < 2:
+            raise ValueError(
+                f"the unbiased estimator needs at least 2 rows of {name} with a positive weight, got {count}"
+            )
 
 
 def refuse_options_of_linear(**options: Any) -> None:
@@ -105,7 +134,7 @@ def _pool(samples: list[Sample], masks: Sequence[Any]) -> tuple[Sample, Array | 
 
 
 @core(static="estimator factor")
-def compiled_mmd2(
+def _compiled_mmd2(
     kernel: Kernel,
     samples: list[Sample],
     sampling: Sampling,
@@ -121,8 +150,9 @@ def compiled_mmd2(
     used, shares, are_enough = zip(*map(_shares, samples, to_sum, weights), strict=True)
     contrast = Contrast(shares, estimator, are_equal=each is None)
     gram = Gram.of(kernel, stack_samples(used), for_centring=contrast.centres)
-    of_x, of_y = ((kernel, *rows) for rows in zip(used, shares, strict=True))
-    value = contrast.mmd2(gram, None if runs_users_code(kernel) else (of_x, of_y))
+    # A network may close over traced values, so that either sample may move though its sources do not.
+    of_x, of_y = (() if runs_users_code(kernel) else (kernel, *rows) for rows in zip(used, shares, strict=True))
+    value = contrast.mmd2(gram, None if runs_users_code_on_pairs(kernel) else (of_x, of_y))
     return sampling.marked(unless_constant(nan_unless(are_enough[0] & are_enough[1], gram.scale), factor * value))
 
 

@@ -16,6 +16,7 @@ from kdepjax._gram.centred import FEWEST_ROWS
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.sampling import NO_KEYWORDS, Sampling
 from kdepjax._measures.hsic import compiled_hsic
+from kdepjax._numerics import loops
 from kdepjax._numerics.host import on_host
 from kdepjax._runtime import core
 from kdepjax.kernels import Distance
@@ -25,8 +26,18 @@ DCOV_PER_HSIC = 4.0
 
 @core(static="estimator normalised")
 def scalar_dcov2(samples: list[Sample], mask: Array | None, estimator: str, normalised: bool) -> Array:
+    """An accelerator sums all pairs instead. It would wait for the host, and may have none to call back to."""
     x, y = (jnp.stack(sample.parts)[:, :, 0] for sample in samples)
-    return _value(x, y, jnp.ones(x.shape[1], x.dtype) if mask is None else mask.astype(x.dtype), estimator, normalised)
+    used = jnp.ones(x.shape[1], x.dtype) if mask is None else mask.astype(x.dtype)
+    return loops.by_platform(
+        lambda: _value(x, y, used, estimator, normalised), lambda: _of_pairs(samples, mask, estimator, normalised)
+    )
+
+
+def _of_pairs(samples: list[Sample], mask: Array | None, estimator: Any, normalised: bool) -> Array:
+    kernels: Any = [Distance()] * 2
+    factor = 1.0 if normalised else DCOV_PER_HSIC
+    return compiled_hsic(kernels, samples, Sampling(NO_KEYWORDS, {}), mask, estimator, normalised, factor)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(3, 4))
@@ -60,9 +71,7 @@ def _slopes_in_jvp(estimator: Any, normalised: bool, primals: Any, tangents: Any
 
     def of_pairs(x: Array, y: Array) -> Array:
         samples = [Sample(list(parts[:, :, None]), (1,)) for parts in (x, y)]
-        kernels: Any = [Distance()] * 2
-        factor = 1.0 if normalised else DCOV_PER_HSIC
-        return compiled_hsic(kernels, samples, Sampling(NO_KEYWORDS, {}), primals[2] > 0, estimator, normalised, factor)
+        return _of_pairs(samples, primals[2] > 0, estimator, normalised)
 
     return _slopes_in(*primals, estimator, normalised), jax.jvp(jax.grad(of_pairs), primals[:2], tangents[:2])[1][0]
 

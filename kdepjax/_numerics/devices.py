@@ -1,35 +1,81 @@
-"""Many devices: each holds all the data, and runs its share of a loop's steps."""
+"""Many devices: each holds all the data, and runs its share of a loop's steps.
+
+The devices are those of a mesh, on which this module starts a `shard_map`, or those along named axes of the user's own.
+"""
 
 import math
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import jax
 from jax import Array
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from kdepjax._numerics.host import is_concrete
 from kdepjax._runtime import core
 
 Axes = tuple[Hashable, ...]
+AxisName = Hashable  # one name, a tuple of names, or None
+Devices = Mesh | AbstractMesh | Axes | None
 
 # The named axes over which the next loop is split. It is part of jit's cache key, as a plain global would not be.
 _AXES = jax.make_user_context(())
 
 
-def spread(function: Callable[..., Any], mesh: Mesh | None, *arguments: Any, **static: Any) -> Any:
-    """`function(*arguments, **static)`, with its outermost `sum_over` and `map_over` loops split over the mesh."""
-    if mesh is None:
+def spread(function: Callable[..., Any], devices: Devices, *arguments: Any, **static: Any) -> Any:
+    """`function(*arguments, **static)`, with its outermost `sum_over` and `map_over` loops split over the devices."""
+    if not devices:
         return function(*arguments, **static)
+    if isinstance(devices, tuple):
+        with splitting_over(devices):
+            # The devices agree already. The mean says so in the result's type, and shares its gradient among them.
+            return jax.lax.pmean(function(*arguments, **static), devices)
+    if isinstance(devices, Mesh):
+        devices = _without_needless_explicit_axes(devices, arguments)
+        arguments = jax.tree.map(partial(_on_mesh, mesh=devices), arguments)
+    return _spread(function, devices, tuple(static.items()), arguments)
+
+
+def choose_devices(mesh: Any, axis_name: AxisName = None, of_data: AbstractMesh | None = None) -> Devices:
+    """Those that the user names, or else those that the data is sharded over."""
     check_mesh(mesh)
-    meshes = [
-        jax.sharding.get_abstract_mesh(),
-        *(jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(arguments)),
-    ]
-    if not any(used.explicit_axes for used in meshes):
-        # Explicit axes would stay in the result's type, which `grad` refuses outside `jax.set_mesh`.
-        mesh = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
-    arguments = jax.tree.map(lambda leaf: _on_mesh(leaf, mesh), arguments)
-    return _spread(function, mesh, tuple(static.items()), arguments)
+    if axis_name is None:
+        return mesh or of_data
+    if mesh is not None:
+        raise ValueError("pass axis_name= inside shard_map or pmap, or mesh= outside them, but not both")
+    return axis_name if isinstance(axis_name, tuple) else (axis_name,)
+
+
+def mesh_of(array: Any) -> AbstractMesh | None:
+    """The mesh over which a traced array's rows may be sharded. With automatic axes, its type tells no more."""
+    if is_concrete(array) or jax.sharding.get_abstract_mesh().manual_axes:
+        return None
+    sharding = jax.typeof(array).sharding
+    may_be_sharded = sharding.mesh.size > 1 and (any(sharding.spec) or sharding.mesh.auto_axes)
+    # Under `vmap` it is the runs that are shared out, which needs no help.
+    return sharding.mesh if may_be_sharded and not _is_vmapped(array) else None
+
+
+def _is_vmapped(array: Array) -> bool:
+    sizes = []
+    probe = jax.custom_batching.custom_vmap(lambda values: values)
+
+    @probe.def_vmap
+    def _(size: int, are_batched: list[bool], values: Array) -> tuple[Array, bool]:
+        sizes.append(size)
+        return values, are_batched[0]
+
+    probe(jax.lax.stop_gradient(array))
+    return bool(sizes)
+
+
+def _without_needless_explicit_axes(mesh: Mesh, arguments: Any) -> Mesh:
+    """They would stay in the result's type, which `grad` refuses outside `jax.set_mesh`."""
+    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(arguments)]
+    if any(used.explicit_axes for used in [jax.sharding.get_abstract_mesh(), *meshes]):
+        return mesh
+    return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
 
 
 def _on_mesh(leaf: Any, mesh: Mesh) -> Any:
@@ -45,7 +91,7 @@ def check_mesh(mesh: Any) -> None:
 
 
 @core(static="function mesh static", evaluates=False)
-def _spread(function: Callable[..., Any], mesh: Mesh, static: tuple[tuple[str, Any], ...], arguments: Any) -> Any:
+def _spread(function: Callable[..., Any], mesh: Any, static: tuple[tuple[str, Any], ...], arguments: Any) -> Any:
     def on_each_device(arguments: Any) -> Any:
         with splitting_over(mesh.axis_names):
             return function(*arguments, **dict(static))

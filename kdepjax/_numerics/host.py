@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kdepjax._numerics.loops import varying_like
+
 
 def on_host(function: Callable[..., Any], arrays: list[Array], shape: tuple[int, ...] = ()) -> Array:
     """`function(*arrays)` in float64, under `jit` and `vmap`. The arrays and the result share one float dtype."""
@@ -24,9 +26,8 @@ def on_host(function: Callable[..., Any], arrays: list[Array], shape: tuple[int,
 
     shapes = [array.shape for array in arrays]
     result = jax.eval_shape(_bits, jax.ShapeDtypeStruct(shape, dtype))
-    return jax.lax.bitcast_convert_type(
-        jax.pure_callback(call, result, *map(_bits, arrays), vmap_method="sequential"), dtype
-    )
+    bits = jax.pure_callback(call, result, *map(_bits, arrays), vmap_method="sequential")
+    return varying_like(arrays, jax.lax.bitcast_convert_type(bits, dtype))
 
 
 @jax.custom_jvp

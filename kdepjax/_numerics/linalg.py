@@ -109,9 +109,8 @@ def solve_lower(factor: Array, values: Array, *, transposed: bool = False) -> Ar
 
     fixed, dtype = jax.lax.stop_gradient(factor), jnp.result_type(factor, values)
     times = partial(einsum, "ba,b...->a..." if transposed else "ab,b...->a...", factor)
-    return jax.lax.custom_linear_solve(
-        times, values.astype(dtype), partial(solve, transposed), partial(solve, not transposed)
-    )
+    values = loops.varying_like(factor, values.astype(dtype))
+    return jax.lax.custom_linear_solve(times, values, partial(solve, transposed), partial(solve, not transposed))
 
 
 def cholesky_solve(factor: Array, values: Array) -> Array:
@@ -153,7 +152,7 @@ def solve_by_inverse(factor: Array, inverse: Array, values: Array) -> Array:
     inverse = jax.lax.stop_gradient(inverse)
     return jax.lax.custom_linear_solve(
         partial(einsum, "ab,bn->an", factor),
-        values,
+        loops.varying_like(factor, values),
         lambda _, right: einsum("ab,bn->an", inverse, right),
         lambda _, right: einsum("ba,bn->an", inverse, right),
     )

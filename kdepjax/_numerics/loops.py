@@ -97,6 +97,11 @@ def varying_over(axes: frozenset[Hashable], tree: Any) -> Any:
     return jax.tree.map(cast, tree) if axes else tree
 
 
+def varying_like(others: Any, tree: Any) -> Any:
+    """The same arrays, with types that vary wherever those of the others do."""
+    return varying_over(varying_axes(others), tree)
+
+
 def _of_one_type(branches: Sequence[Callable[[], Any]], index: Any = None) -> list[Callable[[], Any]]:
     axes = _axes_after(lambda: (index, [branch() for branch in branches]))
     return [lambda branch=branch: varying_over(axes, branch()) for branch in branches]  # type: ignore[misc]

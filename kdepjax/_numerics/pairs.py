@@ -17,6 +17,7 @@ from kdepjax._numerics.distances import Points
 from kdepjax._numerics.pytree import Pytree
 
 NARROW_WIDTH = 16  # up to this many columns, working pair by pair beats a matrix product
+_MOST_AT_ONCE = 2**28  # values of all pairs of a block. Only a GPU's blocks have more
 _WIDE_WIDTH = 100  # beyond this many, transposing a block takes less time than multiplying it by the rows
 
 
@@ -34,12 +35,14 @@ class Pairs(ABC):
         """Both ends of each pair. The block's axes come last, where they vectorise, and broadcast together."""
         return self._ends(jnp.moveaxis(self._ordered(rows), 0, -1))
 
-    def map(self, function: Callable[[Array, Array], Array], rows: Array) -> Array:
-        width = math.prod(rows.shape[1:])
-        if width > NARROW_WIDTH:
-            left, right = jnp.broadcast_arrays(*self.ends(jnp.arange(len(rows))))
+    def map(self, function: Callable[[Array, Array], Array], rows: Array, item_size: int = 0) -> Array:
+        """The function of each pair. It works on a few times `item_size` values, which is by default a row's."""
+        size, places = item_size or math.prod(rows.shape[1:]), self.ends(jnp.arange(len(rows)))
+        n_pairs = math.prod(jnp.broadcast_shapes(*(end.shape for end in places)))
+        if size > NARROW_WIDTH or size * n_pairs > _MOST_AT_ONCE:
+            left, right = jnp.broadcast_arrays(*places)
             both = (left.ravel(), right.ravel())
-            values = batched_map(lambda at: function(rows[at[0]], rows[at[1]]), both, item_size=8 * width)
+            values = batched_map(lambda at: function(rows[at[0]], rows[at[1]]), both, item_size=8 * size)
             return values.reshape(left.shape)
         left, right = self.ends(rows)
         return _broadcast_call(function, left, right, left.ndim - rows.ndim + 1)
@@ -172,7 +175,7 @@ class Tile(Pairs):
         return all(end is ... or isinstance(end, slice) for end in (self.left, self.right))
 
     def squared_distances(self, points: Points) -> Array:
-        left, right = self._rows(self._ordered(points.rows))
+        left, right = self.rows_of(self._ordered(points.rows))
         if points.resolution == math.inf and left.shape[1] <= NARROW_WIDTH:
             value = points.by_differences(self.ends)
         elif points.is_narrow:
@@ -197,16 +200,17 @@ class Tile(Pairs):
         return left, computed_once(right) if rows.ndim > 1 else right
 
     def ends(self, rows: Array) -> tuple[Array, Array]:
-        left, right = (jnp.moveaxis(end, 0, -1) for end in self._rows(self._ordered(rows)))
+        left, right = (jnp.moveaxis(end, 0, -1) for end in self.rows_of(self._ordered(rows)))
         return left[..., :, None], right[..., None, :]
 
     def _ends(self, columns: Array) -> tuple[Array, Array]:
         return replace(self, order=None).ends(jnp.moveaxis(columns, -1, 0))
 
     def _inner_products(self, rows: Array) -> Array:
-        return einsum("id,jd->ij", *self._rows(rows))
+        return einsum("id,jd->ij", *self.rows_of(rows))
 
-    def _rows(self, rows: Array) -> tuple[Array, Array]:
+    def rows_of(self, rows: Array) -> tuple[Array, Array]:
+        """The left ones and the right ones, which are not yet put in `order`."""
         return _pick(rows, self.left, 0), _pick(rows, self.right, 0)
 
 

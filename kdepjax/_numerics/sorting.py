@@ -69,7 +69,7 @@ def middle_positives(values: Array) -> Array:
 
 def _middle_by_sorting(values: Array) -> Array:
     n_positive = jnp.sum(values > 0, dtype=jnp.int32)
-    places = values.size - n_positive + (n_positive + np.int32([-1, 0])) // 2
+    places = values.size - n_positive + (n_positive + np.array([-1, 0], np.int32)) // 2
     return jnp.maximum(rows_at(sort_floats(values.ravel()), jnp.minimum(places, values.size - 1)), 0)
 
 

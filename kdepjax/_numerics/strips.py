@@ -76,7 +76,7 @@ class Strip(Tile):
 
         Unless the strip is folded, G must be symmetric. A row's gradient is then twice that from its own row of G.
         """
-        left, right = self._rows(geometry.rows)
+        left, right = self.rows_of(geometry.rows)
         # The mask changes nothing. But XLA computes in one pass what ends in one, and otherwise stores its factors.
         weights = self.counted(weights if self.is_folded else weights * (2 / self._copies(weights)))
         of_rows = geometry.slopes(left, einsum("ij,jd->id", weights, right), weights.sum(axis=1))
@@ -106,8 +106,8 @@ class Strip(Tile):
         zeros = jnp.zeros((self.n, *sums.shape[1:]), sums.dtype)
         return zeros.at[rows].add(sums, mode="drop", wrap_negative_indices=False)
 
-    def _rows(self, rows: Array) -> tuple[Array, Array]:
-        left, right = super()._rows(rows)
+    def rows_of(self, rows: Array) -> tuple[Array, Array]:
+        left, right = super().rows_of(rows)
         return right[: len(left)] if self.is_folded else left, right
 
 

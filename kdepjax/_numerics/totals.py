@@ -66,7 +66,8 @@ def function_of_sums(
         return finish(operands, sweep_of(operands, partial(sums_of, operands)))
 
     def value_and_slopes(operands: Any, moves: list[bool], _: Any) -> tuple[Array, Slopes]:
-        sums = sweep_of(operands, partial(sums_of, operands))
+        # Their types must vary as the operands' do, or `shard_map` would add up their weights over the devices.
+        sums = loops.varying_like(operands, sweep_of(operands, partial(sums_of, operands)))
         moving, with_moving = _chosen(operands, moves)
         result, pull_back = jax.vjp(lambda moving, sums: finish(with_moving(moving), sums), moving, sums)
         direct, weights = pull_back(jnp.ones_like(result))
@@ -99,11 +100,11 @@ class _Gradient:
         def sums_of(values: dict[int, Array]) -> Any:
             changed = {at: _Block(own) if _is_geometry(self.nodes[at]) else own for at, own in values.items()}
             nodes = (changed.get(at, node) for at, node in enumerate(self.nodes))
-            return self.sums_of(self.structure.unflatten(nodes), strip)
+            return self.sums_of(jax.tree.unflatten(self.structure, nodes), strip)
 
         values = {at: self.nodes[at](strip) if _is_geometry(self.nodes[at]) else self.nodes[at] for at in self.moving}
         # Inside `shard_map`, JAX would add up over the devices the slope of an array that is the same on all of them.
-        sums, pull_back = jax.vjp(sums_of, loops.varying_over(loops.varying_axes((self.nodes, strip.places)), values))
+        sums, pull_back = jax.vjp(sums_of, loops.varying_like((self.nodes, strip.places), values))
         (slopes,) = pull_back(jax.tree.map(lambda own, weight: jnp.zeros_like(own) + weight, sums, weights))
         return sums, [
             strip.gradient(self.nodes[at], slopes[at]) if _is_geometry(self.nodes[at]) else slopes[at]
@@ -171,7 +172,7 @@ def _checked_once(function: Callable[[Any], Any], operands: Any) -> Any:
     @jax.jit  # which traces it once for all three calls
     def with_doubts(doubts: list[Array]) -> Any:
         changed = {at: nodes[at]._replace(is_doubtful=doubt) for at, doubt in zip(checked, doubts, strict=True)}
-        return function(structure.unflatten(changed.get(at, node) for at, node in enumerate(nodes)))
+        return function(jax.tree.unflatten(structure, [changed.get(at, node) for at, node in enumerate(nodes)]))
 
     def with_checks() -> Any:
         return with_doubts([nodes[at].is_doubtful for at in checked])
@@ -213,6 +214,6 @@ def _chosen(tree: Any, are_chosen: list[bool]) -> tuple[list[Any], Callable[[lis
 
     def with_others(others: list[Any]) -> Any:
         changed = dict(zip(places, others, strict=True))
-        return structure.unflatten(changed.get(at, leaf) for at, leaf in enumerate(leaves))
+        return jax.tree.unflatten(structure, [changed.get(at, leaf) for at, leaf in enumerate(leaves)])
 
     return [leaves[at] for at in places], with_others

@@ -16,7 +16,7 @@ from kdepjax._inputs.sampling import Sampling
 from kdepjax._nulls.laws import Verdict
 from kdepjax._nulls.problem import NULLS, Problem
 from kdepjax._nulls.result import INDEPENDENT, SAME_DISTRIBUTION, TestResult, null_in_words
-from kdepjax._numerics.devices import spread
+from kdepjax._numerics.devices import Devices, spread
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
 
@@ -36,13 +36,13 @@ class Choice(Pytree):
     @abstractmethod
     def describe(self, n: int) -> str: ...
 
-    def run(self, reading: Reading, key: Any, null: str, n_resamples: int, mesh: Any) -> TestResult:
+    def run(self, reading: Reading, key: Any, null: str, n_resamples: int, devices: Devices) -> TestResult:
         sampling, allows = reading.sampling, NULLS[null]
         design = DESIGNS[sampling.kind](reading)
         leaves_out = allows.is_for_series or not sampling.is_plain  # resamples that are left out are NaN
         with jax.debug_nans(False) if leaves_out else nullcontext():
             result = spread(
-                _run_test, mesh, self, reading.samples, sampling, design, key, null=null, n_resamples=n_resamples
+                _run_test, devices, self, reading.samples, sampling, design, key, null=null, n_resamples=n_resamples
             )
         check_design(
             reading,

@@ -32,7 +32,7 @@ class Kernel(Pytree):
     """A symmetric, positive semi-definite function k(a, b) of two rows, as an immutable pytree.
 
     Subclass it and write `evaluate`. Attributes that hold floats or arrays are traced and can be learned; all others
-    are static. Kernels combine as `k1 + k2`, `k1 * k2`, `c * k` and `k.on(columns)`.
+    are static. Kernels combine as `k1 + k2`, `k1 * k2`, `c * k`, `k + c` and `k.on(columns)`.
 
     Rows reach `evaluate` in their own shape: as rounded floats, or as integer codes if all columns are labels. Under
     `nan_policy="indicator"`, the columns that mark gaps come last. Built-in kernels store positive parameters as
@@ -83,11 +83,11 @@ class Kernel(Pytree):
         """This kernel on some columns of each row, chosen by position or, in a table, by name."""
         return OnColumns(self, columns)
 
-    def __add__(self, other: "Kernel") -> "Kernel":
-        return Sum(self, other) if isinstance(other, Kernel) else NotImplemented
+    def __add__(self, other: "Kernel | ArrayLike") -> "Kernel":
+        return Sum(self, other if isinstance(other, Kernel) else Scaled(One(), other))
 
-    def __radd__(self, other: int) -> "Kernel":
-        return self if type(other) is int and other == 0 else NotImplemented  # where Python's sum() starts
+    def __radd__(self, other: ArrayLike) -> "Kernel":
+        return self if type(other) is int and other == 0 else self + other  # Python's sum() starts from 0
 
     def __mul__(self, other: "Kernel | ArrayLike") -> "Kernel":
         return Product(self, other) if isinstance(other, Kernel) else Scaled(self, other)
@@ -141,6 +141,16 @@ class BlockKernel(Kernel):
         raise NotImplementedError
 
 
+class One(BlockKernel):
+    """k(a, b) = 1. `kernel + c` adds c times this."""
+
+    def __repr__(self) -> str:
+        return "1"
+
+    def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
+        return Entries.sums_of(jnp.full(len(sample), 0 if for_centring else 0.5, sample.dtype))
+
+
 class _Combination(BlockKernel):
     _symbol: ClassVar[str]
 
@@ -173,6 +183,11 @@ class Sum(_Combination):
         terms += [Profile.sum(shared).entries(sample)] if shared else []
         return reduce(partial(Entries.pointwise, operator.add), terms)
 
+    def _profile(self, sample: Sample, *, for_centring: bool) -> Profile | None:
+        terms = [kernel._profile(sample, for_centring=for_centring) for kernel in self.terms]
+        shared = [profile for profile in terms if profile and profile.unit.ndim == 0]
+        return Profile.sum(shared) if len(shared) == len(terms) else None
+
 
 class Product(_Combination):
     """k₁(a, b) · k₂(a, b) · …, written `k1 * k2`. The factors are in `terms`."""
@@ -202,7 +217,7 @@ class Scaled(BlockKernel):
         return _weight_from(self.log_weight)
 
     def __repr__(self) -> str:
-        return f"{describe(self.weight)} * {self.kernel!r}"
+        return describe(self.weight) + ("" if isinstance(self.kernel, One) else f" * {self.kernel!r}")
 
     def _checked(self, samples: Sequence[Sample], column_names: Names) -> Self:
         return self._replace(kernel=self.kernel._checked(samples, column_names))

@@ -6,9 +6,11 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kdepjax._inputs.sample import Sample, join_columns
+from kdepjax._inputs.variable import half_precision
 from kdepjax._numerics.arithmetic import nan_unless
 from kdepjax._numerics.pairs import Entries
 from kdepjax.kernels._base import BlockKernel, Kernel, fit_kernel
@@ -18,7 +20,8 @@ class Deep(BlockKernel):
     """k(a, b) = base(φ(a), φ(b)), with φ = apply(params, ·). The network runs on the whole sample, never per pair.
 
     Args:
-        apply: maps `params` and rows of shape (n, ...) to features of shape (n, ...).
+        apply: maps `params` and rows of shape (n, ...) to features of shape (n, ...). Arrays of half precision or of
+            integers, such as tokens, reach it in their own dtype.
         params: any pytree of arrays.
         base: the kernel on the features. Its unset bandwidths are fitted to them.
 
@@ -28,6 +31,8 @@ class Deep(BlockKernel):
         >>> print(kernel([[1.0, 2.0]]))
         [[9.]]
     """
+
+    _half_dtypes: tuple[str, ...] = ()  # of the parameters, if any has half precision
 
     def __init__(self, apply: Callable[[Any, Array], Array], params: Any, base: Kernel) -> None:
         if not callable(apply):
@@ -43,15 +48,26 @@ class Deep(BlockKernel):
         self.apply = apply
         self.params = params
         self.base = base
+        dtypes = (getattr(leaf, "dtype", np.dtype(float)) for leaf in jax.tree.leaves(params))
+        if any(halves := tuple(map(half_precision, dtypes))):
+            self._half_dtypes = halves
 
     def _gets_rounded_rows(self) -> bool:
         return True
 
     def _features(self, sample: Sample) -> Sample:
-        features = jnp.asarray(self.apply(self.params, sample.for_user())).astype(sample.dtype)
+        features = jnp.asarray(self.apply(self._params_as_given(), sample.for_network())).astype(sample.dtype)
         if features.shape[:1] != (len(sample),):
             raise ValueError(f"apply must return one row for each of the {len(sample)} given, got {features.shape}")
         return Sample.of(nan_unless(jnp.all(jnp.isfinite(features)), features))
+
+    def _params_as_given(self) -> Any:
+        """Fitting brings every parameter to the working dtype, in which it is also learned."""
+        if not self._half_dtypes:
+            return self.params
+        leaves, structure = jax.tree.flatten(self.params)
+        each = zip(leaves, self._half_dtypes, strict=True)
+        return jax.tree.unflatten(structure, [leaf.astype(dtype) if dtype else leaf for leaf, dtype in each])
 
     def _fit(self, sample: Sample, count: Array | None) -> Self:
         return self._replace(base=fit_kernel(self.base, self._features(sample), count))
@@ -63,23 +79,25 @@ class Deep(BlockKernel):
 class Joint(BlockKernel):
     """first(a₁, b₁) · second(a₂, b₂), on rows that hold the first variable's columns and then the second's."""
 
-    def __init__(
-        self, first: Kernel, second: Kernel, shapes: tuple[tuple[int, ...], tuple[int, ...]], cut: int
-    ) -> None:
+    _dtypes = "", ""  # for kernels that were pickled without them
+
+    def __init__(self, first: Kernel, second: Kernel, of_first: Sample, of_second: Sample) -> None:
         self.first = first
         self.second = second
-        self._shapes = shapes
-        self._cut = cut
+        self._shapes = of_first.row_shape, of_second.row_shape
+        self._dtypes = of_first.given_dtype, of_second.given_dtype
+        self._cut = of_first.width
 
     def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
         columns = range(self._cut), range(self._cut, sample.width)
+        each = zip((self.first, self.second), columns, self._shapes, self._dtypes, strict=True)
         first, second = (
-            kernel._entries(sample.columns(chosen)._replace(row_shape=shape), for_centring=False)
-            for kernel, chosen, shape in zip((self.first, self.second), columns, self._shapes, strict=True)
+            kernel._entries(sample.columns(chosen)._replace(row_shape=shape).given_as(dtype), for_centring=False)
+            for kernel, chosen, shape, dtype in each
         )
         return Entries.pointwise(operator.mul, first, second)
 
 
 def paired_with(kernel: Kernel, sample: Sample, kernel_z: Kernel, z: Sample) -> tuple[Kernel, Sample]:
     """The variable (sample, z) under the product of two fitted kernels."""
-    return Joint(kernel, kernel_z, (sample.row_shape, z.row_shape), sample.width), join_columns(sample, z)
+    return Joint(kernel, kernel_z, sample, z), join_columns(sample, z)

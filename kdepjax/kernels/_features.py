@@ -22,6 +22,7 @@ from kdepjax._numerics.pairs import Entries, InnerProducts, Tile
 from kdepjax._runtime import core
 from kdepjax._stored.keys import StoresKey
 from kdepjax.kernels._base import BlockKernel, Kernel, fit_kernel
+from kdepjax.kernels._composite import Deep
 from kdepjax.kernels._defaults import resolve_kernel
 from kdepjax.kernels._distance import Distance
 from kdepjax.kernels._dot_product import Linear, Polynomial
@@ -184,6 +185,14 @@ def contains(kernels: Any, classes: Any) -> bool:
 def runs_users_code(kernels: Any) -> bool:
     """Whether any of the kernels, or one that it is built on, calls a function of the user's."""
     return any(kernel._gets_rounded_rows() or runs_users_code(kernel._attributes()) for kernel in kernels_in(kernels))
+
+
+def runs_users_code_on_pairs(kernels: Any) -> bool:
+    """Whether a sweep calls such a function. A network has run on the rows before that."""
+    return any(
+        (kernel._gets_rounded_rows() and not isinstance(kernel, Deep)) or runs_users_code_on_pairs(kernel._attributes())
+        for kernel in kernels_in(kernels)
+    )
 
 
 def refuse_distorted(kernels: Any) -> None:

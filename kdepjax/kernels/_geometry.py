@@ -73,7 +73,7 @@ def _points(sample: Sample, scale: Array, resolution: float) -> Points:
 
 
 def _squared_distances(sample: Sample, points: Points, scale: Array) -> Entries:
-    terms = [SquaredDistances(points)] if sample.number_columns else []
+    terms: list[Entries] = [SquaredDistances(points)] if sample.number_columns else []
     if sample.label_columns:
         weights = jnp.minimum(_of_columns(scale, sample.label_columns) ** -2, 1e36)
         terms.append(label_mismatches(sample.columns(sample.label_columns), weights))

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -53,9 +54,9 @@ def optimize(
 ) -> Selection:
     """Maximises `criterion(kernels, x, y)` over the kernels' parameters, in one compiled loop.
 
-    Bandwidths, weights and a `Deep` kernel's parameters are all learned. The result has the best kernels seen, and
-    a `history` of shape (steps,). If a step is not finite, the loop stops there: the rest of the history is NaN,
-    `diverged` is true, and a plain call warns.
+    Bandwidths, weights and a `Deep` kernel's parameters are all learned, but not the running statistics of a Flax
+    network. The result has the best kernels seen, and a `history` of shape (steps,). If a step is not finite,
+    the loop stops there: the rest of the history is NaN, `diverged` is true, and a plain call warns.
 
     Args:
         criterion: one of this module's, or any differentiable JAX function with the same arguments.
@@ -116,7 +117,11 @@ class _Ascent(Pytree):
 
     def kernels(self, params: Any) -> Any:
         learned = iter(jax.tree.leaves(params))
-        return jax.tree.map(lambda leaf: next(learned) if _is_learned(leaf) else leaf, self.start, is_leaf=_is_given)
+
+        def latest(path: Any, leaf: Any) -> Any:
+            return next(learned) if _is_learned(path, leaf) else leaf
+
+        return jax.tree.map_with_path(latest, self.start, is_leaf=_is_given)
 
     def batch(self, step: Array) -> list[Sample]:
         if self.batch_size is None:
@@ -128,7 +133,7 @@ class _Ascent(Pytree):
     def begin(self, is_open: tuple[bool, ...]) -> _State:
         start = best_start(lambda kernels: self.score(kernels, *self.batch(jnp.int32(0))), self.start, is_open)
         # In the kernels' own structure, so that optax can mask or label parameters by path.
-        params = jax.tree.map(lambda leaf: leaf if _is_learned(leaf) else None, start, is_leaf=_is_given)
+        params = jax.tree.map_with_path(lambda *own: own[1] if _is_learned(*own) else None, start, is_leaf=_is_given)
         if not jax.tree.leaves(params):
             raise ValueError(f"{self.start!r} has no parameter to learn")
         worst = jnp.full((), -jnp.inf, self.samples[0].dtype)
@@ -168,11 +173,15 @@ class _Ascent(Pytree):
 
 
 def _is_given(node: Any) -> bool:
-    return isinstance(node, Precomputed)
+    """A user's matrix, or a network's state, such as the running statistics of batch normalisation."""
+    nnx = sys.modules.get("flax.nnx")
+    is_state = nnx is not None and isinstance(node, nnx.Variable) and not isinstance(node, nnx.Param)
+    return is_state or isinstance(node, Precomputed)
 
 
-def _is_learned(leaf: Any) -> bool:
-    return not _is_given(leaf) and jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+def _is_learned(path: tuple[Any, ...], leaf: Any) -> bool:
+    is_state = _is_given(leaf) or jax.tree_util.DictKey("batch_stats") in path  # flax.linen's name for them
+    return not is_state and jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
 
 
 def _is_usable(kernels: Any) -> Array:

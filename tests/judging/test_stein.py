@@ -11,7 +11,7 @@ import pytest
 from scipy.signal import lfilter
 
 import kdepjax as kd
-from kdepjax.kernels import Gaussian, Laplace, RationalQuadratic
+from kdepjax.kernels import Gaussian, Laplace, Linear, Matern, RationalQuadratic
 from tests import dense
 from tests.dense import near
 
@@ -41,6 +41,51 @@ def test_any_smooth_kernel_is_differentiated(kernel, rng):
     x, scores = rng.normal(size=(2, 20, 2))
     found = kd.stein_discrepancy(x, scores=scores, kernel=kernel, estimator="biased")
     assert found == near(stein_matrix(x, scores, 2.0).mean(), rel=1e-3)
+
+
+def dense_discrepancy(k, x, scores):
+    """By the definition, for a kernel on one pair."""
+
+    def h(a, s, b, t):
+        slopes, mixed = jax.grad(k, (0, 1))(a, b), jax.jacfwd(jax.grad(k), 1)(a, b)
+        return s @ t * k(a, b) + s @ slopes[1] + t @ slopes[0] + jnp.trace(mixed)
+
+    left, right = np.triu_indices(len(x), 1)
+    return jax.vmap(h)(x[left], scores[left], x[right], scores[right]).mean()
+
+
+def gaussian(a, b, width):
+    return jnp.exp(-jnp.sum(((a - b) / width) ** 2) / 2)
+
+
+def matern(a, b, width):
+    s = np.sqrt(3) * jnp.linalg.norm(a - b) / width
+    return (1 + s) * jnp.exp(-s)
+
+
+SMOOTH = {
+    "sum": (lambda w: Gaussian(w) + w * Matern(2 * w), lambda a, b, w: gaussian(a, b, w) + w * matern(a, b, 2 * w)),
+    "per column": (lambda w: Gaussian(w * np.arange(1, 7)), lambda a, b, w: gaussian(a, b, w * np.arange(1, 7))),
+    "product": (lambda w: Gaussian(w) * (Linear() + 1), lambda a, b, w: gaussian(a, b, w) * (a @ b + 1)),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "n"), [("sum", 20), ("per column", 20), ("product", 20), pytest.param("sum", 1500, marks=pytest.mark.long)]
+)
+@pytest.mark.slow
+def test_the_discrepancy_has_the_derivatives_of_its_definition(name, n, rng):
+    (build, k), (x, noise) = SMOOTH[name], rng.normal(size=(2, n, 6))
+
+    def derivatives(function):
+        gradient = jax.value_and_grad(lambda x, w: function(x, noise / 2 - x, w), (0, 1))
+        return jax.tree.leaves(jax.jit(lambda x: jax.jvp(gradient, (x, 2.0), (noise, 0.3)))(x))
+
+    found = derivatives(lambda x, s, w: kd.stein_discrepancy(x, scores=s, kernel=build(w)))
+    with jax.enable_x64(True):
+        expected = map(np.asarray, derivatives(lambda x, s, w: dense_discrepancy(partial(k, w=w), x, s)))
+    for own, right in zip(found, expected, strict=True):
+        np.testing.assert_allclose(own, right, atol=1e-3 * np.abs(right).max())
 
 
 def normal(draw):

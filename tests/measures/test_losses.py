@@ -1,5 +1,6 @@
 """The measures as training losses: where a fit starts and where it ends, classes, masks, and rows that lie close."""
 
+import pickle
 from functools import partial
 
 import jax
@@ -167,6 +168,36 @@ def test_energy_distance_bears_sentinels_anywhere(rows, estimator, rng):
 def test_too_few_positive_weights_are_refused():
     with pytest.raises(ValueError, match="4 rows with a positive weight, got 3"):
         kd.cka([1, 2, 3, 5], [2, 1, 5, 3], weights=[1, 1, 1, 0])
+
+
+def test_one_positive_weight_is_too_few_for_the_unbiased_mmd2():
+    x, y, weights = [1, 2, 3], [2, 1], (None, np.array([0.0, 1]))
+    with pytest.raises(ValueError, match="2 rows of y with a positive weight, got 1"):
+        kd.mmd2(x, y, weights=weights, estimator="unbiased")
+    assert kd.mmd2(x, y, weights=weights, kernel=Linear()) == near(1)
+
+
+def test_a_constant_may_be_added_to_a_kernel(rng):
+    x, y = rng.normal(size=(2, 20, 2))
+    kernel, gram = (
+        (Gaussian(1.0) + 0.1) * (2 + Linear()),
+        lambda z: (dense.gaussian(z, bandwidth=1) + 0.1) * (2 + z @ z.T),
+    )
+    np.testing.assert_allclose(pickle.loads(pickle.dumps(kernel))(x), gram(x), atol=1e-5)
+    assert kd.mmd2(x, y, kernel=kernel) == near(dense.mmd2(gram(np.vstack([x, y])), 20), rel=1e-4)
+    assert kd.hsic(x, y, kernel_x=Gaussian() + 1e9) == near(kd.hsic(x, y), rel=1e-5)
+    assert repr(Gaussian(1.0) + 0.1) == "(Gaussian(bandwidth=1) + 0.1)"
+    with pytest.raises(ValueError, match="positive"):
+        Gaussian() + -1
+
+
+@pytest.mark.parametrize("loss", [kd.mmd2, kd.energy_distance, kd.cka])
+@SLOW
+def test_clean_rows_raise_no_false_alarm_when_debugged(loss, rng):
+    x, y = rng.normal(size=(2, 12, 13)).astype(np.float32)
+    expected = loss(x, y)
+    with jax.debug_nans(True), jax.disable_jit():
+        assert jax.value_and_grad(loss)(x, y)[0] == near(expected, rel=1e-4)
 
 
 def test_strata_may_be_traced_and_must_hold_enough_rows(rng):

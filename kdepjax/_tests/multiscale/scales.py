@@ -22,6 +22,7 @@ from kdepjax._nulls.problem import Problem
 from kdepjax._nulls.pvalues import SCORE_NOISE, Draws, join_by_harmonic_mean
 from kdepjax._nulls.result import TestResult
 from kdepjax._numerics.arithmetic import rows_at
+from kdepjax._numerics.devices import choose_devices
 from kdepjax._scores.aligned import aligned, with_differences
 from kdepjax._tests.choice import Choice
 from kdepjax._tests.multiscale.grams import kernels_and_grams
@@ -48,7 +49,8 @@ class AllScales(Choice):
         key = as_key(key, "two_sample_test" if self.is_pooled else "independence_test")
         wide = max(reading.variables, key=lambda variable: variable.width)
         limit = min(_MOST_RESAMPLES, max(_MOST_SCORES // wide.width, 999))
-        result = self.run(reading, key, "permutation", as_resamples(n_resamples, limit=limit), mesh)
+        devices = choose_devices(mesh, of_data=reading.mesh)
+        result = self.run(reading, key, "permutation", as_resamples(n_resamples, limit=limit), devices)
         names = wide.column_names and tuple(map(repr, wide.column_names))
         return (
             result._replace(_scanned_names=("" if self.is_pooled else wide.name, names)) if wide.width > 1 else result

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kdepjax._arguments.kernels import is_list, is_low_rank, resolve_kernels, warn_if_slow, with_rank
+from kdepjax._arguments.kernels import devices_for, is_list, is_low_rank, resolve_kernels, warn_if_slow, with_rank
 from kdepjax._gram.centred import FEWEST_ROWS, Estimator
 from kdepjax._gram.matrix import Gram
 from kdepjax._inputs.options import as_key, as_resamples, check_choice
@@ -95,7 +95,7 @@ class Given(Choice):
         sweeps *= 2 if self.is_pooled else 1  # `warn_if_slow` counts kernels in pairs, and pooled rows have only one
         warn_if_slow(kernels, samples, pooled=self.is_pooled, sweeps=sweeps)
         key, n_resamples = (as_key(key, f"null={null!r}"), n_resamples) if allows.needs_key else (None, 0)
-        return self._replace(kernels=kernels).run(data, key, null, n_resamples, mesh)
+        return self._replace(kernels=kernels).run(data, key, null, n_resamples, devices_for(data, kernels, mesh))
 
     def pose(
         self, samples: list[Sample], sampling: Sampling, key: Array
