@@ -21,6 +21,7 @@ from kdepjax._scores.classes import classes, without_repeats
 from kdepjax._scores.numbers import number_scores
 
 _DISCRETE = 0.8  # if this share of rows is tied, the others are rare levels, and stay in place
+_TURNS_AT_ONCE = 4  # on a GPU. This saves nearly half the launches, and more would save few
 _TIE = 1e-4  # columns of scores start out equally wide, and then the first is chosen, whatever the rounding
 
 
@@ -67,7 +68,7 @@ class AmongNeighbours(Permutations):
             chosen = self.neighbours[row, jnp.argmin(preferences[row] + uses[self.neighbours[row]])]
             return uses.at[chosen].add(jnp.where(self.is_tied[row], 0, 1).astype(uses.dtype)), chosen
 
-        taken = turns.at[turns].set(loops.scan(take, jnp.zeros(self.n, jnp.float32), turns)[1])
+        taken = turns.at[turns].set(loops.scan(take, jnp.zeros(self.n, jnp.float32), turns, unroll=_TURNS_AT_ONCE)[1])
         return jnp.where(self.is_tied, random_order(tie_key, self.n, self.exact[:, None]), taken)
 
 

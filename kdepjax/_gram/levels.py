@@ -29,7 +29,7 @@ def less_offsets(entries: Entries, offsets: Array) -> Entries:
 def typical_offsets(gram: Gram) -> Array:
     """For MMD: each row's typical entry, less half the typical one of all. This tames any number of outliers."""
     to_anchors = jax.lax.stop_gradient(gram.entries())(_Unchecked(scrambled(gram.n)[:_FOR_MEDIANS]))
-    of_rows = typical(jax.lax.optimization_barrier(to_anchors))  # joined, XLA would not vectorise the two
+    of_rows = typical(_apart(to_anchors))
     return of_rows - typical(of_rows) / 2
 
 
@@ -45,7 +45,7 @@ def centring_offsets(gram: Gram, classes: Array | None) -> Array:
         anchors = slice(0, gram.n // k * k, gram.n // k)
         tile, is_anchor = _Unchecked(anchors), np.zeros(gram.n, gram.scale.dtype)
         is_anchor[anchors] = 1
-        sums = jnp.where(jnp.equal(*tile.ends(places)), 0, entries(tile)).sum(axis=0)
+        sums = _apart(jnp.where(jnp.equal(*tile.ends(places)), 0, entries(tile))).sum(axis=0)
         total = einsum("n,n->", is_anchor, sums)
     else:
         classes = 0 * places if classes is None else classes
@@ -61,6 +61,16 @@ class _Unchecked(Tile):
     def _by_products(self, points: Points) -> Array:
         squared = points._replace(is_doubtful=None).by_products(self.ends, self._products_of, clears_noise=False)
         return squared + rounding_of(jnp.add(*self.ends(points.norms)))
+
+    def _inner_products(self, rows: Array) -> Array:
+        """A product first copies its right factor, which had better be the few anchors."""
+        left, right = self.rows_of(rows)
+        return _apart(einsum("jd,id->ji", right, left)).T
+
+
+def _apart(block: Array) -> Array:
+    """XLA would fuse the kernel's formula into the reduction that follows, and then not vectorise it."""
+    return jax.lax.optimization_barrier(block)
 
 
 def _to_own_class(entries: Entries, classes: Array, gram: Gram) -> tuple[Any, Any, Array]:

@@ -69,17 +69,13 @@ class _Crosswise(InnerProducts):
 
     def __call__(self, pairs: Pairs) -> Array:
         if isinstance(pairs, Tile):
-            left, right = pairs.rows_of(self.rows)
-            return einsum("id,jd->ij", left, _swapped(right, axis=1))
-        left, right = pairs.ends(self.rows)
-        return jnp.sum(left * _swapped(right, axis=0), axis=0)
+            (s, a), (t, b) = (jnp.split(end, 2, axis=1) for end in pairs.rows_of(self.rows))
+            return einsum("id,jd->ij", s, b) + einsum("id,jd->ij", a, t)
+        (s, a), (t, b) = (jnp.split(end, 2) for end in pairs.ends(self.rows))
+        return jnp.sum(s * b + a * t, axis=0)
 
     def slopes(self, rows: Array, times_rows: Array, row_sums: Array) -> Array:
-        return _swapped(times_rows, axis=1)
-
-
-def _swapped(values: Array, axis: int) -> Array:
-    return jnp.roll(values, values.shape[axis] // 2, axis)
+        return jnp.hstack(jnp.split(times_rows, 2, axis=1)[::-1])
 
 
 def _inverse_multiquadric(squared: Array) -> Array:
@@ -184,7 +180,7 @@ def _discrepancy(kernel: Kernel | None, points: Sample, scores: Sample, estimato
         kernel = with_changed_rules(kernel, fit_kernel(kernel, points), jax.lax.stop_gradient)
         if profile := kernel._profile(points, for_centring=False):
             ingredients = _Ingredients.of(points, scores.values, profile.unit)
-            entries = Entries(_of_profile, ingredients, Partial(_uncentred, profile.of_squared))
+            entries = Entries(_of_profile, ingredients, profile.formula(0.0))
             total = totals.total(entries, n)
         else:
             entries = Entries(_by_derivatives, kernel, jnp.stack([points.values, scores.values], axis=1))
@@ -195,11 +191,6 @@ def _discrepancy(kernel: Kernel | None, points: Sample, scores: Sample, estimato
 
 def _of_profile(pairs: Pairs, ingredients: _Ingredients, f: Partial) -> Array:
     return ingredients.on(pairs).stein_kernel(f)
-
-
-def _uncentred(of_squared: Partial, squared: Array) -> Array:
-    """Only a profile for centring reads its second argument."""
-    return of_squared(squared, 0.0)
 
 
 def _by_derivatives(pairs: Pairs, kernel: Kernel, rows: Array) -> Array:

@@ -120,6 +120,7 @@ def sum_by_layers(values: Array, n_axes: int | None = None) -> Array:
 
 
 @jax.custom_jvp
+@jax.jit  # so that it is traced once for each shape
 def exp_minus(exponent: Array, one: Array) -> Array:
     """exp(exponent) − one without cancellation, where `one` is 0 or 1 and the exponent is at most 0."""
     if exponent.dtype != jnp.float32:

@@ -42,16 +42,15 @@ class Points(Pytree):
     _static = ("resolution",)
 
     def __init__(self, rows: Array, resolution: float = 0.0) -> None:
-        self.rows, self.resolution = rows, resolution
+        self.rows, self.resolution, self.norms = rows, resolution, jnp.sum(rows * rows, axis=1)
         self.is_doubtful: Array | None = None
         if resolution == 0:
             self.is_doubtful = jnp.ones((), bool)
+            # Equal rows are as close as can be, and yet lose nothing. A projection tells them from the others.
+            direction = np.cos(1.0 + scrambled(rows.shape[1])).astype(rows.dtype)
+            self._marks = jnp.sum(jax.lax.stop_gradient(rows) * direction, axis=1)
         elif resolution < math.inf:
             self.is_doubtful = loops.in_any_run(2 * jnp.max(self.norms) > _MOST_IF_SMOOTH * resolution)
-
-    @property
-    def norms(self) -> Array:
-        return jnp.sum(self.rows * self.rows, axis=1)
 
     @property
     def is_narrow(self) -> bool:
@@ -81,11 +80,8 @@ class Points(Pytree):
 
     def loses_digits(self, ends: Ends, products: Array) -> Array:
         """Whether the products do on any pair of a block."""
-        if self.resolution:
-            most, marks = _MOST_IF_SMOOTH, jnp.arange(len(self.rows), dtype=products.dtype)
-        else:  # equal rows are as close as can be, and yet lose nothing. A projection tells them from the others
-            direction = np.cos(1.0 + scrambled(self.rows.shape[1])).astype(products.dtype)
-            most, marks = _MOST_CANCELLATION, jnp.sum(self.rows * direction, axis=1)
+        most = _MOST_IF_SMOOTH if self.resolution else _MOST_CANCELLATION
+        marks = jnp.arange(len(self.rows), dtype=jnp.int32) if self.resolution else self._marks
         allowed = self.norms * ((1 - 1 / most) / 2) + self.resolution / 4
         is_lost = (products > jnp.add(*ends(allowed))) & jnp.not_equal(*ends(marks))
         return jnp.sum(is_lost.astype(products.dtype)) > 0  # XLA adds floats many times faster than it joins booleans

@@ -17,16 +17,16 @@ from kdepjax._runtime.platforms import ACCELERATOR, CPU, PLATFORM
 
 
 def scan(
-    step: Callable[[Any, Any], Any], start: Any, items: Any = None, *, length: int | None = None, unrolls: bool = False
+    step: Callable[[Any, Any], Any], start: Any, items: Any = None, *, length: int | None = None, unroll: int = 1
 ) -> Any:
-    """If it `unrolls`, an accelerator gets its few small steps written out, and fuses them into one launch."""
+    """An accelerator gets `unroll` steps written out at a time, and fuses those into fewer launches."""
 
     def first_step() -> Any:
         return step(start, jax.tree.map(lambda leaf: leaf[0], items))[0]
 
     has_steps = all(len(leaf) for leaf in jax.tree.leaves(items))
     looped = partial(jax.lax.scan, step, _as_after(first_step, start) if has_steps else start, items, length=length)
-    return by_platform(looped, partial(looped, unroll=True)) if unrolls else looped()
+    return by_platform(looped, partial(looped, unroll=unroll)) if unroll > 1 else looped()
 
 
 def fori_loop(lower: Any, upper: Any, step: Callable[[Any, Any], Any], start: Any) -> Any:

@@ -39,7 +39,7 @@ def count_below(ordered: Array, values: Array, *, or_equal: np.ndarray | None = 
         return jax.lax.select(is_below, more, count), None
 
     start, strides = jnp.zeros(values.shape, jnp.int32), 1 << np.arange(n.bit_length(), dtype=np.int32)[::-1]
-    return loops.scan(narrow, start, strides, unrolls=True)[0]
+    return loops.scan(narrow, start, strides, unroll=len(strides))[0]
 
 
 def first_equal(keys: Array) -> Array:

@@ -27,9 +27,12 @@ class _Blocks(NamedTuple):
     whole: int  # up to here one block beats a loop
     strip: int
 
+    def shared_by(self, n_matrices: int) -> "_Blocks":
+        return _Blocks(*(2 * size // max(n_matrices, 2) for size in self))
+
 
 # These were set by `bench losses`. A CPU's strips are large enough for XLA to use its threads, and still fit the cache.
-_ON_CPU = _Blocks(whole=2**21, strip=2**19)
+_ON_CPU = _Blocks(whole=1100**2, strip=2**19)
 # A GPU pays for each launch, and a gradient holds about four such blocks, of 0.5 GB each.
 _ON_ACCELERATOR = _Blocks(whole=2**26, strip=2**27)
 _FEWEST_ROWS = 128  # on fewer, matrix products wait for memory
@@ -118,8 +121,12 @@ def sweep(
     count: Array | None = None,
     whole: bool = False,
     among: range | None = None,
+    n_matrices: int = 1,
 ) -> Any:
-    """The sum of `function` over strips that hold each pair of n rows once, or each pair `among` some of them."""
+    """The sum of `function` over strips that hold each pair of n rows once, or each pair `among` some of them.
+
+    If the function holds the blocks of more than two matrices at once, the strips are smaller.
+    """
     rows, n_devices = among or range(n), n_splitting_devices()
     if whole:
         return _in_full(function, n, rows, rows, count, 1)
@@ -136,7 +143,8 @@ def sweep(
             return _folded(function, n, rows, count, n_steps)
         return _in_full(function, n, rows, rows, count, n_devices)
 
-    return loops.sized_by_platform(in_steps, cpu=n_folds(_ON_CPU), accelerator=n_folds(_ON_ACCELERATOR))
+    cpu, accelerator = (n_folds(blocks.shared_by(n_matrices)) for blocks in (_ON_CPU, _ON_ACCELERATOR))
+    return loops.sized_by_platform(in_steps, cpu=cpu, accelerator=accelerator)
 
 
 def sweep_rows(function: Callable[[Strip], Any], rows: range, n: int) -> Any:

@@ -43,7 +43,7 @@ def total(entries: Entries, n: int, m: int = 0, sources: tuple[Any, Any] = ((), 
     def value_and_slopes(entries: Entries, moves: list[bool], sources_move: list[bool]) -> tuple[Array, Slopes]:
         gradient = _Gradient(of_strip, entries, moves)
         if sources_move[0] == sources_move[1]:
-            return sweep(gradient.of_strip, n)
+            return sweep(gradient.of_strip, n, n_matrices=sum(map(_is_geometry, gradient.nodes)))
         moving, still = (range(m), range(m, n)) if sources_move[0] else (range(m, n), range(m))
         result, slopes = sweep_rows(gradient.of_strip, moving, n)
         return result + value(entries, still), slopes
@@ -90,8 +90,10 @@ class _Gradient:
         self.sums_of = sums_of
         self.nodes, self.structure = jax.tree.flatten(operands, is_leaf=_is_geometry)
         leaves_move = iter(moves)
-        nodes_move = [sum(next(leaves_move) for _ in jax.tree.leaves(node)) for node in self.nodes]
-        self.moving = [at for at, node_moves in enumerate(nodes_move) if node_moves]
+        self.moving = {}  # from the place of each node that moves to its leaves that do
+        for at, node in enumerate(self.nodes):
+            if moving := [leaf for leaf in jax.tree.leaves(node) if next(leaves_move)]:
+                self.moving[at] = moving
 
     def of_strip(self, strip: Strip, weights: Any = 1.0) -> tuple[Any, list[Any]]:
         """The sums, and this strip's part of the gradient of their weighted total."""
@@ -106,10 +108,13 @@ class _Gradient:
         # Inside `shard_map`, JAX would add up over the devices the slope of an array that is the same on all of them.
         sums, pull_back = jax.vjp(sums_of, loops.varying_like((self.nodes, strip.places), values))
         (slopes,) = pull_back(jax.tree.map(lambda own, weight: jnp.zeros_like(own) + weight, sums, weights))
-        return sums, [
-            strip.gradient(self.nodes[at], slopes[at]) if _is_geometry(self.nodes[at]) else slopes[at]
-            for at in self.moving
-        ]
+        return sums, [self._of_leaf(leaf, at, slopes[at], strip) for at in self.moving for leaf in self.moving[at]]
+
+    def _of_leaf(self, leaf: Array, at: int, slope: Array, strip: Strip) -> Array:
+        """The gradient in a geometry's rows takes in what is computed from them, such as their norms."""
+        if not _is_geometry(node := self.nodes[at]):
+            return slope
+        return strip.gradient(node, slope) if leaf is node.rows else jnp.zeros_like(leaf)
 
 
 class _Block(Entries):

@@ -78,10 +78,12 @@ class Distance(BlockKernel):
         if self.metric is not None or not for_centring:
             return None
         unit = safe_scale(sample)
-        return Profile(Partial(Distance._halved_norm, self, unit), unit, 0.0, is_bounded=False)
+        return Profile(
+            lambda _: Partial(Distance._halved_norm, self, -(unit**self.exponent) / 2), unit, 0.0, is_bounded=False
+        )
 
-    def _halved_norm(self, unit: Array, squared: Array, radius: Array) -> Array:
-        return -(unit**self.exponent) / 2 * safe_power(squared, self.exponent / 2)
+    def _halved_norm(self, factor: Array, squared: Array) -> Array:
+        return factor * safe_power(squared, self.exponent / 2)
 
     def _from_origin(self, sample: Sample) -> Array:
         if self.metric is not None:

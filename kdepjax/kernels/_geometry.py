@@ -1,6 +1,7 @@
 """Distances and inner products between rows. A label column counts as a one-hot vector whose classes lie 1 apart."""
 
 import operator
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -21,43 +22,47 @@ class Profile(NamedTuple):
     """A kernel as a function of the squared distance, so that the terms of a sum can share that.
 
     Attributes:
-        of_squared: takes r², and a typical row's squared distance from the centre.
-        unit: of both. It is one number, or one per column.
+        formula: from a typical row's squared distance from the centre to the kernel as a function of r².
+        unit: of both distances. It is one number, or one per column.
         resolution: as in `Points`.
         is_bounded: it levels off, so that distances far beyond its unit need not be told apart.
     """
 
-    of_squared: Partial
+    formula: Callable[[Any], Partial]
     unit: Array
     resolution: float
     is_bounded: bool
 
     @classmethod
     def sum(cls, terms: list["Profile"]) -> "Profile":
+        """Its unit is fixed, so a bandwidth's derivative passes through the entries. In far rows it would cancel."""
         units = [term.unit for term in terms if not term.is_bounded] or [term.unit for term in terms]
         unit = jax.lax.stop_gradient(reduce(jnp.minimum, units))
         factors = [(unit / term.unit) ** 2 for term in terms]
         resolution, is_bounded = min(term.resolution for term in terms), all(term.is_bounded for term in terms)
-        return cls(
-            Partial(_sum_of_profiles, [term.of_squared for term in terms], factors), unit, resolution, is_bounded
-        )
+
+        def formula(radius: Any) -> Partial:
+            each = zip(terms, factors, strict=True)
+            return Partial(_sum_of_profiles, [term.formula(factor * radius) for term, factor in each], factors)
+
+        return cls(formula, unit, resolution, is_bounded)
 
     def times(self, weight: Array) -> "Profile":
-        return self._replace(of_squared=Partial(_weighted_profile, weight, self.of_squared))
+        return self._replace(formula=lambda radius: Partial(_weighted_profile, weight, self.formula(radius)))
 
     def entries(self, sample: Sample) -> Entries:
         points = _points(sample, self.unit, self.resolution)
         squared = _squared_distances(sample, points, self.unit)
-        return Entries.pointwise(operator.call, self.of_squared, squared, typical(points.norms))
+        return Entries.pointwise(operator.call, self.formula(typical(points.norms)), squared)
 
 
-def _sum_of_profiles(terms: list[Partial], factors: list[Array], squared: Array, radius: Array) -> Array:
+def _sum_of_profiles(terms: list[Partial], factors: list[Array], squared: Array) -> Array:
     each = zip(terms, factors, strict=True)
-    return reduce(operator.add, (term(factor * squared, factor * radius) for term, factor in each))
+    return reduce(operator.add, (term(factor * squared) for term, factor in each))
 
 
-def _weighted_profile(weight: Array, of_squared: Partial, squared: Array, radius: Array) -> Array:
-    return weight * of_squared(squared, radius)
+def _weighted_profile(weight: Array, of_squared: Partial, squared: Array) -> Array:
+    return weight * of_squared(squared)
 
 
 def squared_distances(sample: Sample, scale: Array, resolution: float = 0.0) -> Entries:

@@ -68,18 +68,23 @@ class Radial(BlockKernel):
         return True
 
     def _entries(self, sample: Sample, *, for_centring: bool) -> Entries:
-        return self._profile(sample, for_centring=for_centring).entries(sample)
+        profile = self._profile(sample, for_centring=for_centring)
+        return (profile if profile.unit.ndim else Profile.sum([profile])).entries(sample)
 
     def _profile(self, sample: Sample, *, for_centring: bool) -> Profile:
-        of_squared = Partial(Radial._less_one_if_wide if for_centring else Radial._as_it_is, self)
-        return Profile(of_squared, self._bandwidth_for(sample), float(self._is_smooth), is_bounded=True)
+        def formula(radius: Any) -> Partial:
+            """Floats are dense near 0, so a wide kernel is best held as k − 1 and a narrow one as k."""
+            if not for_centring:
+                return Partial(Radial._as_it_is, self)
+            return Partial(Radial._less, self, (radius < 1).astype(sample.dtype))
 
-    def _as_it_is(self, squared: Array, radius: Array) -> Array:
+        return Profile(formula, self._bandwidth_for(sample), float(self._is_smooth), is_bounded=True)
+
+    def _as_it_is(self, squared: Array) -> Array:
         return jnp.exp(self._log_profile(squared))
 
-    def _less_one_if_wide(self, squared: Array, radius: Array) -> Array:
-        """Floats are dense near 0, so a wide kernel is best held as k − 1 and a narrow one as k."""
-        return exp_minus(self._log_profile(squared), (radius < 1).astype(squared.dtype))
+    def _less(self, one: Array, squared: Array) -> Array:
+        return exp_minus(self._log_profile(squared), one)
 
 
 class Gaussian(Radial):

@@ -92,6 +92,15 @@ def test_the_gradient_among_clusters_far_apart(n, rng):
     np.testing.assert_allclose(found, expected, atol=5e-3 * np.abs(expected).max())
 
 
+@pytest.mark.parametrize("width", [3, 17])
+@SLOW
+def test_the_gradient_in_the_bandwidth_among_clusters_far_apart(width, rng):
+    x, y = (rng.normal(size=(2, 40, width)) + 3000 * (np.arange(40)[:, None] < 10)).astype(np.float32)
+    squared = dense.distances(np.vstack([x, y])) ** 2
+    expected = dense.mmd2(np.exp(-squared / 32) * squared / 64, 40)
+    assert jax.jit(jax.grad(lambda w: kd.mmd2(x, y, kernel=Gaussian(w))))(4.0) == near(expected, rel=1e-3)
+
+
 def test_wide_rows_that_nearly_coincide_keep_their_distance(rng):
     x = rng.normal(size=(3, 50, 160)).astype(np.float32)
     y = x + np.float32([1e-3, 1, 0])[:, None, None] * rng.normal(size=x.shape).astype(np.float32)
