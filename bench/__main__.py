@@ -20,6 +20,9 @@ TABLES = {
     "losses": "losses.speed",
     "batched-losses": "losses.batched",
     "large-losses": "losses.large",
+    "shared-losses": "losses.shared",
+    "launches": "launches.losses",
+    "test-launches": "launches.tests",
     "accelerator-losses": "accelerator.losses",
     "accelerator-tests": "accelerator.tests",
     "speed": "core.speed",
@@ -128,8 +131,10 @@ def main() -> None:
     if unknown := set(arguments.tables) - set(TABLES):
         parser.error(f"no such table: {', '.join(unknown)}")
     warnings.filterwarnings("ignore", "The number of replications is low")  # hyppo is timed on a few
-    print(f"On {machine()}")
-    for name in arguments.tables or TABLES:
+    # Asking for the machine starts JAX, which these tables must first set up.
+    if not any("launches" in name for name in arguments.tables):
+        print(f"On {machine()}")
+    for name in arguments.tables or [name for name in TABLES if "launches" not in name]:
         table = pkgutil.resolve_name(f"bench.{TABLES[name]}")
         needed = [own for own in inspect.signature(table).parameters if own in ("sachs", "wine")]
         if not all(paths := [getattr(arguments, own) for own in needed]):

@@ -15,7 +15,7 @@ CELLS = ((256, 16), (1024, 64), (4096, 16), (16_384, 64))
 def losses() -> Table:
     """Time of the value and the gradient in x, over the dense formula's."""
     yield ["loss", *(f"{rows:,} × {columns}" for rows, columns in CELLS)]
-    for name in ("`mmd2`", "`energy_distance`", "`hsic`", "`cka`", "`mmd2`, sum of kernels", "`hsic`, linear"):
+    for name in ("`mmd2`", "`energy_distance`", "`hsic`", "`cka`", "`mmd2`, sum of kernels", "`stein_discrepancy`"):
         each = (ratios([jax.value_and_grad(loss) for loss in cases(cell[1])[name]], *data(*cell)) for cell in CELLS)
         yield [name, *(f"{ratio:.2f}" for ratio, _ in each)]
 

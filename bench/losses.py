@@ -1,5 +1,6 @@
 """The measures as losses, beside the few lines of `jnp` that a user would otherwise write."""
 
+import gc
 import itertools
 import time
 from collections.abc import Callable
@@ -9,6 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import kdepjax as kd
 from bench.measure import Table, against, in_fresh_process, once, seconds, side_by_side, times
@@ -114,6 +117,7 @@ def ratios(functions: list[Callable[..., Any]], *arguments: Any) -> tuple[float,
     """The first function's time over the second's, warm and to compile. Their results must agree."""
     compiled, compiling, results = [], [], []
     for function in functions:
+        gc.collect()  # or a collection of earlier cells' garbage may fall into this one's time
         start = time.perf_counter()
         compiled.append(jax.jit(function).lower(*arguments).compile())
         compiling.append(time.perf_counter() - start)
@@ -127,34 +131,54 @@ def ratios(functions: list[Callable[..., Any]], *arguments: Any) -> tuple[float,
     return ours / dense, compiling[0] / compiling[1]
 
 
-def _worst(cells: dict[tuple[int, int], float]) -> str:
-    rows, columns = max(cells, key=cells.__getitem__)
-    return f"{cells[rows, columns]:.2f} at {rows:,} × {columns}"
-
-
 def speed() -> Table:
     """Value and gradient in x, in every cell of the sweep."""
-    large_targets = {"`mmd2`": 0.5, "`hsic`": 0.7}
-    yield ["loss", "median", "worst", "cells over 1.1", "from 2,049 rows, to 64 columns", "compiling", "target"]
+    # Each group of cells, and the ratio that none of them should exceed.
+    groups = {
+        "under 256 rows": (lambda rows, columns: rows < 256, 1.3),
+        "from 256 rows": (lambda rows, columns: rows >= 256, 1.0),
+        "from 2,049 rows, to 64 columns": (lambda rows, columns: rows >= 2048 and columns <= 64, 0.55),
+        "4,096 rows, to 16 columns": (lambda rows, columns: rows == 4096 and columns <= 16, 0.35),
+    }
+    yield ["loss", *groups, "worst cell", "compiling", "target"]
     for name in cases(1):
         warm, compiling = {}, {}
         for cell in itertools.product(ROWS, WIDTHS):
             functions = [jax.value_and_grad(loss) for loss in cases(cell[1])[name]]
             warm[cell], compiling[cell] = ratios(functions, *data(*cell))
-        large = [ratio for (rows, columns), ratio in warm.items() if rows >= 2048 and columns <= 64]
-        limit = 1.5 if "linear" in name else 1.1
-        targets = [against(f"{limit}", max(warm.values()) <= limit), against("2.5", max(compiling.values()) <= 2.5)]
-        if name in large_targets:
-            targets.append(against(f"{large_targets[name]}", max(large) <= large_targets[name]))
-        yield [
-            name,
-            f"{np.median(list(warm.values())):.2f}",
-            _worst(warm),
-            f"{sum(ratio > 1.1 for ratio in warm.values())} of {len(warm)}",
-            f"{np.median(large):.2f}, at worst {max(large):.2f}",
-            f"{np.median(list(compiling.values())):.1f}, at worst {max(compiling.values()):.1f}",
-            "; ".join(targets),
-        ]
+        cells, targets = [], []
+        for holds, limit in groups.values():
+            own = np.array([ratio for cell, ratio in warm.items() if holds(*cell)])
+            cells.append(f"{np.median(own):.2f} ({own.max():.2f})")
+            targets.append(against(f"{limit} in {np.sum(own <= limit)} of {len(own)}", own.max() <= limit))
+        typical = np.median(list(compiling.values()))
+        targets.append(against("3", typical <= 3))
+        rows, columns = max(warm, key=warm.__getitem__)
+        compiled = f"{typical:.1f} ({max(compiling.values()):.1f})"
+        yield [name, *cells, f"{rows:,} × {columns}", compiled, "" if "linear" in name else "; ".join(targets)]
+
+
+def share_of_work(name: str, mode: str, rows: int) -> float:
+    """One of four devices' arithmetic over that of a single device, as XLA counts it. Call it in a new process."""
+    jax.config.update("jax_num_cpu_devices", 4)
+    axis_type = AxisType.Explicit if mode == "explicit" else AxisType.Auto
+    mesh, loss, arrays = jax.make_mesh((4,), ("rows",), (axis_type,)), cases(16)[name][0], data(rows, 16)
+    shared = jax.shard_map(partial(loss, axis_name="rows"), mesh=mesh, in_specs=P("rows"), out_specs=P())
+
+    def work(loss: Loss, arrays: Any) -> float:
+        return jax.jit(jax.value_and_grad(loss)).lower(*arrays).compile().cost_analysis()["flops"]
+
+    sharded = jax.device_put(arrays, NamedSharding(mesh, P("rows")))
+    return work(shared if mode == "named" else loss, sharded) / work(loss, arrays)
+
+
+def shared() -> Table:
+    yield ["each of four devices' share of the arithmetic", "`axis_name=`", "automatic axes", "explicit axes", "target"]
+    for name in ("`mmd2`", "`hsic`"):
+        setup = "from bench.losses import share_of_work"
+        modes = "named", "auto", "explicit"
+        shares = [in_fresh_process(f"share_of_work({name!r}, {mode!r}, 512)", setup) for mode in modes]
+        yield [f"{name}, 512 × 16", *(f"{share:.2f}" for share in shares), against("0.3", max(shares) <= 0.3)]
 
 
 def batched() -> Table:

@@ -126,7 +126,7 @@ def test_gradients_match_finite_differences(name, data, rng, float64, strict_pro
 @pytest.mark.parametrize("width", [2, 20])
 @pytest.mark.slow
 def test_streamed_gradients_match_finite_differences(width, rng, float64):
-    x, y, direction = rng.normal(size=(3, 1100, width))
+    x, y, direction = rng.normal(size=(3, 1101, width))
     assert_gradient(lambda x: kd.hsic(x, y, kernel_y=Distance()), x, direction / 100)
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kdepjax._numerics.arithmetic import nan_unless
 from kdepjax._numerics.host import is_concrete
 from kdepjax._runtime import core
 
@@ -66,7 +67,7 @@ def as_number(value: Any) -> Any:
 def as_probability(name: str, value: Any) -> Any:
     """A number or array strictly between 0 and 1. A traced one outside that range becomes NaN."""
     if not is_concrete(value):
-        return jnp.where((value > 0) & (value < 1), value, jnp.nan)
+        return nan_unless((value > 0) & (value < 1), value)
     array = np.asarray(value)
     if array.dtype.kind not in "iuf" or not np.all((array > 0) & (array < 1)):
         raise ValueError(f"{name} must lie strictly between 0 and 1, got {value!r}")
@@ -88,7 +89,7 @@ def log_of_positive(name: str, value: Any, *, max_ndim: int = 0) -> Any:
         raise ValueError(f"{name} must be {allowed}; got shape {array.shape}")
     if traced:
         array = array.astype(array.dtype if array.dtype in (jnp.float32, jnp.float64) else float)
-        return jnp.log(jnp.where((array > 0) & (array < jnp.inf), array, jnp.nan))
+        return jnp.log(nan_unless((array > 0) & (array < jnp.inf), array))
     array = array.astype(np.float64)
     if not np.all((array > 0) & (array < np.inf)):
         raise ValueError(f"{name} must be positive and finite, got {value!r}")

@@ -17,6 +17,7 @@ from kdepjax._inputs.columns import Columns, in_native_order, read_column, read_
 from kdepjax._inputs.labels import IndexedCodes, Labels
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.types import Data
+from kdepjax._numerics.arithmetic import nan_unless
 from kdepjax._numerics.devices import mesh_of, replicated
 from kdepjax._numerics.host import is_concrete, library_of, to_host
 
@@ -242,9 +243,9 @@ def _own_device(data: Data) -> Any:
 def _read_labels(name: str, labels: Labels) -> Variable:
     codes = labels.codes
     if not is_concrete(codes) and jnp.issubdtype(codes.dtype, jnp.floating):
-        codes = jnp.where(codes == jnp.round(codes), codes, jnp.nan)
+        codes = nan_unless(codes == jnp.round(codes), codes)
     if labels.n_classes is not None and not is_concrete(codes):
-        codes = jnp.where((codes >= 0) & (codes < labels.n_classes), codes.astype(float), jnp.nan)
+        codes = nan_unless((codes >= 0) & (codes < labels.n_classes), codes.astype(float))
     variable = _read_array(name, codes)
     blocks = [block._replace(are_labels=True) for block in variable.blocks]
     return replace(variable, blocks=blocks, index=codes.index if isinstance(codes, IndexedCodes) else None)

@@ -14,6 +14,7 @@ from kdepjax._inputs.names import columns_by_name
 from kdepjax._inputs.reading import read_paired
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.variable import Variable, read_variable, side_by_side
+from kdepjax._numerics.arithmetic import nan_unless
 from kdepjax._numerics.devices import AxisName
 from kdepjax._numerics.host import library_of
 
@@ -73,7 +74,7 @@ def _score(log_density: Callable[[Any], Any], draw: Any) -> Any:
 
     # Outside the support a gradient is often 0, which would pass for a flat target.
     value, gradient = jax.value_and_grad(as_number)(draw)
-    return jax.tree.map(lambda leaf: jnp.where(jnp.isfinite(value), leaf, jnp.nan), gradient)
+    return jax.tree.map(partial(nan_unless, jnp.isfinite(value)), gradient)
 
 
 def _is_one_array(node: Any) -> bool:

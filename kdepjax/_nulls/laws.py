@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import gammaincc, ndtr
 
-from kdepjax._numerics.arithmetic import epsilon_of, positive_or_one, safe_sqrt
+from kdepjax._numerics.arithmetic import epsilon_of, nan_unless, positive_or_one, safe_sqrt
 from kdepjax._numerics.descent import bisect
 from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.pytree import Pytree
@@ -47,7 +47,7 @@ class Resampled(Law):
         # p ≤ α exactly if the statistic exceeds the k-th largest resample.
         k = jnp.floor(alpha * (self._count() + 1) * (1 + 2 * epsilon_of(alpha))).astype(int)
         value = jnp.sort(self.values)[jnp.maximum(self._count() - k, 0)]
-        return jnp.where(jnp.isnan(alpha), jnp.nan, jnp.where(k > 0, value, jnp.inf))
+        return nan_unless(~jnp.isnan(alpha), jnp.where(k > 0, value, jnp.inf))
 
 
 class PartlyResampled(Resampled):
@@ -75,13 +75,13 @@ class ClosedForm(Law):
     def verdict(self, statistic: Array, t: Array) -> Verdict:
         """For a statistic whose value on T's scale is t. The p-value is never 0, which would claim certainty."""
         pvalue = jnp.clip(self._tail(jax.lax.stop_gradient(t)), jnp.finfo(t.dtype).tiny, 1)
-        pvalue = jnp.where(jnp.isnan(statistic), jnp.nan, jnp.where(self.scale == 0, 1, pvalue))
+        pvalue = nan_unless(~jnp.isnan(statistic), jnp.where(self.scale == 0, 1, pvalue))
         return Verdict(statistic, jax.lax.stop_gradient(pvalue), self)
 
     def critical_value(self, alpha: Array) -> Array:
         # Bisecting on arcsinh t covers every size of t with the same relative precision.
         root = bisect(lambda u: self._tail(jnp.sinh(u)) > alpha, jnp.asarray(-40, self.scale.dtype), 40)
-        return jnp.where(jnp.isnan(alpha), jnp.nan, self.shift + self.scale * jnp.sinh(root))
+        return nan_unless(~jnp.isnan(alpha), self.shift + self.scale * jnp.sinh(root))
 
 
 class Normal(ClosedForm):

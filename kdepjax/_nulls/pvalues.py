@@ -51,7 +51,7 @@ def rank_observed(
     reported = report(jnp.where((jnp.abs(plain - plain[0]) <= tolerance), values[0], values))
     pvalue = exact_ratio(count, len(values) if is_used is None else is_used.sum(), values.dtype)
     law = Resampled(reported[1:]) if is_used is None else PartlyResampled(jnp.where(is_used, reported, jnp.nan)[1:])
-    return Verdict(reported[0], jnp.where(jnp.isnan(reported[0]), jnp.nan, pvalue), law)
+    return Verdict(reported[0], nan_unless(~jnp.isnan(reported[0]), pvalue), law)
 
 
 def rank_single(draws: Draws) -> Verdict:
@@ -127,4 +127,4 @@ def adjusted(pvalues: Array, method: str) -> Array:
     elif method != "none":
         for_dependence = jnp.sum(1 / ranks, where=ranks <= count) if method == "by" else 1
         ordered = jax.lax.cummin(ordered * (count / ranks * for_dependence), reverse=True)
-    return jnp.where(jnp.isnan(pvalues), jnp.nan, pvalues.at[order].set(jnp.minimum(ordered, 1)))
+    return nan_unless(~jnp.isnan(pvalues), pvalues.at[order].set(jnp.minimum(ordered, 1)))

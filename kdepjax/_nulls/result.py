@@ -14,6 +14,7 @@ from kdepjax._display import Display, Result, format_pvalue
 from kdepjax._inputs.options import as_probability
 from kdepjax._inputs.reading import Reading
 from kdepjax._nulls.laws import Law, Resampled, Verdict
+from kdepjax._numerics.arithmetic import nan_unless
 from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._runtime import core
@@ -160,4 +161,4 @@ def _critical_value(law: Law, pvalue: Array, alpha: Array) -> Array:
         return jax.vmap(_critical_value, (0, 0, None))(law, pvalue, alpha)
     if alpha.ndim:
         return jax.vmap(_critical_value, (None, None, 0))(law, pvalue, alpha)
-    return jnp.where(jnp.isnan(pvalue), jnp.nan, law.critical_value(alpha))
+    return nan_unless(~jnp.isnan(pvalue), law.critical_value(alpha))

@@ -59,7 +59,7 @@ def positive_or_one(value: Array) -> Array:
 
 def nan_unless(condition: ArrayLike, value: Array) -> Array:
     """The traced stand-in for raising an error. A product, so that gradients turn NaN too."""
-    holds = jnp.asarray(condition).astype(value.dtype)
+    holds = jnp.asarray(condition).astype(jnp.result_type(value, 1.0))
     return value * (holds / holds)  # a NaN constant would trip `jax.debug_nans` on valid data too
 
 

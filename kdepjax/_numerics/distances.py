@@ -84,7 +84,8 @@ class Points(Pytree):
         marks = jnp.arange(len(self.rows), dtype=jnp.int32) if self.resolution else self._marks
         allowed = self.norms * ((1 - 1 / most) / 2) + self.resolution / 4
         is_lost = (products > jnp.add(*ends(allowed))) & jnp.not_equal(*ends(marks))
-        return jnp.sum(is_lost.astype(products.dtype)) > 0  # XLA adds floats many times faster than it joins booleans
+        # XLA adds floats down the columns many times faster than it joins booleans.
+        return jnp.any(is_lost.astype(products.dtype).sum(axis=-2) > 0)
 
     def _checked(self, ends: Ends, products: Array, norms: Array) -> tuple[Array, Array]:
         """These products and norms, or else others that give the exact distances and have the same derivatives."""

@@ -36,6 +36,7 @@ _ON_CPU = _Blocks(whole=1100**2, strip=2**19)
 # A GPU pays for each launch, and a gradient holds about four such blocks, of 0.5 GB each.
 _ON_ACCELERATOR = _Blocks(whole=2**26, strip=2**27)
 _FEWEST_ROWS = 128  # on fewer, matrix products wait for memory
+_FEWEST_FOLDS = 9  # k folds visit (k + 1)/2k of all pairs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +86,7 @@ class Strip(Tile):
         of_rows = geometry.slopes(left, einsum("ij,jd->id", weights, right), weights.sum(axis=1))
         if not self.is_folded:
             return self._at_own_rows(of_rows)
-        of_columns = geometry.slopes(right, einsum("ij,id->jd", weights, left), weights.sum(axis=0))
+        of_columns = geometry.slopes(right, einsum("di,ij->dj", left.T, weights).T, weights.sum(axis=0))
         return self._at(self.places[1][0], of_columns.at[: len(left)].add(of_rows))
 
     def _by_products(self, points: Points) -> Array:
@@ -135,7 +136,7 @@ def sweep(
         """None if each device's share is one block. Otherwise an odd number, which the devices share about evenly."""
         if len(rows) ** 2 <= n_devices * blocks.whole:
             return 0
-        least = max(-(-len(rows) // _height(blocks, len(rows) // 2)), 3, 4 * n_devices - 1)
+        least = max(-(-len(rows) // _height(blocks, len(rows) // 2)), _FEWEST_FOLDS, 4 * n_devices - 1)
         return (_rounded_up(least, n_devices) - (n_devices > 1)) | 1
 
     def in_steps(n_steps: int) -> Any:
@@ -160,6 +161,11 @@ def sweep_rows(function: Callable[[Strip], Any], rows: range, n: int) -> Any:
         return _in_full(lambda strip: function(replace(strip, mirrored=others)), n, rows, range(n), None, n_steps)
 
     return loops.sized_by_platform(in_steps, cpu=n_strips(_ON_CPU), accelerator=n_strips(_ON_ACCELERATOR))
+
+
+def is_one_block(n: int) -> bool:
+    """Whether a sweep over n rows is, on every platform. It then holds each pair twice."""
+    return n * n <= _ON_CPU.whole
 
 
 def _in_full(function: Callable[[Strip], Any], n: int, left: range, right: range, count: Any, n_steps: int) -> Any:

@@ -21,7 +21,7 @@ from kdepjax._numerics.derivatives import has_change
 from kdepjax._numerics.devices import splitting_axes, splitting_over
 from kdepjax._numerics.distances import Points
 from kdepjax._numerics.pairs import Entries, Geometry, Pairs
-from kdepjax._numerics.strips import Strip, sweep, sweep_rows
+from kdepjax._numerics.strips import Strip, is_one_block, sweep, sweep_rows
 from kdepjax._runtime import usual_promotion
 
 Slopes = list[Array]  # one for each of the operands' floats that moves
@@ -37,8 +37,13 @@ def total(entries: Entries, n: int, m: int = 0, sources: tuple[Any, Any] = ((), 
     def of_strip(entries: Entries, strip: Strip) -> Array:
         return strip.total(entries(strip))
 
-    def value(entries: Entries, rows: range = range(n)) -> Array:
+    def among(entries: Entries, rows: range) -> Array:
         return sweep(partial(of_strip, entries), n, among=rows)
+
+    def value(entries: Entries) -> Array:
+        if m and is_one_block(n):  # in two parts, the pairs across the samples are visited only once
+            return sweep_rows(partial(of_strip, entries), range(m), n) + among(entries, range(m, n))
+        return among(entries, range(n))
 
     def value_and_slopes(entries: Entries, moves: list[bool], sources_move: list[bool]) -> tuple[Array, Slopes]:
         gradient = _Gradient(of_strip, entries, moves)
@@ -46,7 +51,7 @@ def total(entries: Entries, n: int, m: int = 0, sources: tuple[Any, Any] = ((), 
             return sweep(gradient.of_strip, n, n_matrices=sum(map(_is_geometry, gradient.nodes)))
         moving, still = (range(m), range(m, n)) if sources_move[0] else (range(m, n), range(m))
         result, slopes = sweep_rows(gradient.of_strip, moving, n)
-        return result + value(entries, still), slopes
+        return result + among(entries, still), slopes
 
     return _with_rule(value, value_and_slopes, entries, sources)
 

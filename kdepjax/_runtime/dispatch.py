@@ -60,11 +60,11 @@ def core(function: Any = None, *, static: str = "", evaluates: bool = True) -> A
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if _CONFIG.jax_disable_jit:
-            with usual_promotion():
-                return function(*args, **kwargs)
         arguments = dict(zip(names, args, strict=False), **kwargs)
         fixed = {name: arguments.pop(name) for name in static_names if name in arguments}
+        if _CONFIG.jax_disable_jit:
+            with usual_promotion():  # a core counts on JAX arrays, which traced row numbers can index
+                return function(**jax.tree.map(jax.numpy.asarray, arguments), **fixed)
         leaves, structure = jax.tree.flatten(arguments)
         key = call, structure, *fixed.items(), *map(type, fixed.values()), *map(_type_of, leaves)
         with jax.transfer_guard("allow"):  # the data was checked on the host, so these transfers are meant

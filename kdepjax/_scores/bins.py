@@ -98,7 +98,7 @@ def _most_bins(mid_ranks: Array, label_share: Array | int, least_expected: Array
     limit = max(int(n / LEAST_EXPECTED), 2)
 
     def try_bit(step: Array, count: Array) -> Array:
-        more = jnp.minimum(count + (1 << (limit.bit_length() - 1 - step)).astype(jnp.int32), limit)
+        more = jnp.minimum(count + jnp.int32(1 << (limit.bit_length() - 1 - step)), limit)
         expected = n * label_share * jax.vmap(_rarest_share)(_equal_count_bins(mid_ranks, more)).prod()
         return jnp.where(expected >= least_expected * (1 - 1e-6), more, count)
 

@@ -112,7 +112,7 @@ def blurred_ranks(columns: Array) -> Array:
     gaps = jnp.diff(knots, axis=0)
     widths = (jnp.vstack([gaps[:1], gaps]) + jnp.vstack([gaps, gaps[-1:]])) / 2
     offsets = columns - knots
-    steps = jnp.where(widths > 0, jnp.tanh(offsets / (1.5 * widths)), jnp.sign(offsets))
+    steps = jnp.where(widths > 0, jnp.tanh(offsets / (1.5 * positive_or_one(widths))), jnp.sign(offsets))
     return standardised(steps.sum(axis=0), axis=1)
 
 

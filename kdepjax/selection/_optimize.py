@@ -20,6 +20,7 @@ from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.types import Data, Key, NanPolicy
 from kdepjax._inputs.user_function import UserFunction
 from kdepjax._numerics import loops
+from kdepjax._numerics.arithmetic import nan_unless
 from kdepjax._numerics.descent import descend
 from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.orders import nth_key, some_rows
@@ -146,7 +147,7 @@ class _Ascent(Pytree):
     @core
     def finish(self, state: _State) -> tuple[Any, Array]:
         if self.batch_size is None:
-            return self.kernels(state.best_params), jnp.where(state.best_value > -jnp.inf, state.best_value, jnp.nan)
+            return self.kernels(state.best_params), nan_unless(state.best_value > -jnp.inf, state.best_value)
         finalists = [self.start, self.kernels(state.best_params), self.kernels(state.last_params)]
         return search_stacked(self.score, finalists, self.samples)[:2]
 
@@ -169,7 +170,7 @@ class _Ascent(Pytree):
             best_value=jnp.where(better, -value, state.best_value),
             healthy=healthy,
         )
-        return after, jnp.where(healthy, -value, jnp.nan)
+        return after, nan_unless(healthy, -value)
 
 
 def _is_given(node: Any) -> bool:

@@ -36,7 +36,7 @@ def test_every_null_has_its_level_and_power(test, estimator, null, rng):
     [(kd.hsic_test, kd.hsic), (kd.dcov_test, kd.dcov2), (kd.mmd_test, kd.mmd2), (kd.energy_test, kd.energy_distance)],
 )
 def test_the_statistic_is_the_measure_and_the_pvalue_its_rank(test, measure, rng):
-    x, y = rng.normal(size=(2, 1100, 20 if test is kd.hsic_test else 2))
+    x, y = rng.normal(size=(2, 1101, 20 if test is kd.hsic_test else 2))
     result = test(x, y, key=0)
     assert result.statistic == near(measure(x, y), rel=1e-4)
     assert result.null_distribution.shape == (result.n_resamples,) == (result.n_used - 1,)

@@ -22,7 +22,7 @@ def stein_matrix(x, s, bandwidth):
     return np.sqrt(q) * (s @ s.T + rate * q * (cross + x.shape[1] - 3 * rate * q * squared))
 
 
-@pytest.mark.parametrize("n", [30, 701])
+@pytest.mark.parametrize("n", [30, 1101])
 def test_the_default_discrepancy_is_the_formula_on_standardised_columns(n, rng):
     x, scores = rng.normal(size=(2, n, 3)) * [[[1, 1e3, 1e-3]], [[1, 1e-3, 1e3]]] + [[[0, 1e7, 0]], [[0.3, 0, 0]]]
     h = stein_matrix(unit := x / x.std(axis=0), scores * x.std(axis=0), dense.median(unit))

@@ -203,9 +203,9 @@ def cases():
     shapes += [("mmd2", "Gaussian", 21, width) for width in (4, 5, 17)] + [("mmd2", "sum", 21, 12)]
     shapes += [("hsic", "Matern 2.5", 21, width) for width in (5, 100, 101)] + [("hsic", "user's", 21, 17)]
     shapes += [("cka", "Linear", 21, width) for width in (21, 22)]
-    shapes += [("mmd2", "Gaussian", n, 5) for n in (300, 301, 424, 425, 601)] + [("weighted mmd2", "sum", 601, 13)]
-    shapes += [("hsic", "Gaussian", 1200, 2), ("cka", "Gaussian", 1201, 5), ("strata", "Laplace", 1201, 2)]
-    shapes += [("mmd_power", "Gaussian", 301, 2), ("hsic_power", "Gaussian", 1201, 2)]
+    shapes += [("mmd2", "Gaussian", n, 5) for n in (550, 551, 777, 778)] + [("weighted mmd2", "sum", 779, 13)]
+    shapes += [("hsic", "Gaussian", 1100, 2), ("cka", "Gaussian", 1101, 5), ("strata", "Laplace", 1101, 2)]
+    shapes += [("mmd_power", "Gaussian", 551, 2), ("hsic_power", "Gaussian", 1101, 2)]
     shapes += [("dcor2", "Distance", n, 1) for n in (1000, 1001)]
     yield from (pytest.param(*shape, marks=pytest.mark.slow) for shape in shapes)
 

@@ -81,7 +81,7 @@ def test_clusters_far_apart_keep_their_digits(width, n, apart, rng):
     assert kd.hsic(x, noise, kernel_x=Gaussian(4.0), kernel_y=Linear()) == near(expected, rel=1e-3)
 
 
-@pytest.mark.parametrize("n", [40, pytest.param(700, marks=SLOW)])
+@pytest.mark.parametrize("n", [40, pytest.param(800, marks=SLOW)])
 def test_the_gradient_among_clusters_far_apart(n, rng):
     x, y = (rng.normal(size=(2, n, 17)) + 300 * (-1) ** np.arange(n)[:, None]).astype(np.float32)
     pooled, signs = np.vstack([x, y]).astype(float), np.repeat([1, -1], n) / n

@@ -21,7 +21,7 @@ def dependent(rng, n, width=2):
 
 
 @estimators
-@pytest.mark.parametrize(("n", "width"), [(30, 2), (1100, 20)])
+@pytest.mark.parametrize(("n", "width"), [(30, 2), (1101, 20)])
 def test_hsic_and_cka(n, width, estimator, rng, float64):
     x, y = dependent(rng, n, width)
     options = {"kernel_x": Gaussian(3), "kernel_y": Gaussian(2), "estimator": estimator}
@@ -88,7 +88,7 @@ def test_hsic_is_symmetric_and_ignores_rotations_and_row_order(seed):
 
 
 @pytest.mark.parametrize(
-    ("measure", "n"), [(kd.hsic, 30), (kd.cka, 30), (kd.dcov2, 30), (kd.dcor2, 30), (kd.hsic, 1100)]
+    ("measure", "n"), [(kd.hsic, 30), (kd.cka, 30), (kd.dcov2, 30), (kd.dcor2, 30), (kd.hsic, 1101)]
 )
 @pytest.mark.slow
 def test_masked_rows_are_left_out_whatever_they_hold(measure, n, rng):

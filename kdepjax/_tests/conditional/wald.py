@@ -11,7 +11,7 @@ from jax import Array
 from jax.scipy.special import ndtr
 
 from kdepjax._nulls.laws import rough_gamma_tail
-from kdepjax._numerics.arithmetic import einsum, positive_or_one, safe_divide
+from kdepjax._numerics.arithmetic import einsum, nan_unless, positive_or_one, safe_divide
 from kdepjax._scores.numbers import orthonormal, standardised
 from kdepjax._tests.conditional.related import Related
 from kdepjax._tests.conditional.slopes import Adjusted
@@ -44,7 +44,7 @@ def slope_tests(fit: Adjusted, related: Related | None, of_units: Any) -> SlopeT
     weights = jnp.outer(np.array(TUNED.plain_and_pulled, sides.dtype), of_outcomes).ravel() * (can_test & is_left)
     of_x, of_y = jnp.sqrt(jnp.sum(fit.residuals[:, 0] ** 2, axis=1)) * fit.units[:, 0]
     slope = (slopes[0] + np.array([0, -1, 1], sides.dtype) * margins[0]) * (of_y / of_x)
-    return SlopeTests(pvalues, safe_divide(weights, weights.sum()), jnp.where(weights[0] > 0, slope, jnp.nan))
+    return SlopeTests(pvalues, safe_divide(weights, weights.sum()), nan_unless(weights[0] > 0, slope))
 
 
 def _wald(causes: Array, outcomes: Array, freedom: Array, related: Related | None, of_units: Any) -> tuple[Array, ...]:
