@@ -17,7 +17,6 @@ from kdepjax._inputs.types import Data
 from kdepjax._inputs.variable import (
     Variable,
     as_array,
-    describe_shapes,
     named_leaves,
     names_of_columns,
     native,
@@ -131,7 +130,7 @@ def as_classes(name: str, data: Data) -> Variable:
 def read_columns(name: str, data: Data) -> Variable:
     if not isinstance(data, Mapping):
         return read_variable(name, data)
-    columns = read_leaves(name, columns_by_name(data))
-    if any(not column.is_concrete or column.width != 1 for column in columns.values()):
-        raise ValueError(f"{name} needs concrete columns of one length, but {describe_shapes([*columns.values()])}")
-    return replace(side_by_side(name, columns), is_table=True)
+    whole = side_by_side(name, read_leaves(name, named_leaves(data, is_sorted=False)))
+    if not whole.is_concrete:
+        raise ValueError(f"{name} needs concrete columns, but some are traced")
+    return replace(whole, blocks=whole.single_columns(), is_table=True)

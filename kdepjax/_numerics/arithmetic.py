@@ -54,7 +54,7 @@ def exact_ratio(count: Array, total: Array | int, dtype: Any) -> Array:
 
 
 def positive_or_one(value: Array) -> Array:
-    return jnp.where(value <= 0, 1, value)
+    return jax.lax.select(value <= 0, jnp.ones_like(value), value)
 
 
 def nan_unless(condition: ArrayLike, value: Array) -> Array:
@@ -109,7 +109,7 @@ def cast_floats(tree: Any, dtype: Any) -> Any:
 
 def computed_once(values: Array) -> Array:
     """The same values. XLA would compute them again for each use, but never does so after a division by an array."""
-    return values / jnp.where(jnp.isnan(values), 0, 1).astype(values.dtype)
+    return values / jax.lax.eq(values, values).astype(values.dtype)
 
 
 def sum_by_layers(values: Array, n_axes: int | None = None) -> Array:

@@ -7,6 +7,7 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 
 import kdepjax as kd
+from kdepjax._runtime.platforms import CPU, PLATFORM
 from kdepjax.kernels import Gaussian, Linear
 from tests import dense
 from tests.dense import near
@@ -115,10 +116,18 @@ def test_equal_rows_count_as_equal_when_compiled(rng, compile_mode):
 )
 @pytest.mark.slow
 def test_the_program_stays_small(test, widths, budget):
-    """Tracing and compiling both take time in proportion to the number of equations."""
+    """Tracing and compiling both take time in proportion to the number of equations.
+
+    An accelerator's own branches are traced too, but a CPU drops them before the slow part, which is compiling.
+    """
 
     def count(jaxpr):
         return sum(1 + sum(map(count, jaxprs_in_params(equation.params))) for equation in jaxpr.eqns)
 
+    def size_for(platform):
+        with PLATFORM(platform):
+            return count(jax.make_jaxpr(lambda key, *data: test(*data, key=key))(jax.random.key(0), *data).jaxpr)
+
     data = [np.zeros((2000, width), np.float32) for width in widths]
-    assert count(jax.make_jaxpr(lambda key, *data: test(*data, key=key))(jax.random.key(0), *data).jaxpr) <= budget
+    assert size_for(CPU) <= budget
+    assert size_for(None) <= 1.25 * budget
