@@ -43,7 +43,7 @@ def dcov2(
 ) -> Array:
     """Squared distance covariance, Σ (HAH ∘ HBH)/n², for A_ij = metric_x(x_i, x_j)^exponent and B likewise.
 
-    Two scalars at exponent 1 take O(n log n) time, and all else O(n²).
+    On a CPU, two scalars at exponent 1 take O(n log n) time. All else takes O(n²).
 
     Args:
         x, y: paired observations, of shape (n,) or (n, ...). Different labels lie 1 apart.
@@ -53,7 +53,7 @@ def dcov2(
         estimator, mask, mesh, axis_name, nan_policy: as in `hsic`.
 
     Notes:
-        It is 4·HSIC under `Distance` kernels. Two scalars of over 1,000 rows are summed on the host in float64, since
+        It is 4·HSIC under `Distance` kernels. A CPU sums two scalars of over 1,000 rows in float64, since
         the value may be 1/n of the terms that cancel in it. Their second derivatives take n² time.
 
         A matrix of distances must be complete, symmetric and 0 on its diagonal. Its rows are paired by position, and a
