@@ -89,7 +89,7 @@ def log_of_positive(name: str, value: Any, *, max_ndim: int = 0) -> Any:
         raise ValueError(f"{name} must be {allowed}; got shape {array.shape}")
     if traced:
         array = array.astype(array.dtype if array.dtype in (jnp.float32, jnp.float64) else float)
-        return jnp.log(nan_unless((array > 0) & (array < jnp.inf), array))
+        return jnp.log(nan_unless((array > 0) & (array < jnp.inf), jnp.asarray(array)))
     array = array.astype(np.float64)
     if not np.all((array > 0) & (array < np.inf)):
         raise ValueError(f"{name} must be positive and finite, got {value!r}")
