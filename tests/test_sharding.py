@@ -233,6 +233,38 @@ def test_sharded_runs_stay_on_their_devices():
     assert "all-gather" not in jax.jit(jax.vmap(kd.hsic)).lower(runs, runs).compile().as_text()
 
 
+@SLOW
+def test_runs_on_their_own_devices_are_not_mixed_behind_an_inner_jit(rng):
+    x, y = rng.normal(size=(2, 4, 24, 2)).astype(np.float32)
+    y += np.arange(4)[:, None, None]
+    loss = jax.jit(jax.value_and_grad(kd.mmd2))
+    expected = jax.tree.map(lambda *runs: np.stack(runs), *map(loss, x, y))
+    with jax.set_mesh(mesh_of()):
+        assert_close(jax.jit(jax.vmap(loss, spmd_axis_name="rows"))(*jax.device_put((x, y), P("rows"))), expected)
+
+
+@SLOW
+def test_a_sample_that_every_device_holds_counts_once_where_no_type_says_so(rng):
+    x, y = rng.normal(size=(2, 24, 2)).astype(np.float32)
+    loss = partial(kd.mmd2, estimator="unbiased")
+    mapped = jax.pmap(partial(loss, axis_name="rows"), "rows", in_axes=(0, None))
+    assert mapped(x.reshape(4, 6, 2), y)[0] == near(loss(x, y), rel=1e-3)
+
+
+@SLOW
+def test_a_mesh_may_be_partly_automatic_but_kernels_may_not_differ(rng):
+    x, y = rng.normal(size=(2, 24, 2)).astype(np.float32)
+
+    def losses(x, y):
+        return [kd.hsic(x, y, kernel_x=kernel, axis_name="a") for kernel in (Gaussian(), Gaussian().fit(x))]
+
+    with jax.set_mesh(mesh_of(a=2, b=2)):
+        mapped = jax.shard_map(losses, in_specs=P("a"), out_specs=P(), axis_names={"a"})
+        shared, each = jax.device_get(jax.jit(mapped)(*jax.device_put((x, y), P("a"))))
+    assert shared == near(kd.hsic(x, y), rel=1e-4)
+    assert np.isnan(each)
+
+
 def test_an_axis_name_is_refused_with_a_mesh_and_with_a_table():
     rows = np.zeros((4, 5))
     with pytest.raises(ValueError, match="not both"):

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from kdepjax._inputs.options import as_key
@@ -46,8 +47,21 @@ def gathered_samples(axis_name: AxisName, x: Data, y: Data, masks: tuple[Any, An
         m = len(jax.tree.leaves(x)[0])
         weights = weights[:m], weights[m:]
     each = zip((x, y), masks, (None, None) if weights is None else weights, strict=True)
-    (x, mask_x, of_x), (y, mask_y, of_y) = (gathered(axis_name, *own) for own in each)
+    (x, mask_x, of_x), (y, mask_y, of_y) = (_gathered_once(axis_name, *own) for own in each)
     return x, y, (mask_x, mask_y), None if weights is None else (of_x, of_y)
+
+
+def _gathered_once(axis_name: AxisName, sample: Data, mask: Any, weights: Data) -> tuple[Any, ...]:
+    """Where types do not show that every device has the same sample, its values do, and the copies are masked."""
+    n_own = len(jax.tree.leaves(sample)[0])
+    sample, mask, weights = whole = gathered(axis_name, sample, mask, weights)
+    n = len(jax.tree.leaves(sample)[0])
+    if n == n_own or n_own == 1 or varying_axes(jax.lax.axis_index(axis_name)):
+        return whole
+    parts = [leaf.reshape(n // n_own, -1) for leaf in jax.tree.leaves(whole)]
+    are_copies = jnp.all(jnp.stack([jnp.array_equal(part[1:], part[:-1], equal_nan=True) for part in parts]))
+    counts = ~are_copies | (np.arange(n) < n_own)
+    return sample, counts if mask is None else mask & counts, weights
 
 
 def shared_key(axis_name: AxisName, key: Any) -> Any:

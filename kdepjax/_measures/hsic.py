@@ -55,7 +55,8 @@ def hsic(
         rank, key: use this many Nyström features per variable, in time linear in n.
         mesh: spreads the work over its devices. Under `jit`, sharded data brings its own.
         axis_name: inside `shard_map`, `pmap` or a named `vmap`, the axis or axes that share the rows. Every device
-            then gets the value for all their rows together, and sums its own share of the pairs.
+            then gets the value for all their rows together, and sums its own share of the pairs. The result is NaN if
+            the devices' kernels differ.
         nan_policy: for missing or infinite values: "raise", "omit" their rows, or read them as values, "indicator".
 
     Notes:

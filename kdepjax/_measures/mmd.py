@@ -68,8 +68,8 @@ def mmd2(
             neighbours, as sorted ones do, are an error, or give NaN under a trace.
         mask_x, mask_y: booleans of shapes (m,) and (n,), true for the rows to use. They may be traced.
         weights: a pair with one for each row of x and of y, as in `hsic`. Either may be None.
-        rank, mesh, axis_name: as in `hsic`. `rank` needs the key. With `axis_name`, a sample that is a constant, or
-            that `shard_map` replicates, counts once.
+        rank, mesh, axis_name: as in `hsic`. `rank` needs the key. With `axis_name`, a sample that every device holds
+            whole counts once.
         nan_policy: for missing or infinite values: "raise", "omit" their rows, or read them as values, "indicator".
 
     Notes:

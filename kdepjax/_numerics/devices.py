@@ -9,9 +9,12 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from kdepjax._numerics import loops
+from kdepjax._numerics.arithmetic import nan_unless
 from kdepjax._numerics.host import is_concrete
 from kdepjax._runtime import core
 
@@ -21,6 +24,7 @@ Devices = Mesh | AbstractMesh | Axes | None
 
 # The named axes over which the next loop is split. It is part of jit's cache key, as a plain global would not be.
 _AXES = jax.make_user_context(())
+_ROUNDING = 1e-4  # by which a long sum in float32 may differ between devices
 
 
 def spread(function: Callable[..., Any], devices: Devices, *arguments: Any, **static: Any) -> Any:
@@ -30,11 +34,16 @@ def spread(function: Callable[..., Any], devices: Devices, *arguments: Any, **st
     if isinstance(devices, tuple):
         with splitting_over(devices):
             # The devices agree already. The mean says so in the result's type, and shares its gradient among them.
-            return jax.lax.pmean(function(*arguments, **static), devices)
+            value = jax.lax.pmean(function(*arguments, **static), devices)
+        return nan_unless(_are_shared(arguments, devices), value)
     if isinstance(devices, Mesh):
         devices = _without_needless_explicit_axes(devices, arguments)
         arguments = jax.tree.map(partial(_on_mesh, mesh=devices), arguments)
-    return _spread(function, devices, tuple(static.items()), arguments)
+        return _spread(function, devices, tuple(static.items()), arguments)
+    # Under `vmap` it is the runs that are shared out, and a sum over the devices would mix them.
+    is_vmapped = _is_vmapped(jax.lax.stop_gradient(_traced_leaves(arguments)))
+    over_devices = partial(_spread, function, devices, tuple(static.items()), arguments)
+    return loops.cond(is_vmapped, lambda: function(*arguments, **static), over_devices)
 
 
 def choose_devices(mesh: Any, axis_name: AxisName = None, of_data: AbstractMesh | None = None) -> Devices:
@@ -53,21 +62,32 @@ def mesh_of(array: Any) -> AbstractMesh | None:
         return None
     sharding = jax.typeof(array).sharding
     may_be_sharded = sharding.mesh.size > 1 and (any(sharding.spec) or sharding.mesh.auto_axes)
-    # Under `vmap` it is the runs that are shared out, which needs no help.
-    return sharding.mesh if may_be_sharded and not _is_vmapped(array) else None
+    return sharding.mesh if may_be_sharded else None
 
 
-def _is_vmapped(array: Array) -> bool:
-    sizes = []
-    probe = jax.custom_batching.custom_vmap(lambda values: values)
+def _traced_leaves(tree: Any) -> list[Array]:
+    return [leaf for leaf in jax.tree.leaves(tree) if not is_concrete(leaf)]
 
-    @probe.def_vmap
-    def _(size: int, are_batched: list[bool], values: Array) -> tuple[Array, bool]:
-        sizes.append(size)
-        return values, are_batched[0]
 
-    probe(jax.lax.stop_gradient(array))
-    return bool(sizes)
+@jax.custom_batching.custom_vmap
+def _is_vmapped(arrays: list[Array]) -> Array:
+    """An inner `jit` hides a `vmap` from the trace. The answer is a constant by the time that XLA compiles it."""
+    return jnp.array(False)
+
+
+@_is_vmapped.def_vmap
+def _is_vmapped_of_batch(size: int, are_batched: Any, arrays: list[Array]) -> tuple[Array, bool]:
+    return jnp.array(True), False
+
+
+def _are_shared(arguments: Any, axes: Axes) -> Any:
+    """Whether all devices have the same arrays, as far as their sizes show. A kernel fitted on each would differ."""
+    floats = [leaf for leaf in _traced_leaves(arguments) if jnp.issubdtype(leaf.dtype, jnp.floating)]
+    if not floats:
+        return True
+    sizes = jnp.stack([jnp.sum(jnp.abs(leaf), dtype=jnp.float32) for leaf in jax.lax.stop_gradient(floats)])
+    largest, less_smallest = jax.lax.pmax(jnp.stack([sizes, -sizes]), axes)
+    return ~jnp.any(largest + less_smallest > _ROUNDING * (1 + largest))
 
 
 def _without_needless_explicit_axes(mesh: Mesh, arguments: Any) -> Mesh:

@@ -113,4 +113,8 @@ def _as_after(first_step: Callable[[], Any], start: Any) -> Any:
 
 def _axes_after(function: Callable[[], Any]) -> frozenset[Hashable]:
     """Those of the function's results. It is traced only inside `shard_map`."""
-    return varying_axes(jax.eval_shape(function)) if jax.sharding.get_abstract_mesh().manual_axes else frozenset()
+    found: list[frozenset[Hashable]] = []
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        # They are read inside the trace, since what it returns has no valid type on a mesh that is partly automatic.
+        jax.eval_shape(lambda: found.append(varying_axes(function())))
+    return frozenset().union(*found)
