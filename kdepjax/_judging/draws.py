@@ -1,6 +1,7 @@
 """A sampler's draws, in any pytree, and the target's scores at them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -98,7 +99,9 @@ def _read(name: str, data: Any) -> tuple[Variable, Any]:
         raise ValueError(f"every array in {name} needs one row for each draw, but the shapes are {shapes}")
     for leaf in (leaf for leaf in leaves if leaf.label_columns):
         raise TypeError(f"{leaf.name} holds labels, and a Stein discrepancy needs numbers with a smooth density")
-    whole = side_by_side(name, {path or "x": leaf for path, leaf in zip(paths, leaves, strict=True)})
+    each = zip(paths, leaves, strict=True)
+    names = [(path or "x") + str(list(at)) * bool(at) for path, leaf in each for at in np.ndindex(leaf.shape[1:])]
+    whole = replace(side_by_side(name, dict(enumerate(leaves))), column_names=tuple(names))
     return whole, jax.tree.unflatten(structure, map(_as_floats, leaves))
 
 

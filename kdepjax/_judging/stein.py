@@ -1,6 +1,5 @@
 """The kernel Stein discrepancy: how far draws are from a density that is known only up to a factor."""
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -27,7 +26,7 @@ from kdepjax.kernels import Delta, Distance, Kernel
 from kdepjax.kernels._bandwidth import median_distance
 from kdepjax.kernels._base import fit_kernel
 from kdepjax.kernels._defaults import resolve_kernel
-from kdepjax.kernels._geometry import squared_distances
+from kdepjax.kernels._geometry import Profile, squared_distances
 from kdepjax.kernels._radial import Radial, with_changed_rules
 
 _BLOCK = 2**19  # pairs at once, in the test
@@ -36,32 +35,29 @@ _BLOCK = 2**19  # pairs at once, in the test
 class _Ingredients(NamedTuple):
     """What the Stein kernel needs of a pair of draws a and b with the scores s and t, under k = f(r²).
 
-    With r = ‖(a − b)/σ‖, h = f·agreement − 2f′·cross − 4f″·curvature. These are four matrices, or their blocks.
+    With r = ‖a − b‖/σ, h = f·agreement − 2f′·cross − 4f″·r²/σ². The first three are matrices, or their blocks.
     """
 
     squared: Any  # r²
     agreement: Any  # s·t
-    cross: Any  # (s − t)·(a − b)/σ² + Σ 1/σ², over the columns
-    curvature: Any  # ‖(a − b)/σ²‖². For one bandwidth, this is the factor that turns r² into it
+    cross: Any  # ((s − t)·(a − b) + columns)/σ²
+    rate: Array  # 1/σ²
 
     @classmethod
     def of(cls, points: Sample, scores: Array, bandwidth: Array) -> "_Ingredients":
         x, s = points.centred_numbers() / bandwidth, scores / bandwidth
         own = jnp.sum(s * x + bandwidth**-2 / 2, axis=1)
         cross = Entries.pointwise(operator.sub, Entries.sums_of(own), _Crosswise(jnp.hstack([s, x])))
-        curvature = squared_distances(points, bandwidth**2, resolution=math.inf) if bandwidth.ndim else bandwidth**-2
-        return cls(squared_distances(points, bandwidth, resolution=1.0), InnerProducts(scores), cross, curvature)
+        return cls(squared_distances(points, bandwidth, resolution=1.0), InnerProducts(scores), cross, bandwidth**-2)
 
     def on(self, pairs: Pairs) -> "_Ingredients":
-        squared = self.squared(pairs)
-        curvature = self.curvature(pairs) if isinstance(self.curvature, Entries) else self.curvature * squared
-        return _Ingredients(squared, self.agreement(pairs), self.cross(pairs), curvature)
+        return _Ingredients(self.squared(pairs), self.agreement(pairs), self.cross(pairs), self.rate)
 
     def stein_kernel(self, f: Callable[[Array], Array]) -> Array:
         """h on a block."""
         ones = jnp.ones_like(self.squared)
         (value, slope), (_, bend) = jax.jvp(lambda r2: jax.jvp(f, (r2,), (ones,)), (self.squared,), (ones,))
-        return value * self.agreement - 2 * slope * self.cross - 4 * bend * self.curvature
+        return value * self.agreement - 2 * slope * self.cross - 4 * bend * self.rate * self.squared
 
 
 class _Crosswise(InnerProducts):
@@ -178,7 +174,9 @@ def _discrepancy(kernel: Kernel | None, points: Sample, scores: Sample, estimato
         total = totals.total(entries, n)
     else:
         kernel = with_changed_rules(kernel, fit_kernel(kernel, points), jax.lax.stop_gradient)
-        if profile := kernel._profile(points, for_centring=False):
+        # Among far modes a bandwidth's gradient keeps its digits only beside a fixed unit, which must be one number.
+        if (profile := kernel._profile(points, for_centring=False)) and not profile.unit.ndim:
+            profile = Profile.sum([profile])
             ingredients = _Ingredients.of(points, scores.values, profile.unit)
             entries = Entries(_of_profile, ingredients, profile.formula(0.0))
             total = totals.total(entries, n)

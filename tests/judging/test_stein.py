@@ -169,3 +169,22 @@ def test_the_level_of_the_stein_test(memory, n, most, rng):
     pvalues = np.asarray(jax.lax.map(pvalue, (np.arange(800), x.astype(np.float32)), batch_size=4))
     assert np.isnan(pvalues[0])
     dense.assert_level(np.append(pvalues[1:], 1), most=most)
+
+
+@pytest.mark.parametrize("columns", [1.0, np.ones(3)], ids=["one bandwidth", "per column"])
+@pytest.mark.slow
+def test_a_bandwidths_gradient_keeps_its_digits_among_far_modes(columns, rng):
+    near_zero = rng.normal(size=(90, 3)).astype(np.float32)
+    is_far = np.arange(90)[:, None] % 3 == 0
+
+    def slope(shift):
+        x = np.float32(near_zero + shift * is_far)
+        return jax.grad(lambda w: kd.stein_discrepancy(x, scores=0.5 - near_zero, kernel=Gaussian(w * columns)))(1.7)
+
+    assert slope(3000) == near(slope(30), rel=2e-3)
+
+
+def test_parameters_whose_paths_print_alike_all_count(rng):
+    x = rng.normal(size=(2, 50))
+    found = kd.stein_discrepancy({"a": {"b": x[0] + 3}, "a.b": x[1]}, scores={"a": {"b": -x[0] - 3}, "a.b": -x[1]})
+    assert found == near(kd.stein_discrepancy(x.T + np.array([3, 0]), scores=-x.T - [3, 0]))
