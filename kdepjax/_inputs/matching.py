@@ -8,7 +8,7 @@ import numpy as np
 from kdepjax._inputs.columns import Columns, are_named, as_grades, as_known_labels, as_labels
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.text_mistakes import refuse_numbers_as_text
-from kdepjax._inputs.variable import Role, Variable, describe_shapes
+from kdepjax._inputs.variable import Paths, Role, Variable, describe_shapes
 from kdepjax._numerics.host import is_concrete, library_of
 
 
@@ -58,7 +58,8 @@ def _in_order(variable: Variable, first: Variable) -> Variable:
     if (variable.shape[1:] or (1,)) != (first.shape[1:] or (1,)):
         raise ValueError(f"the samples need the same columns, but {describe_shapes([first, variable])}")
     names, wanted = variable.column_names, first.column_names
-    if (variable.is_by_name or first.is_by_name) and not (names and wanted):
+    is_by_name = isinstance(names, Paths) or isinstance(wanted, Paths)
+    if is_by_name and not (names and wanted):
         raise ValueError(
             f"only one of {first.name} and {variable.name} is a dict, and the other has no names to match its keys "
             "with. Pass both as dicts, or both as arrays."
@@ -67,7 +68,7 @@ def _in_order(variable: Variable, first: Variable) -> Variable:
         return variable
     if set(names) == set(wanted) and len(set(names)) == len(names):
         return variable.columns([names.index(name) for name in wanted])
-    if set(names) & set(wanted) or (isinstance(names[0], str) and isinstance(wanted[0], str)):
+    if is_by_name or set(names) & set(wanted) or (isinstance(names[0], str) and isinstance(wanted[0], str)):
         raise ValueError(
             f"the samples need the same columns, but {first.name} has {wanted}, {variable.name} {names}. "
             "Give them the same names, or pass arrays to compare them by position."

@@ -24,7 +24,7 @@ class Sample(Pytree):
         row_shape: the shape in which the user gave each row.
         label_columns: the columns that hold codes, of which only equality matters.
         grades: the columns that hold places in an ordered categorical, each with the codes of its classes.
-        given_dtype: the name of the array's own dtype, if that was half precision or an integer.
+        given_dtype: the name of the dtype for a network, if the array had half precision or integers.
     """
 
     grades: tuple[tuple[int, tuple[int, ...]], ...] = ()
@@ -71,7 +71,7 @@ class Sample(Pytree):
         """The rows in the dtype that they were given in."""
         if not self.given_dtype:
             return self.for_user()
-        return (self._as_integers() if "int" in self.given_dtype else self.values).astype(self.given_dtype)
+        return self._as_integers() if self.given_dtype == "int32" else self.values.astype(self.given_dtype)
 
     def given_as(self, dtype: str) -> "Sample":
         return self if dtype == self.given_dtype else self._replace(given_dtype=dtype)

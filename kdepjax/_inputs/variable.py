@@ -33,6 +33,10 @@ class Role(Enum):
     WEIGHTS = auto()
 
 
+class Paths(tuple[Any, ...]):
+    """The names of a dict's columns. Those have no order of their own, since `jit` sorts a dict's keys."""
+
+
 @dataclass(frozen=True)
 class Variable:
     name: str
@@ -43,7 +47,6 @@ class Variable:
     role: Role = Role.DATA
     device: Any = None  # the one device that the user committed the data to, unless that is the default
     mesh: Any = None  # the one that it is sharded over, if it is traced
-    is_by_name: bool = False  # whether its columns have no order of their own, as those of a dict under `jit` have not
     widened_from: str = ""  # the half precision in which an array came
     checked: Sample | None = None  # stands in for the blocks when a sample comes back through a user's statistic
     is_table: bool = False  # whether it came as a table or a column of one, and so perhaps from a file
@@ -162,12 +165,10 @@ def read_variable(name: str, data: Data) -> Variable:
         return _read_labels(name, data)
     if isinstance(data, Mapping):
         leaves = read_leaves(name, named_leaves(data, is_sorted=True))
-        return replace(side_by_side(name, leaves), is_by_name=len(leaves) > 1)
-    if isinstance(data, tuple) and len(data) > 1 and all(getattr(part, "ndim", 0) > 1 for part in data):
-        raise TypeError(
-            f"{name} is a tuple of {len(data)} arrays that each have several axes. If they are parts of the same rows, "
-            f"pass a dict of them. If they are {len(data)} rows, join them with jnp.stack."
-        )
+        whole = side_by_side(name, leaves)
+        return replace(whole, column_names=Paths(whole.names)) if len(leaves) > 1 else whole
+    if isinstance(data, tuple):
+        _refuse_matrices(name, data)
     if not isinstance(data, np.ndarray | jax.Array | list | tuple):
         data = native(data)
         if type(data).__module__.startswith("pandas") and not hasattr(data, "iloc") and hasattr(data, "dtype"):
@@ -176,6 +177,14 @@ def read_variable(name: str, data: Data) -> Variable:
         if nw.dependencies.is_into_dataframe(data) or nw.dependencies.is_into_series(data):
             return _read_table(name, data)
     return replace(_read_array(name, data), device=_own_device(data), mesh=mesh_of(data))
+
+
+def _refuse_matrices(name: str, data: Sequence[Any]) -> None:
+    if len(data) > 1 and all(getattr(part, "ndim", 0) > 1 for part in data):
+        raise TypeError(
+            f"{name} is a {type(data).__name__} of {len(data)} arrays that each have several axes. If they are parts "
+            f"of the same rows, pass a dict of them. If they are {len(data)} rows, join them with jnp.stack."
+        )
 
 
 def leaves_by_path(data: Mapping[Any, Data], *, is_sorted: bool) -> dict[tuple[Any, ...], Data]:
@@ -202,7 +211,17 @@ def names_of_columns(label: Any, row_shape: tuple[int, ...]) -> list[Any]:
 
 
 def read_leaves(name: str, leaves: Mapping[Any, Data]) -> dict[Any, Variable]:
+    for label, leaf in leaves.items():
+        if isinstance(leaf, list):
+            _refuse_matrices(f"{name}, column {label!r},", leaf)
     return {label: read_variable(f"{name}, column {label!r},", leaf) for label, leaf in leaves.items()}
+
+
+def _names_in_dict(label: Any, leaf: Variable) -> list[Any]:
+    """A table's columns keep their names, by which they are matched."""
+    if leaf.column_names and leaf.width > 1:
+        return [f"{label}.{own}" for own in leaf.column_names]
+    return names_of_columns(label, leaf.shape[1:])
 
 
 def side_by_side(name: str, leaves: Mapping[Any, Variable]) -> Variable:
@@ -214,7 +233,7 @@ def side_by_side(name: str, leaves: Mapping[Any, Variable]) -> Variable:
     blocks = [block for part in parts for block in part.blocks]
     if not all(part.is_concrete for part in parts) and any(np.any(block.missing) for block in blocks):
         raise ValueError(f"{name} has missing values beside traced arrays: deal with the gaps before the call")
-    names = tuple(own for label, part in leaves.items() for own in names_of_columns(label, part.shape[1:]))
+    names = tuple(own for label, part in leaves.items() for own in _names_in_dict(label, part))
 
     def first(field: str) -> Any:
         return next((value for part in parts if (value := getattr(part, field)) is not None), None)
@@ -329,14 +348,17 @@ def to_sample(variable: Variable, dtype: Any) -> Sample:
 
 
 def _network_dtype(variable: Variable) -> str:
-    """That of a plain array of half precision or of integers, such as tokens, which a network may depend on."""
+    """That of a plain array of half precision or of integers, such as tokens, which a network may depend on.
+
+    Integers become signed and wide, or arithmetic on pixels would wrap around.
+    """
     if variable.column_names or variable.is_table or variable.label_columns or len(variable.blocks) > 1:
         return ""
     values = variable.blocks[0].values
     if values.dtype.kind not in "iu":
         return variable.widened_from
     is_huge = is_concrete(values) and max(-int(values.min(initial=0)), int(values.max(initial=0))) >= 2**31
-    return "" if is_huge else jax.dtypes.canonicalize_dtype(values.dtype).name
+    return "" if is_huge else "int32"
 
 
 def _split(values: Any, dtype: Any, name: str) -> list[Any]:

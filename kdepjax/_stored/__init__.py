@@ -47,7 +47,7 @@ MONITOR_PARTS = (
 )
 _LATER = (
     "Alarm Balance ChangePoints Comparison Components FeatureSelection GapsOf LagProfile ModelResult ModelScores "
-    "Monitor One"
+    "Monitor One Paths"
 )
 
 CLASSES: dict[str, Any] = {}

@@ -134,6 +134,7 @@ class BlockKernel(Kernel):
     def _of_pair(self, a: Array, b: Array) -> Array:
         rows = jnp.stack([a, b])
         sample = Sample.of(rows if jnp.issubdtype(rows.dtype, jnp.floating) else rows.astype(float))
+        sample = sample.given_as("int32" if jnp.issubdtype(rows.dtype, jnp.integer) else "")
         kernel = cast_floats(self, sample.dtype)
         return kernel._entries(sample, for_centring=False)(Tile(slice(1), slice(1, 2)))[0, 0]
 

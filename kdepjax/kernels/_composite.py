@@ -20,8 +20,8 @@ class Deep(BlockKernel):
     """k(a, b) = base(φ(a), φ(b)), with φ = apply(params, ·). The network runs on the whole sample, never per pair.
 
     Args:
-        apply: maps `params` and rows of shape (n, ...) to features of shape (n, ...). Arrays of half precision or of
-            integers, such as tokens, reach it in their own dtype.
+        apply: maps `params` and rows of shape (n, ...) to features of shape (n, ...). An array of half precision keeps
+            its dtype, and one of integers, such as tokens, comes as int32. A dict or a table comes as floats.
         params: any pytree of arrays.
         base: the kernel on the features. Its unset bandwidths are fitted to them.
 

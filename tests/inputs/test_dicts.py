@@ -1,5 +1,7 @@
 """Dicts of arrays as data: their leaves are columns, which are matched by their paths."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -82,3 +84,17 @@ def test_a_tuple_of_matrices_is_refused_with_both_readings(transform):
     x = jnp.ones((20, 8))
     with pytest.raises(TypeError, match=r"pass a dict.*jnp\.stack"):
         transform(kd.mmd2)((x[:, :4], x[:, 4:]), (x[:, :4], x[:, 4:]))
+
+
+def test_a_dicts_columns_are_never_paired_by_position(rng):
+    x = rng.normal(size=(30, 2))
+    table = pd.DataFrame(x * [1, 5], columns=["a", "b"])
+    assert kd.mmd2({"u": table}, {"u": table[["b", "a"]]}) == near(0, abs=1e-6)
+    with pytest.raises(ValueError, match="need the same columns"):
+        kd.mmd2({0: x[:, 0], 1: x[:, 1]}, {2: x[:, 0], 3: x[:, 1]})
+    with pytest.raises(TypeError, match="parts of the same rows"):
+        kd.mmd2({"layers": [x, x]}, {"layers": [x, x]})
+    fitted = pickle.loads(pickle.dumps(kd.operators.kernel_ridge({"weight": x[:, 0], "age": x[:, 1]}, x[:, 0])))
+    assert fitted({"weight": [1.0], "age": [-1.0]}) == near(1, abs=0.2)
+    with pytest.raises(ValueError, match="is a dict"):
+        fitted(x)

@@ -36,6 +36,14 @@ def test_tokens_reach_a_network_as_integers(dtype, rng):
     assert kd.hsconic(tokens, y, z, kernel_x=kernel) == near(kd.hsconic(table[tokens], y, z), rel=1e-3)
 
 
+def test_arithmetic_on_pixels_does_not_wrap_around(rng):
+    x, y = rng.integers(256, size=(2, 30, 4)).astype(np.uint8)
+    kernel = Deep(lambda scale, rows: (rows - 128) / scale, 128.0, Gaussian(1.0))
+    assert kd.mmd2(x, y, kernel=kernel) == near(kd.mmd2(x / 128, y / 128, kernel=Gaussian(1.0)), rel=1e-3)
+    embedded = Deep(lambda table, rows: jnp.asarray(table)[rows], np.arange(3.0), Gaussian(1.0))
+    assert embedded.evaluate(np.array([0]), np.array([2])) == near(np.exp(-2))
+
+
 def test_fractions_beside_integers_are_not_rounded():
     kernel = Deep(jnp.multiply, 1.0, Gaussian(1.0))
     np.testing.assert_allclose(kernel([0, 1], [0.5]), np.exp(-1 / 8), rtol=1e-6)
