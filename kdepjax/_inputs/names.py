@@ -48,7 +48,10 @@ def as_names(value: Any, names: Collection[Any], n_rows: float = math.inf) -> li
 def columns_by_name(data: Data) -> dict[Any, Any]:
     """The columns of a table, a dict or an array, as they are."""
     if isinstance(data, Mapping):
-        return {name: column for leaf in named_leaves(data, is_sorted=False).items() for name, column in _parted(*leaf)}
+        leaves = named_leaves(data, is_sorted=False)
+        if len({leaf.shape[:1] for leaf in leaves.values() if hasattr(leaf, "shape")}) > 1:
+            return leaves  # whoever reads them then names the shapes that the user gave
+        return {name: column for leaf in leaves.items() for name, column in _parted(*leaf)}
     if nw.dependencies.is_into_dataframe(data := native(data)) and not hasattr(data, "collect"):
         return {column.name: column.to_native() for column in nw.from_native(data, eager_only=True).iter_columns()}
     if (array := as_array("data", data)).ndim != 2:
