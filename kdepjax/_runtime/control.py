@@ -1,5 +1,6 @@
 """Rules for loops, branches and calls that leave the jaxpr."""
 
+import re
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -18,6 +19,11 @@ _RARELY = "rarely"
 def rarely() -> AbstractContextManager[Any]:
     """Marks a `cond` whose costly branch most data never takes, so that its cost does not make a call compile."""
     return jax.named_scope(_RARELY)
+
+
+def usually(iterations: int) -> AbstractContextManager[Any]:
+    """Marks a `while_loop` with the number of times that it runs on most data."""
+    return jax.named_scope(f"usually_{iterations}")
 
 
 @rule("scan", returns_list=True)
@@ -73,7 +79,8 @@ def _while(equation: JaxprEqn, cond_nconsts: int, cond_jaxpr: Any, body_nconsts:
             state = body(*operands[cond_nconsts:n_constants], *state)
         return compiled(*operands[:n_constants], *state)
 
-    return Costed(loop, _EXPECTED_ITERATIONS * seconds, goes_on.n_steps + body.n_steps)
+    marked = re.search(r"usually_(\d+)", str(equation.source_info.name_stack))
+    return Costed(loop, (int(marked[1]) if marked else _EXPECTED_ITERATIONS) * seconds, goes_on.n_steps + body.n_steps)
 
 
 @rule("cond", returns_list=True)
