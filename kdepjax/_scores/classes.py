@@ -5,26 +5,36 @@ import jax.numpy as jnp
 from jax import Array
 
 from kdepjax._inputs.sample import Sample
-from kdepjax._numerics.arithmetic import positive_or_one
+from kdepjax._numerics.arithmetic import class_sums, positive_or_one
 from kdepjax._numerics.orders import hashed
 from kdepjax._numerics.sorting import cell_sizes, count_below, count_below_and_up_to, first_equal, sort_floats
 
 
-def classes(sample: Sample) -> Array:
-    """Numbers the distinct rows from 0, by falling frequency. Their names do not matter."""
-    rows, first = jnp.arange(len(sample), dtype=jnp.int32), first_equal(sample.identities().T)
-    # Ties fall in an order of the column's own. By first appearance, the numbers of any two would follow the rows.
-    shuffle = hashed(hashed(rows) + jnp.sum(hashed(hashed(rows) + first.astype(jnp.uint32)), dtype=jnp.uint32))
-    return rows.at[jax.lax.sort([-cell_sizes(first), shuffle, rows], num_keys=2)[-1]].set(rows)[first]
+def classes(sample: Sample, marks: Array | None = None) -> Array:
+    """Numbers the distinct rows from 0, by falling frequency. Their names do not matter, but their order decides ties.
+
+    With `marks`, an unsigned integer for each row, the order does not matter. Ties then go by the marks of each class,
+    and only where those agree too by its name.
+    """
+    rows, identities = jnp.arange(len(sample), dtype=jnp.int32), sample.identities().T
+    first = first_equal(identities)
+    if marks is None:
+        # In an order of the column's own. By first appearance, the numbers of any two would follow the rows.
+        ties = [hashed(hashed(rows) + jnp.sum(hashed(hashed(rows) + first.astype(jnp.uint32)), dtype=jnp.uint32))]
+    else:
+        ties = [class_sums(marks, first, len(sample)), *identities]
+    order = jax.lax.sort([-cell_sizes(first), *ties, rows], num_keys=1 + len(ties))[-1]
+    return rows.at[order].set(rows)[first]
 
 
-def class_indicators(sample: Sample, count: int, known: Sample | None = None) -> Array:
+def class_indicators(sample: Sample, count: int, known: Sample | None = None, marks: Array | None = None) -> Array:
     """Shape (count, n), for one column: an indicator for each of the commonest classes, which the others share.
 
     The classes are counted in `known` if that is given. Otherwise a class of one row shows nothing, and has none.
+    `marks` are as in `classes`.
     """
     if known is None:
-        found = classes(sample)
+        found = classes(sample, marks)
         found = jnp.where(cell_sizes(found)[found] > 1, found % count, -1)
     else:
         keys, numbers = jax.lax.sort([label_keys(known)[:, 0], classes(known)], num_keys=1)

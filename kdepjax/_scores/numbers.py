@@ -12,6 +12,7 @@ from jax import Array
 from kdepjax._inputs.sample import Sample
 from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import positive_or_one, safe_divide, safe_sqrt
+from kdepjax._numerics.orders import hashed
 from kdepjax._numerics.pytree import Pytree
 from kdepjax._numerics.sorting import count_below_and_up_to, sort_floats
 from kdepjax._runtime import core
@@ -89,13 +90,22 @@ def orthonormal(columns: Array, least: float = 1e-5) -> Array:
     return loops.fori_loop(0, columns.shape[1], next_column, columns) if columns.shape[1] > 1 else columns
 
 
-def smooth_scores(sample: Sample) -> Array:
-    """Shape (d, n), with mean 0 and variance 1, or 0 if constant. Labels are numbered by falling frequency."""
+def rank_marks(sample: Sample) -> Array:
+    """For each row a hash of its numbers' ranks, which their units and signs leave alone."""
+    if not sample.number_columns:
+        return jnp.zeros(len(sample), jnp.uint32)
+    numbers = precise_numbers(jax.lax.stop_gradient(sample)).T
+    below, up_to = jax.vmap(count_below_and_up_to, out_axes=1)(sort_floats(numbers), numbers)
+    return hashed(jnp.sum(hashed(jnp.abs(below + up_to - len(sample))), axis=0, dtype=jnp.uint32))
+
+
+def smooth_scores(sample: Sample, marks: Array | None = None) -> Array:
+    """Shape (d, n), with mean 0 and variance 1, or 0 if constant. Labels are numbered as in `classes`."""
     columns = jnp.zeros((sample.width, len(sample)), sample.dtype)
     if sample.number_columns:
         columns = columns.at[np.array(sample.number_columns)].set(precise_numbers(sample).T)
     for column in sample.label_columns:
-        columns = columns.at[column].set(classes(sample.columns([column])).astype(sample.dtype))
+        columns = columns.at[column].set(classes(sample.columns([column]), marks).astype(sample.dtype))
     return blurred_ranks(jax.lax.stop_gradient(columns))
 
 
