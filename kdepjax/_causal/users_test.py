@@ -1,13 +1,16 @@
 """Tests between the columns of a table by a function of the user's."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from kdepjax._inputs.cautions import unchecked
 from kdepjax._inputs.labels import Labels
 from kdepjax._inputs.options import as_key
+from kdepjax._runtime import core
 from kdepjax._tables.column_tests import ColumnTests, Query, Regressions
 from kdepjax._tables.table import Table
 from kdepjax._tests.conditional.test import conditional_independence_test
@@ -17,8 +20,8 @@ class UsersTests(ColumnTests):
     def __init__(self, table: Table, key: Any, test: Callable[..., Any]) -> None:
         if not callable(test):
             raise TypeError(f"test must be a function (x, y, z, *, key), such as kd.fisher_z_test; got {test!r}")
-        super().__init__(table, as_key(key))
-        self.test = test
+        super().__init__(table)
+        self.test, self.key = test, as_key(key)
 
     def _outcomes(self, queries: Sequence[Query]) -> Iterator[tuple[Query, float, bool]]:
         for query in queries:
@@ -35,6 +38,11 @@ class UsersTests(ColumnTests):
                 kind = TypeError if isinstance(error, TypeError) else ValueError
                 raise kind(f"{self._describe(Query(x, y, query.given))}: {error}") from error
             yield query, pvalue, bool(getattr(result, "tested", True))
+
+    def _key_of(self, columns: list[int]) -> Any:
+        """It follows the columns' contents, and not their places in the table."""
+        number = hashlib.blake2b(b"".join(self.fingerprints[column] for column in columns), digest_size=4).digest()
+        return None if self.key is None else _folded_in(self.key, np.uint32(int.from_bytes(number)))
 
     def _as_given(self, columns: list[int], rows: np.ndarray, flat: bool = True) -> Any:
         if not columns:
@@ -55,8 +63,14 @@ def column_tests_for(
     table: Table, key: Any, test: Callable[..., Any] | None, regressions: Regressions | None = None
 ) -> ColumnTests:
     if test is None or test is conditional_independence_test:
-        return ColumnTests(table, as_key(key, "the default conditional test"), regressions)
+        as_key(key, "the default conditional test")
+        return ColumnTests(table, regressions)
     return UsersTests(table, key, test)
+
+
+@core
+def _folded_in(key: jax.Array, number: np.uint32) -> jax.Array:
+    return jax.random.fold_in(key, number)
 
 
 def _pvalue_in(result: Any) -> float:

@@ -18,6 +18,7 @@ from kdepjax._numerics.arithmetic import einsum, epsilon_of
 from kdepjax._runtime.dispatch import usual_promotion
 
 _LARGEST_BLOCK = 30  # rows of a triangle, which OpenBLAS still solves on one thread
+_MANY_ROWS = 1000  # fewer are mostly evaluated by NumPy, which a loop over blocks would slow down
 _TIED = 16  # roundings of the largest singular value, within which LAPACK does not tell two apart
 
 
@@ -164,14 +165,15 @@ def whitener(matrix: Array, ridge: float) -> Array:
     return solve_lower(cholesky(matrix + ridge * identity), identity)
 
 
-def quick_whitener(matrix: Array, ridge: float, in_blocks: bool = False) -> Array:
+def quick_whitener(matrix: Array, ridge: float, n_rows: int = 0) -> Array:
     """The same with no gradient, and so with a shorter trace.
 
-    `in_blocks` is quicker once compiled, since BLAS inverts a large triangle on threads that fight with XLA's.
+    For data of many rows it works in blocks. That is quicker once compiled, since BLAS inverts a large triangle on
+    threads that fight with XLA's.
     """
 
     def of_one(square: Array) -> Array:
-        count = -(-len(square) // _LARGEST_BLOCK) if in_blocks else 1
+        count = -(-len(square) // _LARGEST_BLOCK) if n_rows > _MANY_ROWS else 1
         size = -(-len(square) // count)
         identity = jnp.eye(count * size, dtype=square.dtype)
         padded = jnp.pad(square, (0, len(identity) - len(square))) + ridge * identity

@@ -37,7 +37,7 @@ def granger_test(
 
     Args:
         x, y, z: series of one length, of shape (n,) or (n, ...): in time order, or with dates as their pandas index.
-        key: a JAX key or a seed.
+        key: as in `conditional_independence_test`.
         lags: how many steps to look back, or a list of the steps, such as [1, 12].
         season: the rows in one cycle, or 1 for none. By default it is found, from the dates or from the data.
         nan_policy: "raise"; "omit" to leave out each time that needs a missing value; or "indicator".

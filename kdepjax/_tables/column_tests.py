@@ -11,18 +11,16 @@ from typing import Any, NamedTuple
 import cachetools
 import jax
 import numpy as np
-from jax import Array
 
 from kdepjax._inputs.sample import Sample, join_columns
 from kdepjax._numerics.host import to_host
-from kdepjax._runtime import core
 from kdepjax._tables.differences import Adjustment
 from kdepjax._tables.table import Table
 from kdepjax._tests.conditional.evidence import Regressed, pvalue_of
 from kdepjax._tests.conditional.features import Features, features_of
 from kdepjax._tests.conditional.residuals import Conditioner
 from kdepjax._tests.conditional.slopes import adjusted
-from kdepjax._tests.conditional.test import FEWEST_ROWS, plain_side, residual_sides
+from kdepjax._tests.conditional.test import FEWEST_ROWS, block_targets, plain_side, rough_residuals, side_of
 
 _PADDED_ROWS = 4000  # a program for each width of z costs more than padding does. Beyond this, there is less of it
 _KEPT_BYTES = 2**27
@@ -52,10 +50,10 @@ class Regressions:
 
 
 class ColumnTests:
-    """Keys, and the order of a test's arguments, follow the columns' contents and not their places in the table."""
+    """The order of a test's arguments follows the columns' contents, and not their places in the table."""
 
-    def __init__(self, table: Table, key: Array, regressions: Regressions | None = None) -> None:
-        self.table, self.key = table, key
+    def __init__(self, table: Table, regressions: Regressions | None = None) -> None:
+        self.table = table
         self.fingerprints = [fingerprint(table, column) for column in range(len(table.names))]
         self._features = lru_cache(4 * len(table.names))(self._features_of)
         self._regressions = regressions or Regressions()
@@ -88,11 +86,11 @@ class ColumnTests:
         """The share of the column's variance that the given ones explain."""
         rows = self.table.complete_rows([column, *given])
         conditioner, (_, features) = self._regression_on(given, rows), self._features(column, rows.tobytes())
-        return float(np.asarray(conditioner.residuals(features.blocks[0], np.asarray(features.priors)[0]).explained)[0])
+        return float(np.asarray(conditioner.residuals(block_targets(features)[0]).explained)[0])
 
     def less_given(self, features: Any, given: Sequence[int]) -> Any:
         """What the given columns leave of some features of all rows, of shape (n, k), by one regression."""
-        return self._regression_on(given, np.arange(len(self.table.sample))).rough_residuals(features)
+        return rough_residuals(self._regression_on(given, np.arange(len(self.table.sample))), features)
 
     def adjustment(self, rows: np.ndarray, indicators: np.ndarray, outcome: np.ndarray) -> Adjustment | None:
         """Of columns of size 1 on these rows, by the partly linear model on the table's given columns."""
@@ -134,7 +132,7 @@ class ColumnTests:
         given = sorted(given, key=self.order)
 
         def prepared() -> Conditioner:
-            return Conditioner.of(self._padded(given, rows), self._key_of(given), self.table.sampling.of_rows(rows))
+            return Conditioner.of(self._padded(given, rows), self.table.sampling.of_rows(rows))
 
         return self._regressions.get(self._name_of(given, rows), prepared)
 
@@ -144,12 +142,13 @@ class ColumnTests:
         if conditioner is None:
             return plain_side(features), np.False_
         rest, shares = conditioner.less_lines(sample)
-        (side,) = residual_sides(conditioner, [features if np.all(np.asarray(shares) == 1) else features_of(rest)])
+        features = features if np.all(np.asarray(shares) == 1) else features_of(rest)
+        side = side_of(conditioner, features, conditioner.residuals_of_each(block_targets(features)))
         return side, ~np.any(np.asarray(shares))
 
     def _name_of(self, given: Iterable[int], rows: np.ndarray) -> Hashable:
         """All that a regression depends on, but for the design: tables that share regressions have none."""
-        return frozenset(self._contents[column] for column in given), digest(rows, jax.random.key_data(self.key))
+        return frozenset(self._contents[column] for column in given), digest(rows)
 
     def _contents_of(self, column: int) -> bytes:
         table, present = self.table, None if self.table.present is None else self.table.present[column]
@@ -173,18 +172,9 @@ class ColumnTests:
     def rows_of(self, query: Query) -> np.ndarray:
         return self.table.rows_given(query[:2], query.given)
 
-    def _key_of(self, columns: list[int]) -> Any:
-        number = hashlib.blake2b(b"".join(self.fingerprints[column] for column in columns), digest_size=4).digest()
-        return None if self.key is None else _folded_in(self.key, np.uint32(int.from_bytes(number)))
-
     def _describe(self, query: Query) -> str:
         x, y, *given = (self.table.names[column] for column in (query.x, query.y, *query.given))
         return f"testing x = {x!r} against y = {y!r}" + f" given z = {given}" * bool(given)
-
-
-@core
-def _folded_in(key: jax.Array, number: np.uint32) -> jax.Array:
-    return jax.random.fold_in(key, number)
 
 
 def digest(*values: Any) -> bytes:

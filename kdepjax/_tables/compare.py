@@ -124,7 +124,7 @@ def compare(
     usable = [at for at in tested if _can_be_tested(table, at, groups, 2 if by_tests else len(group_names))]
     if not usable:
         raise ValueError("no column has enough values in the groups to compare them")
-    tests = ColumnTests(table, key) if by_tests else None
+    tests = ColumnTests(table) if by_tests else None
     if tests:
         method, pvalue, pvalues = _by_conditional_tests(tests, usable, target)
     else:

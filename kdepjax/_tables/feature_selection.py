@@ -95,7 +95,8 @@ def select_features(
     assert at_target is not None
     table.require_concrete(key, "select_features")
     warn_of_few_clusters(table.sampling)
-    tests, alpha = ColumnTests(table, as_key(key, "select_features")), as_static_probability("alpha", alpha)
+    as_key(key, "select_features")
+    tests, alpha = ColumnTests(table), as_static_probability("alpha", alpha)
     columns = sorted(set(range(len(table.names))) - {at_target}, key=tests.order)
     most = len(columns) if max_features is None else as_count("max_features", max_features)
 

@@ -192,7 +192,7 @@ def _given_others(
 ) -> Sequence[Array]:
     """It measures what the given columns leave of the features. The p-values are the conditional test's."""
     table.require_concrete(key, "given=", "under jit or vmap, use conditional_independence_test")
-    tests, features = ColumnTests(table, key), np.asarray(columns.features)
+    tests, features = ColumnTests(table), np.asarray(columns.features)
     left = with_features(columns, tests.less_given(features.reshape(-1, features.shape[2]).T, table.adjusting))
     strength, explained, _, _ = _all_pairs(left, Sampling(NO_KEYWORDS, {}), pairs, False, mesh, progress)
     queries, is_test = [Query(x, y, tuple(table.adjusting)) for x, y in pairs.tolist()], pairs[:, 0] != pairs[:, 1]

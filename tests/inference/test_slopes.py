@@ -119,6 +119,6 @@ def test_labels_cost_a_cell_each_only_where_they_interact(rng):
 def test_the_quick_whitener_inverts_choleskys_factor(size, rng, float64):
     root = rng.normal(size=(size, 3))
     expected = np.linalg.inv(np.linalg.cholesky(root @ root.T + 0.5 * np.eye(size)))
-    whitener = core(quick_whitener, static="in_blocks")
-    for in_blocks in (False, True):
-        np.testing.assert_allclose(whitener(root @ root.T, 0.5, in_blocks), expected, atol=1e-10)
+    whitener = core(quick_whitener, static="n_rows")
+    for n_rows in (100, 10_000):
+        np.testing.assert_allclose(whitener(root @ root.T, 0.5, n_rows), expected, atol=1e-10)

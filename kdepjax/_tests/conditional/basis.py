@@ -1,6 +1,7 @@
 """The functions of z that a regression is made of: cells of rows, lines, and penalised features outside the cells."""
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,39 +11,63 @@ from jax import Array
 from kdepjax._inputs.sample import Sample
 from kdepjax._numerics.arithmetic import einsum
 from kdepjax._numerics.batching import map_axis
+from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.sorting import cell_sizes
 from kdepjax._scores.classes import class_indicators, classes
 from kdepjax._scores.numbers import orthonormal
+from kdepjax._tests.conditional.design import Design, Kernels
 from kdepjax._tests.conditional.partitions import Cells, SortedColumns
-from kdepjax._tests.conditional.ridge import GroupRidge, Groups
 
 _FEW_LEVELS = 8  # the cosines follow any function of so few
 _CLEAR_ARCH = 2.6  # in standard errors: one set of codes in 200 has sizes that rise and fall so by chance
 
 # Beyond these, a second basis costs more time and memory than the rows that it saves are worth.
 _MOST_FRUGAL_ROWS, _MOST_FRUGAL_LABELLED_ROWS, _MOST_FRUGAL_COLUMNS = 1000, 20_000, 64
-_INDICATORS = 16
+_INDICATORS = 16, 64, 256  # for each label. A program serves all tables with up to so many classes
 
 
 class Regressors(NamedTuple):
     cells: Cells
     lines: Array  # (q, n), outside the cells: orthonormal or 0
-    ridge: GroupRidge
+    design: Design
 
-    def outside_cells(self, features: Array) -> Array:
-        return _outside(self.cells, features)
+    def at(self, place: Any) -> "Regressors":
+        """One of those that are stacked."""
+        return jax.tree.map(
+            lambda both: jax.lax.dynamic_index_in_dim(both, place, 0, False, allow_negative_indices=False), self
+        )
 
-    def beyond_lines(self, values: Array) -> Array:
-        """For rows, (k, n), that lie outside the cells."""
-        return values - einsum("qk,qn->kn", einsum("qn,kn->qk", self.lines, values) / values.shape[1], self.lines)
+    def remove(self, values: Array) -> Array:
+        """What the cells and the lines leave of each row of `values`, (k, n)."""
+        return _remove(self.cells, self.lines, values)
+
+    def beyond(self, kernels: Kernels) -> Kernels:
+        return _beyond(self.cells, self.lines, kernels)
 
     def leverage(self) -> Array:
         """Of the cells and the lines."""
         return jnp.minimum(self.cells.leverage() + jnp.sum(self.lines**2, axis=0) / self.lines.shape[1], 1)
 
 
+def indicators_for(z: Sample) -> int:
+    """Enough for the label with the second most classes, since that with most gets cells. Traced labels hide theirs."""
+    if len(z.label_columns) < 2:
+        return 0
+    if not all(map(is_concrete, z.parts)):
+        return _INDICATORS[1]
+    parts = np.stack(z.parts, axis=-1)
+    second = sorted(len(np.unique(parts[:, at], axis=0)) for at in z.label_columns)[-2]
+    return next((count for count in _INDICATORS if count >= second), _INDICATORS[-1])
+
+
 def bases_of(
-    z: Sample, in_order: SortedColumns, n_effective: Array | int, lines: Array, features: Array, groups: Groups
+    z: Sample,
+    marks: Array | None,
+    in_order: SortedColumns,
+    n_effective: Array | int,
+    lines: Array,
+    kernels: Kernels,
+    n_indicators: int,
 ) -> Regressors:
     """Stacked: the basis with a cell for each distinct row of z's labels, and for a small table a frugal one.
 
@@ -54,23 +79,28 @@ def bases_of(
         each = jnp.stack([classes(z.columns([at])) for at in z.label_columns] or [0 * cells[0]])
         cells, slopes = jnp.vstack([cells, each[jnp.argmax(each.max(axis=1))]]), np.array([1, 0], z.dtype)
         if len(z.label_columns) > 1:
-            lines = jnp.vstack([lines, *(class_indicators(z.columns([at]), _INDICATORS)[1:] for at in z.label_columns)])
+            indicators = (class_indicators(z.columns([at]), n_indicators, marks=marks) for at in z.label_columns)
+            lines = jnp.vstack([lines, *(own[1:] for own in indicators)])
 
     def basis(which: tuple[Array, Array]) -> Regressors:
         cells = Cells.of(which[0], which[1] * in_order.columns)
-        own_lines = orthonormal(_outside(cells, lines).T).T if len(lines) else lines
-        return Regressors(cells, own_lines, GroupRidge.of(_outside(cells, features), groups))
+        left = cells.remove(lines)
+        # What the cells explain entirely leaves rounding, which must not be scaled up.
+        left = jnp.where(jnp.sum(left**2 - 1e-9 * lines**2, axis=1, keepdims=True) < 0, 0, left)
+        own_lines = orthonormal(left.T).T if len(lines) else lines
+        return Regressors(cells, own_lines, Design.of(_beyond(cells, own_lines, kernels)))
 
     return jax.lax.map(basis, (cells, slopes))
 
 
-def _outside(cells: Cells, features: Array) -> Array:
-    def of_some(some: Array) -> Array:
-        left = cells.remove(some)
-        # What the cells explain entirely leaves rounding noise, which must not be fitted.
-        return jnp.where(jnp.sum(left**2 - 1e-9 * some**2, axis=1, keepdims=True) < 0, 0, left)
+def _remove(cells: Cells, lines: Array, values: Array) -> Array:
+    values = cells.remove(values)
+    return values - einsum("kq,qn->kn", einsum("kn,qn->kq", values, lines) / values.shape[1], lines)
 
-    return map_axis(of_some, [features], axis=0, item_size=features.shape[1], in_place=True)
+
+def _beyond(cells: Cells, lines: Array, kernels: Kernels) -> Kernels:
+    features, remove = kernels.features, partial(_remove, cells, lines)
+    return kernels._replace(features=map_axis(remove, [features], axis=0, item_size=features.shape[1], in_place=True))
 
 
 def _cell_index(z: Sample, in_order: SortedColumns, n_effective: Array | int) -> Array:

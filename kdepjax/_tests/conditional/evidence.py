@@ -25,8 +25,9 @@ from kdepjax._tests.conditional.wald import slope_tests
 
 _LARGEST_PVALUE = 0.99  # in the Cauchy combination, one of 1 would outweigh all others
 
-_ROUNDING_LEFT = 1e-8  # of a feature's variance
+_ROUNDING_LEFT = 1e-6  # of a feature's variance. The ridge leaves nearly so much of one that z determines
 _CLEAR_PVALUE = 0.01  # a test that finds so much had something to test
+_MOSTLY = 0.5  # of a class's variance. If z predicts less, it does not determine the class
 _MOST_SCORES = 2**20
 
 
@@ -51,7 +52,7 @@ class _Left(NamedTuple):
 
     @classmethod
     def of(cls, side: Regressed) -> "_Left":
-        values, width = jnp.hstack([block.values for block in side.residuals]), len(side.features.are_levels)
+        values, width = jnp.vstack([block.values for block in side.residuals]).T, len(side.features.are_levels)
         varies = jnp.any(jnp.hstack(side.features.blocks) != 0, axis=0)
         leverage = reduce(jnp.maximum, [block.leverage for block in side.residuals])
         priors = jnp.where(varies, side.features.priors.ravel(), 0)
@@ -76,7 +77,7 @@ class _Inflation(NamedTuple):
     @classmethod
     def of(cls, a: _Left, b: _Left, related: Related | None) -> "_Inflation":
         def undone(leverage: Array) -> Array:
-            return 1 / jnp.maximum(1 - leverage, 1 / TUNED.most_inflation)
+            return 1 / jnp.maximum(1 - leverage, TUNED.little_left)
 
         of_units = None
         if related and a.unit_leverage is None:  # only the mean was fitted
@@ -101,7 +102,7 @@ def pvalue_of(
     can_test = (less >= _ROUNDING_LEFT) & ((less >= TUNED.trace_left) | (more >= TUNED.little_left))
     priors = jnp.where(can_test & (scores != 0), einsum("w,a,b->wab", shares, a.priors, b.priors), 0)
     if linear:  # which has its own slopes, and better ones unless outliers rule them
-        factor = jnp.where(linear.has_outliers, 1, TUNED.scores_slopes).astype(priors.dtype)
+        factor = jnp.where(linear.has_outliers, 1, TUNED.lesser).astype(priors.dtype)
         priors = priors.at[0, : 4 * a.levels.shape[1] : 4, : 4 * b.levels.shape[1] : 4].multiply(factor)
     tests = [(2 * ndtr(-jnp.abs(scores)), safe_divide(priors, priors.sum()))]
     if a.levels.shape[1] * b.levels.shape[1] > 1:
@@ -118,10 +119,8 @@ def pvalue_of(
     if linear:
         of_slopes, shares, slope = slope_tests(linear, inflation.related, inflation.of_units)
         share = jnp.where(weights.sum() > 0, _slopes_share(linear), 1) * jnp.sign(shares.sum())
-        # Regressions that take up many rows leave the features' tests short of their level, which they get back here.
-        slack = 1 if inflation.related else jnp.minimum(1 + TUNED.slack * jnp.minimum(a.leverage, b.leverage).mean(), 2)
         both = jnp.stack([pvalue, _cauchy_combination(of_slopes, shares)])
-        pvalue = _least_of(both, jnp.minimum(jnp.stack([(1 - share) * slack, share * TUNED.slopes_slack]), 1))
+        pvalue = _least_of(both, jnp.stack([1 - share, share]))
         can_test |= (share > 0) & _leaves_a_slope(linear, x, y)
 
     is_constant = (a.priors.sum() == 0) | (b.priors.sum() == 0)
@@ -131,8 +130,8 @@ def pvalue_of(
 
 def _slopes_share(linear: Adjusted) -> Array:
     """Of the level. It is large where least squares is the right tool, or the rows are too few for any other."""
-    if_curved = np.interp(len(linear.freedom), TUNED.curved_rows, TUNED.curved_shares)
-    shares = np.array([TUNED.linear_share, if_curved, TUNED.curved_shares[-1]], linear.freedom.dtype)
+    if_curved = max(TUNED.slopes_share * min(TUNED.small_table / len(linear.freedom), 1), TUNED.lesser)
+    shares = np.array([TUNED.slopes_share, if_curved, TUNED.lesser], linear.freedom.dtype)
     is_curved = linear.is_curved & linear.are_graded.all()  # the chance of a class is always curved
     return jnp.where(linear.has_outliers, shares[2], jnp.where(is_curved, shares[1], shares[0]))
 
@@ -140,7 +139,7 @@ def _slopes_share(linear: Adjusted) -> Array:
 def _leaves_a_slope(linear: Adjusted, x: Regressed, y: Regressed) -> Array:
     """On few rows the features' regressions may fit everything, though z determines nothing."""
     explained = jnp.stack([side.residuals[0].explained[0] for side in (x, y)])
-    return jnp.all((linear.shares > TUNED.little_left) & (linear.are_graded | (explained <= TUNED.predicted)))
+    return jnp.all((linear.shares > TUNED.little_left) & (linear.are_graded | (explained <= _MOSTLY)))
 
 
 def _tests_of_more(x: Regressed, y: Regressed, a: _Left, b: _Left, inflation: _Inflation) -> list[tuple[Array, Array]]:
@@ -166,7 +165,7 @@ def _open_columns(side: Regressed, left: _Left) -> Array:
     are_levels = side.features.are_levels
     is_settled = left.rest_on_few_rows() & (left.rows_in_doubt < TUNED.few_rows_in_doubt)
     # On few rows, steps that were found in the data can fit a class that z says nothing about.
-    is_settled &= jnp.concatenate([block.explained for block in side.residuals]) > TUNED.predicted
+    is_settled &= jnp.concatenate([block.explained for block in side.residuals]) > _MOSTLY
     return ~jnp.any(are_levels & is_settled[: are_levels.size].reshape(-1, 4), axis=1)
 
 
@@ -174,9 +173,8 @@ def _weightings(scores: Array) -> tuple[Array, Array]:
     """The constant, and an odd and an even function of each column of z, with their shares of the level."""
     odd, even = (standardised(values.T).T for values in (jnp.tanh(scores), jnp.exp(-(scores**2) / 2)))
     per_column = jnp.full(len(scores), safe_divide(jnp.ones((), scores.dtype), jnp.sum(jnp.mean(odd**2, axis=1))))
-    shares = jnp.concatenate(
-        [jnp.full(1, TUNED.unweighted, scores.dtype), TUNED.odd * per_column, TUNED.even * per_column]
-    )
+    of_odd, of_even = (TUNED.lesser * TUNED.orders[:2] / TUNED.orders[:2].sum()).tolist()
+    shares = jnp.concatenate([jnp.full(1, 1 - TUNED.lesser, scores.dtype), of_odd * per_column, of_even * per_column])
     return jnp.vstack([jnp.ones_like(scores[:1]), odd, even]), shares
 
 
@@ -198,10 +196,10 @@ def _joint_tests(r_x: Array, r_y: Array, inflation: _Inflation) -> list[tuple[Ar
     scores = _covariance_scores(of_x, of_y, inflation, jnp.ones_like(inflation.of_rows))
     counts = (scores != 0).astype(scores.dtype)
     contrasts = counts.at[-1, -1].set(0)  # single columns already show the two leading components
-    each = 2 * ndtr(-jnp.abs(scores)), TUNED.contrasts_weight * safe_divide(contrasts, contrasts.sum())
+    each = 2 * ndtr(-jnp.abs(scores)), safe_divide(contrasts, contrasts.sum())
     return [
         each,
-        (_chi_square_tail(jnp.sum(scores**2), counts.sum()), TUNED.all_columns_weight * jnp.sign(contrasts.sum())),
+        (_chi_square_tail(jnp.sum(scores**2), counts.sum()), jnp.sign(contrasts.sum()) / 2),
     ]
 
 

@@ -16,7 +16,9 @@ from kdepjax._scores.features import MOST_PAIRS, choose_pairs
 from kdepjax._scores.numbers import orthonormal, smooth_scores, standardised
 from kdepjax._tests.conditional.tuning import TUNED
 
+BLOCK = 4  # features that are regressed together
 CLASSES = 8  # indicators per label column; further classes share them
+_CLASS_PRIORS = 1 / np.arange(1, CLASSES + 1)  # from the commonest class on
 _MOST_PAIRED_COLUMNS = 4
 _MOST_PRODUCTS = 2**25  # values, over all rows
 _MOST_COLUMNS = 64  # each takes a regression of its own
@@ -47,11 +49,11 @@ def features_of(sample: Sample) -> Features:
             continue
         # Not orthogonalised: that would mix a class which z nearly determines with the noise of the others.
         indicators = standardised(class_indicators(sample.columns([column]), CLASSES).T)
-        blocks.append((indicators[:, :4], TUNED.common_classes))
-        later.append((indicators[:, 4:], TUNED.rarer_classes))
+        blocks.append((indicators[:, :4], _CLASS_PRIORS[:BLOCK]))
+        later.append((indicators[:, 4:], _CLASS_PRIORS[BLOCK:]))
     if sample.width <= _MOST_PAIRED_COLUMNS:
         for a, b in itertools.combinations(jnp.tanh(scores), 2):
-            later.append(([a * b, a * b**2, a**2 * b, (a * b) ** 2], TUNED.orders / 4))
+            later.append(([a * b, a * b**2, a**2 * b, (a * b) ** 2], TUNED.lesser * TUNED.orders))
     blocks += later
     together = [jnp.stack(block, axis=1) for block, _ in blocks if isinstance(block, list)]
     made = iter(jax.vmap(orthonormal)(jnp.stack(together)) if together else ())
@@ -65,6 +67,7 @@ def features_of(sample: Sample) -> Features:
     )
 
 
+@core
 def linear_columns(sample: Sample) -> Array:
     """Shape (k, n): the numbers as they are, and indicators of the labels' classes but for the commonest."""
     numbers = [jax.lax.stop_gradient(sample.centred_numbers()).T] if sample.number_columns else []
@@ -75,7 +78,7 @@ def _more_features(sample: Sample) -> tuple[Array, Array]:
     """Products of two columns; and if only sums of the columns get blocks, each one's level and spread."""
     scores, width = smooth_scores(sample), sample.width
     n_pairs = min(width * (width - 1) // 2, MOST_PAIRS, max(_MOST_PRODUCTS // len(sample), 1))
-    parts = [(jnp.tanh(scores)[choose_pairs(scores, n_pairs)].prod(axis=0), TUNED.pairs_weight)]
+    parts = [(jnp.tanh(scores)[choose_pairs(scores, n_pairs)].prod(axis=0), TUNED.lesser)]
     if width > _MOST_COLUMNS:
         parts += [(scores, TUNED.orders[0]), (jnp.sqrt(3 + scores**2), TUNED.orders[1])]
     priors = np.concatenate([np.full(len(features), weight / len(features)) for features, weight in parts])

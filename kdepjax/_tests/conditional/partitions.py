@@ -8,9 +8,14 @@ from jax import Array
 
 from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import cell_totals, einsum, safe_divide, safe_sqrt
-from kdepjax._tests.conditional.tuning import TUNED
 
 _LEAST_GAIN = 1e-6  # in rows' worth of variance. Less is the rounding of a target that is constant on these rows
+_ROWS_PER_TERM = 3  # in a cell, for it to get another slope
+
+
+def few_of(n: int) -> float:
+    """A number of rows, or of degrees of freedom, that is small beside the chance error of a sum over n rows."""
+    return n**0.5 / 2
 
 
 class Cells(NamedTuple):
@@ -27,7 +32,7 @@ class Cells(NamedTuple):
             left = cls(cell, directions).remove(columns[term - 1][None])[0]
             norms = cell_totals(left**2, cell)
             n_terms = 1 + jnp.sum(cell_totals(directions.T**2, cell), axis=1)
-            fits = (norms > 1e-4 * sizes) & (sizes > TUNED.rows_per_term * n_terms - 0.5) & (sizes < len(cell))
+            fits = (norms > 1e-4 * sizes) & (sizes > _ROWS_PER_TERM * n_terms - 0.5) & (sizes < len(cell))
             return directions.at[term].set(safe_divide(left, safe_sqrt(jnp.where(fits, norms, 0))))
 
         return cls(cell, loops.fori_loop(1, len(empty), add_slope, empty.at[0].set(sizes**-0.5)))
@@ -70,22 +75,19 @@ class SortedColumns(NamedTuple):
         centred = weights * (target - safe_divide(jnp.sum(weights * target), total))
         counts, sums = jnp.cumsum(weights[self.order], axis=1), jnp.cumsum(centred[self.order], axis=1)
         can_split = self.ordered < (following := jnp.roll(self.ordered, -1, axis=1))
-        fewest = min(TUNED.rows_per_step, len(target) // 10, max(len(target) // 20, 3))
-        can_split &= jnp.minimum(counts, total - counts) >= fewest
+        can_split &= jnp.minimum(counts, total - counts) >= few_of(len(target))  # or it would single out rare events
         gains = jnp.where(can_split, safe_divide(sums**2 * total, counts * (total - counts)), 0)
         # Midway, since XLA may compute a column anew for this comparison, and round the row at the cut otherwise.
         cuts = jnp.take_along_axis(self.ordered + following, _first_best(gains)[:, None], axis=1) / 2
         return (self.columns > cuts) & (gains.max(axis=1, keepdims=True) > _LEAST_GAIN), gains.max(axis=1)
 
-    def tree(self, target: Array, depth: int) -> Array:
-        """Which rows lie in each node of a regression tree, below its root: shape (2^(depth + 1) − 2, n)."""
+    def leaves(self, target: Array) -> Array:
+        """Which rows lie in each leaf of a regression tree with two levels: shape (4, n)."""
 
-        def split(nodes: Array, node: Array) -> tuple[Array, Array]:
+        def split(nodes: Array, node: Array) -> tuple[Array, None]:
             within = nodes == node
             steps, gains = self.best_steps(target, within)
-            above = steps[_first_best(gains)]
-            children = jnp.where(within, 2 * node + 1 + above.astype(jnp.int32), nodes)
-            return children, within & jnp.stack([above, ~above])
+            return jnp.where(within, 2 * node + 1 + steps[_first_best(gains)].astype(jnp.int32), nodes), None
 
-        root, nodes = jnp.zeros(len(target), jnp.int32), jnp.arange(2**depth - 1, dtype=jnp.int32)
-        return loops.scan(split, root, nodes)[1].reshape(-1, len(target))
+        nodes, _ = loops.scan(split, jnp.zeros(len(target), jnp.int32), jnp.arange(3, dtype=jnp.int32))
+        return nodes == jnp.arange(3, 7, dtype=jnp.int32)[:, None]

@@ -17,16 +17,16 @@ class Related(Pytree):
     A series has `spent` a share of its freedom on seasons and trends, which its residuals do not show.
     """
 
-    def __init__(self, units: Array, most: int, spent: Array | None = None) -> None:
-        self.units, self.most, self.spent = units, most, spent
+    def __init__(self, units: Array, most: int, scores: Array, spent: Array | None = None) -> None:
+        self.units, self.most, self.scores, self.spent = units, most, scores, spent
 
     @classmethod
     def of(cls, sampling: Sampling | None, scores: Array) -> "Related | None":
         """`scores` are z's, of shape (d, n)."""
         if sampling and sampling.clusters:
-            return cls(sampling.clusters.numbers, sampling.clusters.most)
+            return cls(sampling.clusters.numbers, sampling.clusters.most, scores)
         if sampling and sampling.series:
-            return cls(independent_stretches(scores, 1), scores.shape[1], sampling.spent)
+            return cls(independent_stretches(scores, 1), scores.shape[1], scores, sampling.spent)
         return None
 
     def sums(self, values: Array) -> Array:

@@ -4,9 +4,11 @@ The regression of x sees only x and z, and that of y only y and z. So under the 
 mean only the product of the two regressions' errors, which is small if either is good.
 """
 
+import itertools
 import math
 import operator
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,16 +17,18 @@ from jax import Array
 
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.sampling import Sampling
+from kdepjax._numerics import loops
 from kdepjax._numerics.arithmetic import einsum, positive_or_one, safe_divide
-from kdepjax._numerics.orders import nth_key
+from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.sorting import sort_floats
-from kdepjax._runtime import core
-from kdepjax._scores.numbers import blurred_ranks, orthonormal, smooth_scores, standardised
-from kdepjax._tests.conditional.basis import Regressors, bases_of
-from kdepjax._tests.conditional.curves import curves, smooth_features
-from kdepjax._tests.conditional.partitions import SortedColumns
+from kdepjax._runtime import core, usually
+from kdepjax._scores.numbers import orthonormal, rank_marks, smooth_scores, standardised
+from kdepjax._tests.conditional.basis import Regressors, bases_of, indicators_for
+from kdepjax._tests.conditional.dictionary import common_kernels
+from kdepjax._tests.conditional.partitions import SortedColumns, few_of
+from kdepjax._tests.conditional.regression import Targets, likelihood_gain, mean_gain, regress
 from kdepjax._tests.conditional.related import Related
-from kdepjax._tests.conditional.ridge import GroupRidge
+from kdepjax._tests.conditional.stages import common_stages, searching_stages
 from kdepjax._tests.conditional.tuning import TUNED
 
 ROUNDING_SHARE = 1e-9  # of a column's variance
@@ -32,10 +36,12 @@ _LEAST_SIZE = 0.1  # of a deviation, over its residual: values that tie with the
 
 
 class Residuals(NamedTuple):
-    values: Array  # (n, k), of targets with variance 1 or 0
+    values: Array  # (k, n)
     leverage: Array  # (n,)
     explained: Array  # (k,), by cross-validation
     unit_leverage: Array | None = None  # (n,), if rows are related
+    beyond_lines: Any = None  # (k,): the sums of squares that cells and lines left
+    excess: Any = None  # the most by which a kernel's gain exceeded its cost
 
 
 class Conditioner(NamedTuple):
@@ -48,41 +54,26 @@ class Conditioner(NamedTuple):
     related: Related | None
 
     @staticmethod
-    @core
-    def of(z: Sample, key: Array, sampling: Sampling | None = None) -> "Conditioner":
-        scores = _scores_of(z)
+    def of(z: Sample, sampling: Sampling | None = None) -> "Conditioner":
+        return Conditioner._of(z, sampling, indicators_for(z))
+
+    @staticmethod
+    @core(static="n_indicators")
+    def _of(z: Sample, sampling: Sampling | None, n_indicators: int) -> "Conditioner":
+        # Equally large classes are common in trials, and the order of the rows must not decide how they are numbered.
+        marks = rank_marks(z) if z.label_columns else None
+        scores = _scores_of(z, marks)
         in_order = SortedColumns.of(scores)
         related = Related.of(sampling, scores)
         n_effective = len(z) / related.clumping(scores.T) if related else len(z)
         # A duration hides in the last digits of a start and an end time.
         lines = orthonormal(z.centred_numbers(), least=1e-10).T if z.number_columns else scores[:0]
-        smooth = smooth_features(scores, lines if len(lines) > 1 else lines[:0], nth_key(key, 0))
-        return Conditioner(scores, lines, in_order, bases_of(z, in_order, n_effective, lines, *smooth), related)
+        bases = bases_of(z, marks, in_order, n_effective, lines, common_kernels(scores), n_indicators)
+        return Conditioner(scores, lines, in_order, bases, related)
 
     @property
-    def basis(self) -> Regressors:
-        return jax.tree.map(operator.itemgetter(0), self.bases)
-
-    def design_effect(self, left: Array) -> Array | int:
-        """Related rows count for less, or a regression would fit the noise that they share."""
-        return self.related.design_effect(left[:, None], self.scores.T).max() if self.related else 1
-
-    @core
-    def with_found(self, basis: Regressors, target: Array, outside: Array, left: Array) -> GroupRidge:
-        """The basis' ridge with features found in a target, in its part `outside` the cells, and in what a fit `left`.
-
-        They are steps, a tree, and curves in the fitted value. Whatever follows one index of z, such as a variance or a
-        threshold, is such a curve.
-        """
-        on_grid = jnp.round((target - left) * 2**14)  # or scores would magnify rounding within a cell
-        index = blurred_ranks(on_grid[None])
-        steps = jnp.vstack([columns.best_steps(left)[0] for columns in (self.sorted, SortedColumns.of(index))])
-        tree = self.sorted.tree(outside, TUNED.tree_depth)
-        bends = curves(index, jnp.any(index != 0, axis=1), sum(TUNED.bands[:2]))[1:]
-        groups = [("step", 1)] * (len(steps) + 2) + [("branch", 1)] * 4 + [("leaf", 1)] * (len(tree) - 6)
-        groups += zip(("index", "fast index"), TUNED.bands, strict=False)
-        features = jnp.vstack([steps.astype(target.dtype), tree.astype(target.dtype), bends])
-        return basis.ridge.extended(basis.outside_cells(features), groups)
+    def frugal_basis(self) -> Regressors:
+        return self.bases.at(len(self.bases.lines) - 1)
 
     @core
     def less_lines(self, sample: Sample) -> tuple[Sample, Array]:
@@ -104,55 +95,84 @@ class Conditioner(NamedTuple):
         # By geometric means, which outliers leave alone.
         sizes = jnp.abs(left) + 1e-30
         shrinkage = jnp.mean(jnp.log(sizes / (jnp.abs(values) + _LEAST_SIZE * sizes)), axis=0)
-        has_rows = TUNED.rows_per_line * jnp.sum(jnp.any(self.lines != 0, axis=1)) <= len(left)
+        has_rows = jnp.sum(jnp.any(self.lines != 0, axis=1)) <= few_of(len(left))
         varies = jnp.any(values != 0, axis=0)
         is_close = has_rows & varies & (shrinkage < math.log(TUNED.close_fit))
-        # What a line leaves of coarsely rounded values is a sawtooth in z, which no regression can follow.
+        # What a line leaves of coarsely rounded values is a sawtooth in z, which no regression can follow. It takes
+        # noise of twice the rounding's own deviation, step/√12, to blur that.
         gaps = jnp.diff(sort_floats(values.T), axis=1)
         step = jnp.min(gaps, axis=1, where=gaps > 0, initial=2)
-        is_close &= (share == 0) | (jnp.mean(left**2, axis=0) > (TUNED.least_noise_in_steps * step) ** 2)
+        is_close &= (share == 0) | (jnp.mean(left**2, axis=0) > (2 * step / 12**0.5) ** 2)
         is_replaced, (first, *lost) = jnp.zeros(sample.width, bool).at[numbers].set(is_close)[None], sample.parts
         replaced = jnp.asarray(first).at[:, numbers].set(jnp.where(share[None] > 0, left, 0))
         parts = jnp.where(is_replaced, replaced, first), *(jnp.where(is_replaced, 0, part) for part in lost)
         has_rest = varies | ~varies.any()  # beside other columns, a constant one leaves nothing
         return sample._replace(parts=parts), shares.at[numbers].set(jnp.where(is_close, share, has_rest))
 
-    @core
-    def residuals(self, targets: Array, importance: Array) -> Residuals:
-        """Regresses `targets`, (n, k), in two rounds: on smooth features, and then also on those found in that fit."""
-        basis = self.basis
-        totals, plain = jnp.sum((targets - targets.mean(axis=0)) ** 2, axis=0), targets[:, 0]
-        targets, freedom = basis.cells.remove(targets.T).T, jnp.maximum(1 - basis.cells.leverage(), 0)
-        n_free, leading = positive_or_one(freedom.sum()), targets[:, 0]
+    @core(static="searches")
+    def residuals(self, targets: Targets, searches: bool = True) -> Residuals:
+        """If it `searches`, the regression also gets the kernels that are found in the first target.
 
-        ridge = basis.ridge.tuned(targets, importance, n_free / self.design_effect(leading))
-        first = ridge.fit(targets)
-        left = leading - first.values[:, 0]
-        # By generalised cross-validation, and here, since the second round chooses features from the targets.
-        unexplained = jnp.sum((targets - first.values) ** 2, axis=0)
-        unexplained *= (len(targets) / jnp.maximum(n_free - first.used, 1)) ** 2
+        Cells that cost many rows must earn them, as a kernel does: on what the frugal basis leaves.
+        """
+
+        def fit_on(place: Any) -> Residuals:
+            return self._residuals_on(self.bases.at(place), targets, searches)
+
+        if len(self.bases.lines) == 1:
+            return fit_on(0)
+        full, frugal = self.bases.at(0), self.frugal_basis
+        n_free = jnp.sum(1 - frugal.leverage())
+        rank = n_free - jnp.sum(1 - full.leverage())
+
+        def attempt(state: tuple[Array, Residuals]) -> tuple[Array, Residuals]:
+            fit = fit_on(state[0])
+            before, after = (jnp.sum(left**2, axis=1) for left in (fit.values, full.remove(fit.values)))
+            gains, _ = likelihood_gain(safe_divide(before - after, before), rank, n_free)
+            is_needed = mean_gain(gains, targets.shares()) > targets.cost
+            return jnp.where(is_needed, state[0] - 1, -1), fit
+
+        nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(fit_on, np.int32(1)))
+        with usually(1):
+            return loops.while_loop(lambda state: state[0] >= 0, attempt, (jnp.int32(1), nothing))[1]
+
+    @core(static="searches")
+    def _residuals_on(self, basis: Regressors, targets: Targets, searches: bool) -> Residuals:
+        values = targets.values - targets.values.mean(axis=1, keepdims=True)
+        left, freedom = basis.remove(values), 1 - basis.leverage()
+        totals, beyond_lines = jnp.sum(values**2, axis=1), jnp.sum(left**2, axis=1)
+        beyond_lines = jnp.where(beyond_lines > ROUNDING_SHARE * totals, beyond_lines, 0)
+        left, n_free = jnp.where(beyond_lines[:, None] > 0, left, 0), jnp.maximum(freedom.sum(), 1)
+        if searches:
+            design, stages = searching_stages(basis, self.sorted, targets._replace(values=values), left[0])
+        else:
+            design, stages = common_stages(basis)
+        (_, excess, fit), errors = regress(design, stages, targets._replace(values=left), n_free, self.related)
+
+        # The last fit is too rough. The one before it follows the first target's own fit, and so some of its noise.
+        unexplained = errors[-2].at[0].set(errors[-3, 0])
         explained = jnp.where(totals > 0, jnp.clip(1 - safe_divide(unexplained, totals), 0, 1), 0)
-
-        ridge = self.with_found(basis._replace(ridge=ridge), plain, leading, left)
-        fit = ridge.tuned(targets, importance, n_free / self.design_effect(left)).fit(targets, TUNED.undersmoothing)
-        # The ridge's leverage is spread evenly, which is quick and errs on the safe side.
-        leverage, of_units = 1 - freedom * (1 - jnp.maximum(fit.used, first.used) / n_free), None
+        # The kernels' leverage is spread evenly, which is quick and errs on the safe side.
+        leverage, of_units = 1 - freedom * (1 - fit.used / n_free), None
         if self.related:
-            of_units = self.related.leverage(*basis.cells, ridge.leverage_of_sums(fit, self.related.sums))
-        return Residuals(targets - fit.values, leverage, explained, of_units)
+            of_lines = jnp.sum(self.related.sums(basis.lines.T) ** 2, axis=1) / len(freedom)
+            of_units = self.related.leverage(*basis.cells, of_lines + fit.of_units)
+        return Residuals(fit.residuals, leverage, explained, of_units, beyond_lines, excess)
 
-    @core
-    def rough_residuals(self, targets: Array) -> Array:
-        """Of many targets, (n, k), on the smooth features alone, with one set of penalties for all."""
-        cells, _, ridge = self.basis
-        targets, n_free = cells.remove(targets.T).T, positive_or_one(jnp.sum(1 - cells.leverage()))
-        ridge = ridge.tuned(targets, jnp.ones(targets.shape[1], targets.dtype), n_free)
-        return targets - ridge.fit(targets, TUNED.undersmoothing).values
+    def residuals_of_each(self, each: Sequence[Targets]) -> list[Residuals]:
+        """A trace would hold a copy of the regression for each, and so there those of one shape go through a loop."""
+        if all(map(is_concrete, jax.tree.leaves((self, each)))):
+            return list(map(self.residuals, each))
+        found: list[Residuals] = []
+        for _, group in itertools.groupby(each, lambda targets: targets.values.shape):
+            fits = jax.lax.map(self.residuals, jax.tree.map(lambda *leaves: jnp.stack(leaves), *group))
+            found += [jax.tree.map(operator.itemgetter(at), fits) for at in range(len(fits.values))]
+        return found
 
 
-def _scores_of(z: Sample) -> Array:
+def _scores_of(z: Sample, marks: Array | None) -> Array:
     """Smooth scores, but a number that is about normal stays as it is, so that a product of two is still one."""
-    scores = smooth_scores(z)
+    scores = smooth_scores(z, marks)
     if z.number_columns:
         places, raw = np.array(z.number_columns), jax.lax.stop_gradient(z.centred_numbers())
         raw = standardised(raw / positive_or_one(jnp.abs(raw).max(axis=0))).T

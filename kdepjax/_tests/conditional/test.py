@@ -1,11 +1,9 @@
 """The default test of conditional independence."""
 
-import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -23,13 +21,15 @@ from kdepjax._numerics.host import is_concrete
 from kdepjax._runtime import core
 from kdepjax._tests.conditional.evidence import Regressed, pvalue_of
 from kdepjax._tests.conditional.features import Features, features_of
-from kdepjax._tests.conditional.residuals import Conditioner, Residuals
-from kdepjax._tests.conditional.slopes import Adjusted, adjusted
+from kdepjax._tests.conditional.residuals import Conditioner, Residuals, Targets
+from kdepjax._tests.conditional.slopes import Adjusted, Columns
+from kdepjax._tests.conditional.tuning import TUNED
 from kdepjax.kernels._base import describe
 
 FEWEST_ROWS = 10
 MOST_Z_COLUMNS = 2000  # the regression holds square matrices with six rows for each
-_SLOPE_FIELDS = "slope", "slope_low", "slope_high"
+_SLOPE_FIELDS = "slope", "slope_low", "slope_high", "curved_x"
+_NOTABLE_CURVES = 0.2  # of x's variance. They widen the slope's interval by over a tenth
 
 
 class ConditionalResult(TestResult):
@@ -40,14 +40,17 @@ class ConditionalResult(TestResult):
     Attributes:
         explained_x, explained_y: the cross-validated R² of each side's scores on z, averaged over its columns.
         slope: b in y = b·x + f(z) + noise, in the units of y and x. It is None unless each is one column of numbers,
-            in its own units, which a series loses with its changing spread. It is NaN if z leaves nothing of them.
+            and for a series that had to be rescaled. It is NaN if z leaves nothing of them.
         slope_low, slope_high: its 95% interval.
+        curved_x: beside a slope, the share that curves in z explain of x's residual variance from least squares. The
+            larger it is, the wider the slope's interval is than that of least squares.
     """
 
     _plain = " ".join([TestResult._plain, "explained_x explained_y", *_SLOPE_FIELDS])
     slope: Any = None
     slope_low: Any = None
     slope_high: Any = None
+    curved_x: Any = None
 
     def __init__(self, verdict: Verdict, n_used: int, tested: Array, explained_x: Array, explained_y: Array) -> None:
         method = "Conditional independence test on residuals, with an approximate p-value"
@@ -59,8 +62,11 @@ class ConditionalResult(TestResult):
         explained = {f"{given} explains {name}": describe(getattr(self, f"explained_{name}")) for name in "xy"}
         details = super()._details()
         if self.slope is not None:
-            slope, low, high = (describe(getattr(self, name)) for name in _SLOPE_FIELDS)
+            slope, low, high = (describe(getattr(self, name)) for name in _SLOPE_FIELDS[:3])
             details["slope of y on x"] = f"{slope} (95% interval {low} to {high})"
+        is_one_share = self.curved_x is not None and is_concrete(self.curved_x) and np.ndim(self.curved_x) == 0
+        if is_one_share and (share := float(self.curved_x)) > _NOTABLE_CURVES:
+            details["overlap"] = f"curves in {given} take {share:.0%} of what least squares would leave of x"
         return details | explained
 
 
@@ -76,24 +82,28 @@ def conditional_independence_test(
 ) -> ConditionalResult:
     """Tests whether x and y are independent given z, with no tuning, in time linear in n.
 
-    Features of x and of y are regressed on z. Each product of their residuals is tested for mean 0, as it is and
-    weighted by functions of z, which finds dependence whose sign changes with z. The p-values are joined by the Cauchy
-    combination, so the result has no floor. No test of this hypothesis holds its level on all data: see
-    `docs/conditional.md`. The promise is level and power; `statistic` (−log p) and `method` may change.
+    Features of x and of y are regressed on z. Each product of their residuals is tested for mean 0, which is the
+    generalised covariance measure (Shah and Peters 2020). So is each product times a function of z, which finds
+    dependence whose sign changes with z (Scheidegger, Hörrmann and Bühlmann 2022). The p-values are joined by the
+    Cauchy combination (Liu and Xie 2020), so the result has no floor. No test of this hypothesis holds its level on all
+    data: see `docs/conditional.md`. The promise is level and power; `statistic` (−log p) and `method` may change.
 
     Args:
         x, y, z: paired observations of numbers, labels or both, of shape (n,) or (n, ...). Without z, it
             tests independence.
-        key: a JAX key or a seed, which picks the regression's landmarks.
+        key: a JAX key or a seed, as every test takes. This one draws nothing, so all keys give the same result.
         clusters: labels, such as patients. Rows with an equal label need not be independent. It needs about 20.
         series: as in `independence_test`. Without it or clusters the rows must be independent.
         nan_policy: for missing or infinite values: "raise", "omit" their rows, or read them as values, "indicator".
 
     Notes:
-        That is one of two parts, which share the level. The other tests b in y = b·x + f(z) + noise, with errors that
-        hold under unequal variances. It starts as least squares, and adds a curve, product or step to f only if the
-        data clearly shows one. It gets about three quarters of the level if z acts linearly, and down to a fifth if
-        not. Labels and several columns get an F test, and beyond 64 columns this part is left out.
+        The tests of features share the level with Wald's test of b in the partly linear model y = b·x + f(z) + noise
+        (Speckman 1988), with HC3 errors (MacKinnon and White 1985). That gets four fifths of the level if z acts
+        linearly, and down to a fifth if not. Labels and several columns get an F test, and beyond 64 columns it is left
+        out.
+
+        All of them use one regression. It starts as least squares, and adds the kernel of a curve, product, step or
+        surface only if that raises the restricted likelihood enough.
 
         For one number column each in x and y, the result has `slope`, `slope_low` and `slope_high`. Where a curve is
         fitted, the slope leans towards 0 by up to half a standard error, and its interval can be much wider than that
@@ -101,7 +111,8 @@ def conditional_independence_test(
         explains a column up to rounding, or over 99.9% of one side and 90% of the other, or predicts a value on all but
         about 15 rows that show no effect.
 
-        z may have 2,000 columns. Beyond 12, the regression drops its products and finer curves. The test loses power if
+        z may have 2,000 columns. Beyond 12, the regression drops its products and finer curves, and
+        beyond 64 its surfaces. The test loses power if
         z's labels split the rows into very many cells. On a series, only the seasons and trends that z does not explain
         are removed.
 
@@ -127,39 +138,47 @@ def tested_given(reading: Reading, key: Key) -> ConditionalResult:
             "Reduce z first, as to its leading principal components."
         )
     # In stages: each compiles once for many shapes of the others, and compiling all at once takes twice the memory.
-    conditioner = Conditioner.of(z, as_key(key, "conditional_independence_test"), sampling)
+    as_key(key, "conditional_independence_test")
+    conditioner = Conditioner.of(z, sampling)
     variables, shares = zip(*map(conditioner.less_lines, (x, y)), strict=True)
-    sides = residual_sides(conditioner, list(map(features_of, variables)))
-    result = _result(sides, adjusted(x, y, conditioner), shares, conditioner.scores, [x, y, z], sampling)
+    features, columns = list(map(features_of, variables)), Columns.of(x, y)
+    targets = [block for own in features for block in block_targets(own)]
+    fits = iter(conditioner.residuals_of_each(targets + ([columns.targets(conditioner)] if columns else [])))
+    sides = [side_of(conditioner, own, [next(fits) for _ in own.blocks]) for own in features]
+    result = _result(sides, columns and columns.adjusted(next(fits)), shares, conditioner.scores, [x, y, z], sampling)
     if not reading.keeps_units:
         result = result._replace(**dict.fromkeys(_SLOPE_FIELDS))
     if not is_concrete(result.pvalue):
         return result._of(reading)
-    columns = [block.values for side in sides for block in side.residuals[: len(side.features.are_levels)]]
-    return result._of(reading, takes_designs=True, residuals=np.array([np.asarray(values)[:, 0] for values in columns]))
+    levels = [block.values for side in sides for block in side.residuals[: len(side.features.are_levels)]]
+    return result._of(reading, takes_designs=True, residuals=np.array([np.asarray(values)[0] for values in levels]))
 
 
-def residual_sides(conditioner: Conditioner, variables: list[Features]) -> list[Regressed]:
-    blocks = [block for variable in variables for block in variable.blocks]
-    if all(map(is_concrete, [conditioner.bases.ridge.products, *blocks])):
-        priors = np.concatenate([variable.priors for variable in variables])
-        residuals: Iterator[Residuals] = map(conditioner.residuals, blocks, priors)
-    else:  # a trace would hold a copy of the regression for each block
-        stacked = jnp.stack(blocks), jnp.concatenate([variable.priors for variable in variables])
-        fits = jax.lax.map(lambda block: conditioner.residuals(*block), stacked)
-        residuals = (jax.tree.map(operator.itemgetter(at), fits) for at in range(len(blocks)))
-    more = [None if variable.more is None else conditioner.rough_residuals(variable.more) for variable in variables]
-    return [
-        Regressed(features, [next(residuals) for _ in features.blocks], rest)
-        for features, rest in zip(variables, more, strict=True)
-    ]
+@core
+def block_targets(features: Features) -> list[Targets]:
+    return [_targets(block, priors) for block, priors in zip(features.blocks, features.priors, strict=True)]
+
+
+def _targets(features: Array, priors: Array) -> Targets:
+    return Targets(features.T, priors, jnp.asarray(TUNED.features_cost, features.dtype), jnp.array(True))
+
+
+def side_of(conditioner: Conditioner, features: Features, fits: list[Residuals]) -> Regressed:
+    """From the regressions of its blocks."""
+    return Regressed(features, fits, None if features.more is None else rough_residuals(conditioner, features.more))
+
+
+@core
+def rough_residuals(conditioner: Conditioner, features: Array) -> Array:
+    """Of many features, (n, k), by one regression on the common kernels alone."""
+    return conditioner.residuals(_targets(features, jnp.ones_like(features[0])), searches=False).values.T
 
 
 def plain_side(features: Features) -> Regressed:
     """For no z: the features are centred already."""
     leverage: Any = np.full(len(features.blocks[0]), 1 / len(features.blocks[0]), features.priors.dtype)
     return Regressed(
-        features, [Residuals(block, leverage, 0 * leverage[:4]) for block in features.blocks], features.more
+        features, [Residuals(block.T, leverage, 0 * leverage[:4]) for block in features.blocks], features.more
     )
 
 
@@ -183,7 +202,8 @@ def _result(
     one = jnp.ones_like(pvalue)
     verdict = Verdict(mark(jnp.abs(jnp.log(pvalue))), mark(pvalue), Gamma(one, 0 * one, one))  # −log p is exponential
     result = ConditionalResult(verdict, len(samples[0]), tested, *explained)
-    if slope is not None and all(sample.width == 1 and sample.number_columns for sample in samples[:2]):
+    if linear and slope is not None and all(sample.width == 1 and sample.number_columns for sample in samples[:2]):
+        slope = jnp.append(slope, 1 - linear.shares[0])
         result = result._replace(**dict(zip(_SLOPE_FIELDS, sampling.marked(mark(slope)), strict=True)))
     variances = " that allows for clusters" if sampling.clusters else " that allows for series" * sampling.series
     return result._replace(method=result.method + variances)

@@ -33,15 +33,15 @@ def slope_tests(fit: Adjusted, related: Related | None, of_units: Any) -> SlopeT
     n = len(fit.freedom)
     sides = jnp.stack([orthonormal(side.T).T for side in fit.residuals]) / n**0.5
     outcomes = sides[::-1]
-    pulled = jnp.tanh(safe_divide(outcomes, TUNED.pulled_in_at * jnp.mean(jnp.abs(outcomes), axis=2, keepdims=True)))
+    pulled = jnp.tanh(safe_divide(outcomes, jnp.mean(jnp.abs(outcomes), axis=2, keepdims=True)))
     test = partial(_wald, freedom=fit.freedom, related=related, of_units=of_units)
     both = jnp.vstack([sides, sides]), jnp.vstack([outcomes, standardised(pulled, axis=2) / n**0.5])
     pvalues, slopes, margins, can_test = jax.lax.map(lambda pair: test(*pair), both)
     n_outcomes = jnp.sum(jnp.any(outcomes != 0, axis=2), axis=1, dtype=sides.dtype)
-    of_outcomes = jnp.where(fit.are_graded[::-1], 1, TUNED.two_valued_outcome) / positive_or_one(n_outcomes) ** 2
+    of_outcomes = jnp.where(fit.are_graded[::-1], 1, TUNED.lesser) / positive_or_one(n_outcomes) ** 2
     # Where z determines one side and nearly the other, their products are the regression's errors.
     is_left = (fit.shares.min() >= TUNED.trace_left) | (fit.shares.max() >= TUNED.little_left)
-    weights = jnp.outer(np.array(TUNED.plain_and_pulled, sides.dtype), of_outcomes).ravel() * (can_test & is_left)
+    weights = jnp.outer(TUNED.orders[:2].astype(sides.dtype), of_outcomes).ravel() * (can_test & is_left)
     of_x, of_y = jnp.sqrt(jnp.sum(fit.residuals[:, 0] ** 2, axis=1)) * fit.units[:, 0]
     slope = (slopes[0] + np.array([0, -1, 1], sides.dtype) * margins[0]) * (of_y / of_x)
     return SlopeTests(pvalues, safe_divide(weights, weights.sum()), nan_unless(weights[0] > 0, slope))
