@@ -71,7 +71,8 @@ TABLES = {
     "conditional-speed": "conditional.speed",
     "small-power": "small_tables.power",
     "small-level": "small_tables.level",
-    "interactions": "small_tables.interactions",
+    "surfaces": "surfaces.level",
+    "penguins": "tables.penguins_graph",
     "granger": "small_tables.granger",
     "differences": "differences.coverage",
     "learned": "selection.learned",
@@ -120,6 +121,7 @@ def main() -> None:
     parser.add_argument("tables", nargs="*", metavar="table", help=", ".join(TABLES))
     parser.add_argument("--print-only", action="store_true", help="leave the docs as they are")
     parser.add_argument("--sachs", metavar="CSV", help="the Sachs data, with sachs_edges.csv beside it")
+    parser.add_argument("--penguins", metavar="CSV", help="the Palmer penguins, with their labels")
     parser.add_argument("--wine", metavar="CSV", help="the white wine data, with wine_red.csv beside it")
     parser.add_argument("--earlier", metavar="FOLDER", help="only print some times beside this checkout's")
     arguments = parser.parse_args()
@@ -136,7 +138,7 @@ def main() -> None:
         print(f"On {machine()}")
     for name in arguments.tables or [name for name in TABLES if "launches" not in name]:
         table = pkgutil.resolve_name(f"bench.{TABLES[name]}")
-        needed = [own for own in inspect.signature(table).parameters if own in ("sachs", "wine")]
+        needed = [own for own in inspect.signature(table).parameters if own in ("sachs", "penguins", "wine")]
         if not all(paths := [getattr(arguments, own) for own in needed]):
             print(f"The {name} table needs --{needed[0]}, and is left as it is.")
             continue

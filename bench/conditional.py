@@ -1,6 +1,7 @@
 """`conditional_independence_test` beside causal-learn's KCI and RCIT."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,7 +17,11 @@ from bench.measure import (
     at_least,
     at_most_as_long,
     memory,
+    once,
+    side_by_side,
+    speedup,
     time_and_peak,
+    warm,
 )
 
 NULLS = ["null1", "null2", "null3", "null4", "index", "spread", "product", "warped", "tight"]
@@ -73,5 +78,9 @@ def speed() -> Table:
         )
         for n in (10_000, 100_000)
     )
+    data = kd.datasets.conditional(0, 2000, "product")
+    kci = partial(once, lambda: causal_learn_test("kci", *data))
+    ours, theirs = side_by_side(warm(lambda: kd.conditional_independence_test(*data, key=0)), kci)
+    yield speedup("n = 2,000", ours, "KCI", theirs, 50)
     yield at_most_as_long("n = 100,000", large, "n = 10,000", small, 12)
     yield memory("n = 100,000", large, peak)

@@ -71,28 +71,6 @@ def level() -> Table:
         yield [problem, *(f"{rate:.3f}" for rate in rates.values()), against("0.08 at most", is_met)]
 
 
-SHARED = {
-    "z₁z₂z₃": lambda a, b, c: a * b * c,
-    "2·exp(0.4z₁ − 0.8z₂)": lambda a, b, c: 2 * np.exp(0.4 * a - 0.8 * b),
-    "3 where z₁ and z₂ exceed 0.5": lambda a, b, c: 3.0 * (np.minimum(a, b) > 0.5),
-    "1.4·sin(1.5z₁z₂)": lambda a, b, c: 1.4 * np.sin(1.5 * a * b),
-    "1.4·sin(2z₁ + 2z₂)": lambda a, b, c: 1.4 * np.sin(2 * (a + b)),
-}
-
-
-def interactions() -> Table:
-    yield ["x and y share", "100 rows", "300 rows", "least squares, 100 rows"]
-    for name, shared in SHARED.items():
-        draws = {n: [np.random.default_rng(seed).normal(size=(5, n)) for seed in range(300)] for n in (100, 300)}
-        tables = {n: [(*(shared(*v[:3]) + v[3:]), v[:3].T) for v in own] for n, own in draws.items()}
-        rates = [
-            np.mean([kd.conditional_independence_test(*t, key=0).pvalue <= 0.05 for t in tables[n]]) for n in tables
-        ]
-        slopes, errors, degrees = np.transpose([least_squares(*table) for table in tables[100]])
-        rates.append(np.mean(np.abs(slopes) > stats.t.ppf(0.975, degrees) * errors))
-        yield [name, *(f"{rate:.3f}" for rate in rates)]
-
-
 def _lagged(seed: int, n: int, effects: dict[int, float]) -> tuple[np.ndarray, np.ndarray]:
     """Two AR(1) series with coefficient 0.5, where x enters y at some lags."""
     e, f = np.random.default_rng(seed).normal(size=(2, n + 50))

@@ -136,6 +136,18 @@ def sachs_graph(sachs: str) -> Table:
     yield at_most_as_long("`pc` with 50 half-samples", repeated, "one search", single, 15)
 
 
+def penguins_graph(penguins: str) -> Table:
+    """KCI gets the labels as numbers."""
+    path = str(Path(penguins).resolve())
+    table = pd.read_csv(path).dropna()
+    numbers = table.apply(lambda column: column if column.dtype.kind in "fi" else column.factorize()[0]).to_numpy(float)
+    read = f"import pandas as pd; data = pd.read_csv({path!r}).dropna()"
+    cold = partial(in_fresh_process, "once(lambda: kd.pc(data, key=0))", read)
+    first, theirs = side_by_side(cold, partial(once, lambda: _their_skeleton(numbers, "kci")))
+    yield SPEED_HEADER
+    yield speedup("`pc`, first call", first, "PC with KCI", theirs, 3)
+
+
 def stability(n_graphs: int = 12) -> Table:
     yield ["stability", "edges", "true"]
     shares, are_true = [], []
