@@ -20,7 +20,7 @@ from kdepjax._numerics.arithmetic import nan_unless
 from kdepjax._numerics.host import is_concrete
 from kdepjax._runtime import core
 from kdepjax._tests.conditional.evidence import Regressed, pvalue_of
-from kdepjax._tests.conditional.features import Features, features_of
+from kdepjax._tests.conditional.features import BLOCK, Features, features_of
 from kdepjax._tests.conditional.residuals import Conditioner, Residuals, Targets
 from kdepjax._tests.conditional.slopes import Adjusted, Columns
 from kdepjax._tests.conditional.tuning import TUNED
@@ -174,12 +174,13 @@ def rough_residuals(conditioner: Conditioner, features: Array) -> Array:
     return conditioner.residuals(_targets(features, jnp.ones_like(features[0])), searches=False).values.T
 
 
+@core
 def plain_side(features: Features) -> Regressed:
     """For no z: the features are centred already."""
-    leverage: Any = np.full(len(features.blocks[0]), 1 / len(features.blocks[0]), features.priors.dtype)
-    return Regressed(
-        features, [Residuals(block.T, leverage, 0 * leverage[:4]) for block in features.blocks], features.more
-    )
+    n = len(features.blocks[0])
+    leverage = jnp.full(n, 1 / n, features.priors.dtype)
+    fits = [Residuals(block.T, leverage, 0 * leverage[:BLOCK]) for block in features.blocks]
+    return Regressed(features, fits, features.more)
 
 
 @core
