@@ -35,7 +35,7 @@ def spread(function: Callable[..., Any], devices: Devices, *arguments: Any, **st
         with splitting_over(devices):
             # The devices agree already. The mean says so in the result's type, and shares its gradient among them.
             value = jax.lax.pmean(function(*arguments, **static), devices)
-        return nan_unless(_are_shared(arguments, devices), value)
+        return jax.tree.map(partial(nan_unless, _are_shared(arguments, devices)), value)
     if isinstance(devices, Mesh):
         devices = _without_needless_explicit_axes(devices, arguments)
         arguments = jax.tree.map(partial(_on_mesh, mesh=devices), arguments)
