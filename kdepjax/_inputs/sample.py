@@ -68,7 +68,7 @@ class Sample(Pytree):
         return self.values if self.number_columns else self._as_integers()
 
     def for_network(self) -> Array:
-        """The rows in the dtype that they were given in."""
+        """The rows in half precision or as integers, if they were given so."""
         if not self.given_dtype:
             return self.for_user()
         return self._as_integers() if self.given_dtype == "int32" else self.values.astype(self.given_dtype)

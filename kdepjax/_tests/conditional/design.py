@@ -86,10 +86,11 @@ class Design(NamedTuple):
         new, start = Design.of(kernels), sum(map(len, self.blocks[:block]))
         each = enumerate(self.blocks)
         cross = [new.products if at == block else einsum("pn,qn->pq", own, kernels.features) for at, own in each]
-        products = _with_part(self.products, jnp.vstack(cross), 0, start)
+        column = jnp.vstack(cross)
+        products = _with_part(self.products, column, 0, start)
         return Design(
             self.blocks[:block] + new.blocks + self.blocks[block + 1 :],
-            _with_part(products, jnp.vstack(cross).T, start, 0),
+            _with_part(products, column.T, start, 0),
             _with_part(self.spectra, new.spectra, first_kernel, start),
             *(_with_part(whole, part, first_kernel) for whole, part in zip(self[3:], new[3:], strict=True)),
         )

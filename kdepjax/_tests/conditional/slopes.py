@@ -32,14 +32,14 @@ class Adjusted(NamedTuple):
     has_outliers: Array
 
 
-class Columns(NamedTuple):
+class LinearSides(NamedTuple):
     """x's and y's `linear_columns`, centred, with zeros added to k on each side."""
 
     values: Array  # (2, k, n)
     units: Array  # (2, k)
 
     @staticmethod
-    def of(x: Sample, y: Sample) -> "Columns | None":
+    def of(x: Sample, y: Sample) -> "LinearSides | None":
         """None if a side has too many columns."""
         return None if max(x.width, y.width) > _MOST_COLUMNS else _padded(linear_columns(x), linear_columns(y))
 
@@ -78,18 +78,18 @@ class Columns(NamedTuple):
 
 def adjusted(x: Sample, y: Sample, conditioner: Conditioner | None) -> Adjusted | None:
     """None if a side has too many columns."""
-    if (columns := Columns.of(x, y)) is None:
+    if (columns := LinearSides.of(x, y)) is None:
         return None
     return columns.adjusted(conditioner and conditioner.residuals(columns.targets(conditioner)))
 
 
 @core
-def _padded(x: Array, y: Array) -> Columns:
+def _padded(x: Array, y: Array) -> LinearSides:
     width = max(len(x), len(y))
     values = jnp.stack([jnp.pad(side, ((0, width - len(side)), (0, 0))) for side in (x, y)])
     units = positive_or_one(jnp.abs(values).max(axis=2))
     values /= units[..., None]
-    return Columns(values - values.mean(axis=2, keepdims=True), units)
+    return LinearSides(values - values.mean(axis=2, keepdims=True), units)
 
 
 def _joining(residuals: Array) -> Array:

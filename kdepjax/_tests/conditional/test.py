@@ -21,8 +21,9 @@ from kdepjax._numerics.host import is_concrete
 from kdepjax._runtime import core
 from kdepjax._tests.conditional.evidence import Regressed, pvalue_of
 from kdepjax._tests.conditional.features import BLOCK, Features, features_of
-from kdepjax._tests.conditional.residuals import Conditioner, Residuals, Targets
-from kdepjax._tests.conditional.slopes import Adjusted, Columns
+from kdepjax._tests.conditional.regression import Targets
+from kdepjax._tests.conditional.residuals import Conditioner, Residuals
+from kdepjax._tests.conditional.slopes import Adjusted, LinearSides
 from kdepjax._tests.conditional.tuning import TUNED
 from kdepjax.kernels._base import describe
 
@@ -111,10 +112,9 @@ def conditional_independence_test(
         explains a column up to rounding, or over 99.9% of one side and 90% of the other, or predicts a value on all but
         about 15 rows that show no effect.
 
-        z may have 2,000 columns. Beyond 12, the regression drops its products and finer curves, and
-        beyond 64 its surfaces. The test loses power if
-        z's labels split the rows into very many cells. On a series, only the seasons and trends that z does not explain
-        are removed.
+        z may have 2,000 columns. Beyond 12, the regression drops its products and finer curves, and beyond 64 its
+        surfaces. The test loses power if z's labels split the rows into very many cells. On a series, only the seasons
+        and trends that z does not explain are removed.
 
     Example:
         >>> import kdepjax as kd
@@ -137,11 +137,11 @@ def tested_given(reading: Reading, key: Key) -> ConditionalResult:
             f"the regression on z has a limit of {MOST_Z_COLUMNS:,} columns; got {z.width:,}. "
             "Reduce z first, as to its leading principal components."
         )
-    # In stages: each compiles once for many shapes of the others, and compiling all at once takes twice the memory.
     as_key(key, "conditional_independence_test")
+    # In stages: each compiles once for many shapes of the others, and compiling all at once takes twice the memory.
     conditioner = Conditioner.of(z, sampling)
     variables, shares = zip(*map(conditioner.less_lines, (x, y)), strict=True)
-    features, columns = list(map(features_of, variables)), Columns.of(x, y)
+    features, columns = list(map(features_of, variables)), LinearSides.of(x, y)
     targets = [block for own in features for block in block_targets(own)]
     fits = iter(conditioner.residuals_of_each(targets + ([columns.targets(conditioner)] if columns else [])))
     sides = [side_of(conditioner, own, [next(fits) for _ in own.blocks]) for own in features]
