@@ -28,7 +28,8 @@ from kdepjax._tests.conditional.tuning import TUNED
 # These limit the work.
 _MOST_CUBED_COLUMNS = 6  # beyond them, z gets no products of three
 _MOST_COLUMNS = 12  # beyond them, it gets only slow curves
-_FAST_COSINES, _SLOW_COSINES = 24, 8
+_MOST_CURVED_COLUMNS = 64  # beyond them, only the slowest, since memory grows as the square of the number of features
+_FAST_COSINES, _SLOW_COSINES, _SLOWEST_COSINES = 24, 8, 4
 _MOST_LANDMARKS = 256
 
 SURFACES_STAGE = 2  # surfaces are costly, and wait for the stages that may leave them nothing to do
@@ -90,6 +91,7 @@ def _cosines(scores: Array, count: int) -> Array:
 def _curves(scores: Array, are_fast: bool, tries: Any) -> Kernels:
     """In each column, slow ones (shared kinks) and perhaps fast ones (null4). Each has a line and a parabola too."""
     count, scales = (_FAST_COSINES, TUNED.scales) if are_fast else (_SLOW_COSINES, TUNED.scales[:1])
+    count = count if len(scores) <= _MOST_CURVED_COLUMNS else _SLOWEST_COSINES
     half = scores[None] / 2
     features = jnp.vstack([half, half**2, _cosines(scores, count)]).swapaxes(0, 1)
     spectra = _spectra(np.append([0, 0], np.arange(1, count + 1)), scales)
