@@ -115,6 +115,7 @@ def test_the_result_says_when_curves_take_much_of_x(rng):
     assert f"curves in z take {curved.curved_x:.0%} of" in repr(curved)
     assert straight.curved_x < 0.05
     assert "curves" not in repr(straight)
+    assert "curves" not in repr(kd.conditional_independence_test(2 * z, z + f, z, key=0))
 
 
 def test_more_columns_than_rows_leave_nothing_to_test(rng):

@@ -204,7 +204,7 @@ def _result(
     verdict = Verdict(mark(jnp.abs(jnp.log(pvalue))), mark(pvalue), Gamma(one, 0 * one, one))  # −log p is exponential
     result = ConditionalResult(verdict, len(samples[0]), tested, *explained)
     if linear and slope is not None and all(sample.width == 1 and sample.number_columns for sample in samples[:2]):
-        slope = jnp.append(slope, 1 - linear.shares[0])
+        slope = jnp.append(slope, nan_unless(linear.shares[0] > 0, 1 - linear.shares[0]))
         result = result._replace(**dict(zip(_SLOPE_FIELDS, sampling.marked(mark(slope)), strict=True)))
     variances = " that allows for clusters" if sampling.clusters else " that allows for series" * sampling.series
     return result._replace(method=result.method + variances)
