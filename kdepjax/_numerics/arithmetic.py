@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from kdepjax._numerics import loops
 from kdepjax._runtime import core
 from kdepjax._runtime.platforms import NUMPY, PLATFORM
 
@@ -183,7 +184,10 @@ def exp_minus(exponent: Array, one: Array) -> Array:
     gives exp(r) − 1 = odd / (even − odd/2), where odd = r + r³/60 and even = 1 + r²/10. This runs in the innermost loop
     of every measure, where it takes two thirds as long as XLA's exp.
     """
-    if exponent.dtype != jnp.float32 or PLATFORM.value == NUMPY:  # NumPy's own functions are the quicker ones
+    if PLATFORM.value == NUMPY:  # NumPy's own functions are the quicker ones, and a branch computes only one
+        less_one = _expm1_by_tanh if exponent.dtype == jnp.float32 else jnp.expm1
+        return loops.cond(one == 1, partial(less_one, exponent), partial(jnp.exp, exponent))
+    if exponent.dtype != jnp.float32:
         return jnp.where(one == 1, jnp.expm1(exponent), jnp.exp(exponent))
     exponent = jax.lax.max(exponent, np.float32(_LOWEST_EXPONENT))
     k = jax.lax.round(exponent * np.float32(1 / math.log(2)), jax.lax.RoundingMethod.TO_NEAREST_EVEN)
@@ -202,6 +206,15 @@ def exp_minus(exponent: Array, one: Array) -> Array:
 
 
 exp_minus.defjvps(lambda change, value, _, one: change * (value + one), None)
+
+
+def _expm1_by_tanh(exponent: Array) -> Array:
+    """exp(x) − 1 = 2t/(1 − t) with t = tanh(x/2), which does not cancel for x ≤ 0.
+
+    NumPy vectorises `tanh` on every CPU, but `expm1` only with AVX-512. Without that, this takes under a third as long.
+    """
+    t = jnp.tanh(exponent * 0.5)
+    return (t + t) / (1 - t)
 
 
 def share_of_pairs(shares: Array) -> Array:

@@ -14,6 +14,7 @@ from kdepjax._numerics.diagonals import sum_over_diagonals
 from kdepjax._numerics.orders import random_order
 from kdepjax._numerics.sorting import middle_positives
 from kdepjax._numerics.strips import sweep
+from kdepjax._runtime import core
 
 middle = jax.jit(middle_positives)
 
@@ -26,10 +27,12 @@ def test_middle_positives_are_the_middle_order_statistics(values):
 
 
 @pytest.mark.parametrize("one", [0.0, 1.0])
-def test_exp_minus_keeps_relative_precision(one):
+@pytest.mark.parametrize("mode", ["always", "never"])
+def test_exp_minus_keeps_relative_precision(one, mode, monkeypatch):
+    monkeypatch.setenv("KDEPJAX_COMPILE", mode)
     t = -np.geomspace(1e-20, 80, 2000).astype(np.float32)
     expected = (np.expm1 if one else np.exp)(t.astype(float))
-    np.testing.assert_allclose(exp_minus(jnp.asarray(t), jnp.float32(one)), expected, rtol=1e-6)
+    np.testing.assert_allclose(core(lambda t, one: exp_minus(t, one))(t, np.float32(one)), expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("per_batch", [1, 3, 100])
