@@ -18,10 +18,11 @@ import numpy as np
 import scipy
 from jax.extend.core import JaxprEqn
 
-from kdepjax._runtime.rules import Function, dtype_of, require, rule, without_denormals
+from kdepjax._runtime.rules import Function, dtype_of, require, rule, size_of, without_denormals
 
 _MOST_CHOICES = 32  # that `np.choose` takes
 _FEWEST_TO_PATCH, _MOST_PATCHED = 2**14, 0.1  # elements, and the share of them, for which patching a copy is quicker
+_FEWEST_AS_BYTES = 2**12  # booleans, for viewing them as bytes to cost less than it saves
 
 elementwise = partial(rule, is_elementwise=True)
 
@@ -70,8 +71,6 @@ _PLAIN: dict[float, dict[str, tuple[Function, str]]] = {
         "le": (np.less_equal, "biuf"),
         "gt": (np.greater, "biuf"),
         "ge": (np.greater_equal, "biuf"),
-        "and": (np.bitwise_and, "biu"),
-        "or": (np.bitwise_or, "biu"),
         "xor": (np.bitwise_xor, "biu"),
         "not": (np.invert, "biu"),
         "is_finite": (np.isfinite, "f"),
@@ -133,6 +132,17 @@ def _plain(function: Function, kinds: str, equation: JaxprEqn) -> Function:
 for _nanoseconds, _functions in _PLAIN.items():
     for _name, (_function, _kinds) in _functions.items():
         elementwise(_name, nanoseconds=_nanoseconds)(partial(_plain, _function, _kinds))
+
+
+def _bitwise(ufunc: np.ufunc, equation: JaxprEqn) -> Function:
+    """On booleans NumPy takes twenty times as long as on bytes, if an operand is a column that must be broadcast."""
+    if dtype_of(equation.invars[0]).kind != "b" or size_of(equation.outvars[0]) < _FEWEST_AS_BYTES:
+        return ufunc
+    return lambda a, b: ufunc(a.view(np.uint8), b.view(np.uint8)).view(bool)
+
+
+elementwise("and", nanoseconds=0.3)(partial(_bitwise, np.bitwise_and))
+elementwise("or", nanoseconds=0.3)(partial(_bitwise, np.bitwise_or))
 
 
 @elementwise("div", nanoseconds=0.8)

@@ -89,6 +89,7 @@ def _gathering(
     batch_shape = index_shape[:-1]
     last_starts = np.array([shape[axis] - sizes[axis] for axis in indexed], int)
     n_batch, rank = len(batch_shape), len(batch_shape) + len(spanned)
+    limits = last_starts.reshape(len(indexed), *[1] * n_batch)
 
     # The result is found with its batch axes first, and `order` then puts its axes where XLA has them.
     batch_axes = [axis for axis in range(rank) if axis not in dimensions.offset_dims]
@@ -102,16 +103,17 @@ def _gathering(
     result_shape = (*batch_shape, *(sizes[axis] for axis in spanned))
 
     def gather(operand: np.ndarray, indices: np.ndarray) -> np.ndarray:
-        starts = np.minimum(np.maximum(indices, 0), last_starts, dtype=int, casting="unsafe")
+        asked = indices.transpose(n_batch, *range(n_batch))  # NumPy is slow along a short last axis
+        starts = np.minimum(np.maximum(asked, 0, order="C"), limits, dtype=int, casting="unsafe")
         if is_permutation:
             windows = operand.transpose(axes)
         else:
             windows = as_strided(operand, all_windows, [operand.strides[axis] for axis in axes], writeable=False)
-        found = windows[(*(starts[..., at] for at in range(len(indexed))), *along_batches)]
+        found = windows[(*starts, *along_batches)]
         if found.shape != result_shape:
             found = np.broadcast_to(found, result_shape)
-        if filler is not None and (outside := starts != indices).any():
-            found = np.where(outside.any(axis=-1).reshape(batch_shape + (1,) * len(spanned)), filler, found)
+        if filler is not None and (outside := starts != asked).any():
+            found = np.where(outside.any(axis=0).reshape(batch_shape + (1,) * len(spanned)), filler, found)
         return found.transpose(order)
 
     def take(operand: np.ndarray, indices: np.ndarray) -> np.ndarray:

@@ -45,6 +45,7 @@ _LARGEST_ARRAY = 2**25  # elements. XLA fuses most larger ones away, and NumPy w
 _LARGEST_FOR_ONE_THREAD = 2**19  # elements
 _BUFFER = 1024  # elements. NumPy copies rows that are shorter than this, which triples the time of an outer difference
 _SMALL_ARRAY = 1024  # elements. Up to here a constant is computed once and kept, and a value is not freed early
+_FEWEST_READS = 8  # of each element of a broadcast operand, for a contiguous copy of it to cost less than it saves
 
 _OF_JIT = "in_shardings out_shardings in_layouts out_layouts donated_invars ctx_mesh name keep_unused inline"
 # Primitives that only call a jaxpr: the parameter that holds it, and those that do not change its value.
@@ -215,6 +216,7 @@ class _Flattened:
         if is_known and RULES[name].is_elementwise:
             operands = [self._compact.get(slot, slot) for slot in operands]
             common = _common_shape([self.shapes[slot] for slot in operands])
+            operands = [self._contiguous(slot, math.prod(common)) for slot in operands]
             result = self._step(partial(_by_rule, equation, math.prod(common)), operands, common)
             self.layouts[result] = common, dtype_of(equation.outvars[0])
             return [self._broadcast(result, shapes[0])]
@@ -238,6 +240,12 @@ class _Flattened:
             return slot
         order = sorted(range(len(axes)), key=axes.__getitem__)
         return self._step(partial(_view, lambda values: values.transpose(order).reshape(aligned)), [slot], aligned)
+
+    def _contiguous(self, slot: int, size_of_result: int) -> int:
+        """An operand that is read many times, without gaps in its memory. NumPy vectorises only over such operands."""
+        if size_of_result <= _SMALL_ARRAY or not 1 < self.sizes[slot] <= size_of_result // _FEWEST_READS:
+            return slot
+        return self._step(partial(_view, np.ascontiguousarray), [slot], self.shapes[slot])
 
     def _broadcast(self, slot: int, shape: tuple[int, ...]) -> int:
         if self.shapes[slot] == shape:

@@ -150,4 +150,4 @@ def without_denormals(values: Any) -> Any:
         return list(map(without_denormals, values))
     if values.dtype.kind != "f":
         return values
-    return np.where(np.abs(values) < np.finfo(values.dtype).tiny, np.copysign(0, values), values)
+    return values * (np.abs(values) >= np.finfo(values.dtype).tiny)  # a product keeps the sign, and NaN

@@ -120,7 +120,8 @@ def _equal_count_bins(mid_ranks: Array, count: Array) -> Array:
 
 def _rarest_share(cells: Array) -> Array:
     """The fraction of the rows that lie in the smallest cell that has any."""
-    return cell_sizes(cells)[cells].min().astype(jnp.float32) / len(cells)
+    sizes = cell_sizes(cells)
+    return sizes.min(where=sizes > 0, initial=len(cells)).astype(jnp.float32) / len(cells)
 
 
 def _most_bins(mid_ranks: Array, label_share: Array | int, least_expected: Array | float) -> Array:

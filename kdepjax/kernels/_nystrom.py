@@ -13,7 +13,15 @@ from jax.tree_util import Partial
 
 from kdepjax._inputs.sample import Sample, stack_samples
 from kdepjax._numerics import loops
-from kdepjax._numerics.arithmetic import cast_floats, einsum, epsilon_of, nan_unless, positive_or_one, weighted_sums
+from kdepjax._numerics.arithmetic import (
+    cast_floats,
+    einsum,
+    epsilon_of,
+    nan_unless,
+    positive_or_one,
+    weighted_sums,
+    with_part,
+)
 from kdepjax._numerics.derivatives import is_differentiated
 from kdepjax._numerics.linalg import cholesky, solve_lower, square_root
 from kdepjax._numerics.orders import nth_key, some_rows
@@ -91,7 +99,8 @@ def draw_landmarks(kernel: Kernel, sample: Sample, rank: int, key: Array) -> Sam
         column = entries(Tile(pivot[None]))[0] - weighted_sums(factor, factor[pivot])
         column = jnp.where(residuals[pivot] > floor, column / jnp.sqrt(residuals[pivot]), 0)
         lives = (residuals * (waits - waits[pivot])).at[pivot].set(jnp.inf)
-        return (factor.at[:, step].set(column), jnp.maximum(residuals - column**2, floor), lives), pivot
+        factor = with_part(factor, column[:, None], 0, step)
+        return (factor, jnp.maximum(residuals - column**2, floor), lives), pivot
 
     lives = jax.random.exponential(nth_key(key, 1), diagonal.shape, jnp.float32).astype(sample.dtype)
     start = jnp.zeros((len(rows), rank), sample.dtype), jnp.maximum(diagonal, floor), lives
