@@ -316,7 +316,8 @@ def kl_divergence(space: Space, k: int, m: int) -> float:
         of_x.drop_copies()
         of_y.drop_copies()
     centres = of_x.distinct
-    near_x, near_y = of_x.nearest(centres, k + 1), of_y.nearest(centres, k + 1)
+    # With twice the neighbours that the radius needs, most balls can be counted without a second, slower search.
+    near_x, near_y = of_x.nearest(centres, 2 * k + 2), of_y.nearest(centres, 2 * k + 2)
     to_nearest_y = reach(*near_y, 1)
     # Among copies, a row that both samples hold is left out of both, as a row is left out of its own sample.
     is_shared = has_copies & (to_nearest_y == 0)
