@@ -226,6 +226,27 @@ def test_a_weight_of_zero_leaves_out_any_row(rng):
     assert kd.cka(wild, np.vstack([y, y[:1]]), weights=weights) == near(kd.cka(x, y), rel=1e-4)
 
 
+@pytest.mark.parametrize("origin", [0, 1e6])
+def test_weighted_unbiased_measures_do_not_depend_on_the_origin(origin, rng):
+    (x, y), weights = rng.normal(size=(2, 30, 2)), rng.uniform(0.2, 2, (2, 30))
+    y, (u, v) = y + 1, weights / weights.sum(axis=1, keepdims=True)
+    distances, options = dense.distances(np.vstack([x, y])), {"weights": tuple(weights), "estimator": "unbiased"}
+    within = u @ distances[:30, :30] @ u / (1 - u @ u) + v @ distances[30:, 30:] @ v / (1 - v @ v)
+    energy = 2 * u @ distances[:30, 30:] @ v - within
+    assert kd.energy_distance(x + origin, y + origin, **options) == near(energy, rel=1e-4)
+    of_noise = sum(w @ w * np.trace(np.cov(rows.T, aweights=w)) for rows, w in ((x, u), (y, v)))
+    of_means = np.sum((u @ x - v @ y) ** 2) - of_noise
+    assert kd.mmd2(x + origin, y + origin, kernel=Linear(), **options) == near(of_means, rel=1e-4)
+
+
+def test_weighted_unbiased_mmd2_of_features_equals_that_of_their_matrix(rng):
+    (x, y), weights = rng.normal(size=(2, 600, 2)), tuple(rng.uniform(0, 2, (2, 600)) ** 3)
+    kernel = kd.kernels.nystrom(Gaussian(1.0), x, rank=5, key=0)
+    measure = partial(kd.mmd2, weights=weights, estimator="unbiased")
+    expected = measure(kernel.features(x), kernel.features(y + 0.2), kernel=Linear())
+    assert measure(x, y + 0.2, kernel=kernel) == near(expected, rel=1e-4)
+
+
 def test_energy_distance_takes_masks_and_weights(rng):
     (x, y), mask, counts = rng.normal(size=(2, 30, 2)), np.arange(30) % 3 > 0, rng.integers(1, 4, 30)
     expected = dense.mmd2(-dense.distances(np.vstack([x[mask], y.repeat(counts, axis=0)])), 20)
