@@ -28,7 +28,7 @@ The steps of `hsic_or_cka` are these.
 2. `_RoughlyCentred` subtracts terms f(i) + f(j) from each matrix. HSIC ignores them, but in float32 they would drown
    the rest.
 3. `_Matrices.sums` adds up k, k′, m, m′ and P, a strip of pairs at a time. If both kernels have few features,
-   `_of_features` finds the same sums in linear time instead.
+   `_of_features` finds the same sums in linear time instead, and `_biased_of_features` needs none of them.
 4. `_hsic` evaluates V or U.
 
 The same pass serves `hsic_and_row_means`, which adds HSIC's influence function, and `hsic_and_embeddings`, which adds
@@ -152,7 +152,9 @@ def hsic_or_cka(
     def sums_of(matrices: _Matrices, strip: Strip) -> _Sums:
         return matrices.sums(strip, pairs)
 
-    if features:
+    if features and rows.estimator == "biased":
+        value = _biased_of_features(features, rows, pairs)
+    elif features:
         margins, products = _of_features(features, rows, pairs)
         value = _hsic_or_cka(rows, margins, products, pairs)
     else:
@@ -322,20 +324,34 @@ class _RoughlyCentred(NamedTuple):
         return cls(Entries.pointwise(operator.mul, entries, 1 / unit), centred / unit, offsets / unit, unit, rounding)
 
 
+def _biased_of_features(features: Sequence[Array], rows: WeightedRows, pairs: list[tuple[int, int]]) -> Array:
+    """HSIC or CKA from the V-statistics ‖Fᵀ·diag(w)·G‖² of the centred features. There are no classes."""
+    w = jnp.broadcast_to(jnp.asarray(rows.shares, features[0].dtype), len(features[0]))
+    centred = [f - _weighted_sum(f, w) for f in features]
+    units = [positive_or_one(jnp.abs(jax.lax.stop_gradient(f)).max()) for f in centred]  # they keep squares in range
+
+    def in_units(a: int, b: int) -> Array:
+        covariance = einsum("na,nb->ab", centred[a], w[:, None] * centred[b])
+        return jnp.sum((covariance / units[a] / units[b]) ** 2)
+
+    value, *squares = (in_units(a, b) for a, b in pairs)
+    if not squares:
+        return value * units[0] ** 2 * units[1] ** 2
+    return alignment(value, squares, roundings=[0 * unit for unit in units])
+
+
 def _of_features(
     features: Sequence[Array], rows: WeightedRows, pairs: list[tuple[int, int]]
 ) -> tuple[list[_RowSums], list[Array]]:
-    """Each matrix's row sums, and P for each pair, in linear time. K = FFᵀ and L = GGᵀ, and there are no classes.
+    """The U-statistic's row sums, and its P for each pair, in linear time. K = FFᵀ and L = GGᵀ, with no classes.
 
-    Write C_r = Fᵀ·diag(wʳ)·G. If the terms i = j are counted too, P is ‖C₁‖² for the V-statistic, and
-    (1 − p₂)‖C₁‖² − 2⟨C₁, C₂⟩ + 2‖C₂‖² for the U-statistic. Those terms are then subtracted. An outlier's own term would
-    swamp all others, so the U-statistic takes only the *light* rows this way, and sums the *heavy* rows' entries
-    singly.
+    Write C_r = Fᵀ·diag(wʳ)·G. If the terms i = j are counted too, P is (1 − p₂)‖C₁‖² − 2⟨C₁, C₂⟩ + 2‖C₂‖². Those terms
+    are then subtracted. An outlier's own term would swamp all others, so only the *light* rows are taken this way, and
+    the *heavy* rows' entries are summed singly.
     """
-    w = jnp.broadcast_to(jnp.asarray(rows.shares, features[0].dtype), len(features[0]))
-    p2, is_biased = rows.squares, rows.estimator == "biased"
+    w, p2 = jnp.broadcast_to(jnp.asarray(rows.shares, features[0].dtype), len(features[0])), rows.squares
     # The U-statistic is the same about any centre, so it takes one that outliers do not move.
-    features = [f - _weighted_sum(f, w if is_biased else _without_outliers(f, w)) for f in features]
+    features = [f - _weighted_sum(f, _without_outliers(f, w)) for f in features]
     norms = [jnp.sum(f * f, axis=1) for f in features]
     units = [positive_or_one(jax.lax.stop_gradient(norm).max()) for norm in norms]
     diagonals = [norm / unit for norm, unit in zip(norms, units, strict=True)]
@@ -343,14 +359,6 @@ def _of_features(
     def cross(a: int, b: int, weights: Array) -> Array:
         unscaled = einsum("na,nb->ab", features[a], weights[:, None] * features[b])
         return unscaled / jnp.sqrt(units[a]) / jnp.sqrt(units[b])
-
-    if is_biased:
-        # Each whole row of a centred matrix has the mean 0, so kᵢ = −wᵢKᵢᵢ. The V-statistic does not read k′.
-        margins = [
-            _RowSums(diagonal, means=-w * diagonal, by_squares=diagonal, unit=unit, rounding=0 * unit)
-            for diagonal, unit in zip(diagonals, units, strict=True)
-        ]
-        return margins, [jnp.sum(cross(a, b, w) ** 2) - jnp.sum(w * w * diagonals[a] * diagonals[b]) for a, b in pairs]
 
     heavy = _heaviest([w * diagonal for diagonal in diagonals], [f.shape[1] for f in features])
     is_self = heavy[:, None] == jnp.arange(len(w), dtype=heavy.dtype)
