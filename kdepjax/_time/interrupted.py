@@ -109,7 +109,7 @@ class Interruption(NamedTuple):
         # Units switch, about once each, and not all together: a difference in differences.
         if panel and units is not None:
             by_unit = groups[None, panel.order]
-            is_switch = (np.diff(by_unit[0]) != 0) & (panel.places[1:] > 0)  # place 0 is a unit's first row
+            (is_switch,) = panel.changes(by_unit)
             if is_switch.any() and panel.change_seldom(by_unit)[0] and not panel.are_shared(by_unit * 1.0)[0]:
                 treatment = Treatment.of(groups, panel)
                 # If one unit changes between groups that others stay in, the groups are kinds of units.
@@ -250,7 +250,7 @@ class Treatment(NamedTuple):
     def of(cls, groups: np.ndarray, panel: Panel) -> "Treatment":
         """The untreated group is the one that most of the switching units start in, if it can serve as a control."""
         in_order, rows = groups[panel.order], np.arange(len(groups))
-        is_switch = np.append(False, np.diff(in_order) != 0) & (panel.places > 0)
+        is_switch = np.append(False, panel.changes(in_order[None]))
         durations = rows - np.maximum.accumulate(rows * (is_switch | (panel.places == 0)))
         first_groups = in_order[(panel.places == 0) & np.isin(panel.units, panel.units[is_switch])]
 

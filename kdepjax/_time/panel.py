@@ -77,10 +77,13 @@ class Panel(NamedTuple):
         deviations = xp.abs(less_means(centred, self.dates, present)) * (1 if present is None else present)
         return deviations.max(axis=1) <= 1e-5 * xp.abs(centred).max(axis=1)
 
+    def changes(self, columns: AnyArray) -> AnyArray:
+        """For each column and each row but the first, whether it differs from the row before it in the same unit."""
+        return (columns[:, 1:] != columns[:, :-1]) & (self.places[1:] > 0)
+
     def change_seldom(self, columns: AnyArray) -> AnyArray:
         """For each column, whether it changes about once in a unit at most, as a treatment does."""
-        is_change = (columns[:, 1:] != columns[:, :-1]) & (self.places[1:] > 0)
-        n_changes = is_change.sum(axis=1)
+        n_changes = self.changes(columns).sum(axis=1)
         return n_changes <= min(TUNED.changes_per_unit * len(self.sizes), len(self.units) / 4)
 
     def are_set_by_time(self, columns: np.ndarray) -> np.ndarray:
