@@ -217,6 +217,7 @@ def test_suspicious_text_gets_a_warning(text, message):
         (lambda: kd.hsic(X * 1j, Y), TypeError, "complex"),
         (lambda: kd.hsic(X * 1e100, Y), ValueError, "beyond float32"),
         (lambda: kd.hsic(3.0, Y), TypeError, "one row per observation"),
+        (lambda: kd.mmd2(Y, kd.Normal), TypeError, "got the class Normal: call it"),
         (lambda: kd.hsic([[1, 2], [3]], [1, 2]), ValueError, "same shape"),
         (lambda: kd.hsic(X, Y, nan_policy="drop"), ValueError, "'omit'"),
         (lambda: jax.jit(lambda x: kd.hsic(x, Y, nan_policy="omit"))(X), ValueError, "concrete"),

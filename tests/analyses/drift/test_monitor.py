@@ -225,6 +225,12 @@ def test_a_failed_save_leaves_the_old_file(monitor, tmp_path, monkeypatch):
     assert [own.read_bytes() for own in tmp_path.iterdir()] == [before]
 
 
+def test_saving_into_a_missing_folder_names_that_folder(monitor, tmp_path):
+    with pytest.raises(FileNotFoundError) as error:
+        monitor.save(tmp_path / "absent" / "watch.npz")
+    assert error.value.filename == str(tmp_path / "absent")
+
+
 def test_other_files_are_refused(tmp_path):
     path, whole = tmp_path / "watch.npz", VERSION_1.read_bytes()
     for damaged in (b"", whole[:-100], whole[:2000] + bytes(50) + whole[2050:], pickle.dumps([1])):

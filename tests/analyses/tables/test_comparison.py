@@ -176,3 +176,11 @@ def test_an_empty_column_is_not_tested_and_a_series_is_one_column(rng):
     table, groups = pd.DataFrame({"a": rng.normal(size=30), "empty": np.nan}), np.arange(30) % 2
     found = kd.compare(table, groups, key=0)
     assert found.change[1] == "not tested" and found.pvalue == kd.compare(table.a, groups, key=0).pvalue
+
+
+def test_a_column_that_the_adjustment_determines_is_not_tested_and_says_why(rng):
+    age, other = rng.normal(size=(2, 60))
+    table = pd.DataFrame({"months": 12 * age, "other": other, "age": age})
+    found = kd.compare(table, np.arange(60) % 2, given="age", key=0)
+    assert found.change[0] == "not tested" and "the adjustment leaves too little" in found.note[0]
+    assert found.change[1] != "not tested"

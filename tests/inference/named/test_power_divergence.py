@@ -21,6 +21,7 @@ def test_tables_match_scipy(table, power):
     result = kd.power_divergence_test(*rows_of(table), lambda_=power)
     assert result.statistic == near(expected.statistic, rel=1e-4)
     assert result.pvalue == near(expected.pvalue, rel=1e-3)
+    assert f"on {' × '.join(map(str, table.shape))} cells" in result.method
 
 
 def test_empty_cells_count_and_empty_bins_do_not():
