@@ -329,14 +329,10 @@ def _biased_of_features(features: Sequence[Array], rows: WeightedRows, pairs: li
     w = jnp.broadcast_to(jnp.asarray(rows.shares, features[0].dtype), len(features[0]))
     centred = [f - _weighted_sum(f, w) for f in features]
     units = [positive_or_one(jnp.abs(jax.lax.stop_gradient(f)).max()) for f in centred]  # they keep squares in range
-
-    def in_units(a: int, b: int) -> Array:
-        covariance = einsum("na,nb->ab", centred[a], w[:, None] * centred[b])
-        return jnp.sum((covariance / units[a] / units[b]) ** 2)
-
-    value, *squares = (in_units(a, b) for a, b in pairs)
+    scaled = [f / unit for f, unit in zip(centred, units, strict=True)]
+    value, *squares = (jnp.sum(einsum("na,nb->ab", scaled[a], w[:, None] * scaled[b]) ** 2) for a, b in pairs)
     if not squares:
-        return value * units[0] ** 2 * units[1] ** 2
+        return value * (units[0] * units[1]) * (units[0] * units[1])
     return alignment(value, squares, roundings=[0 * unit for unit in units])
 
 

@@ -5,10 +5,6 @@ a V-statistic, is Σ cᵢcⱼKᵢⱼ. The unbiased one, a U-statistic, leaves ou
 the other pairs within a sample by the *gain* 1/(1 − Σ wᵢ²). With equal weights these are the estimators of Gretton,
 Borgwardt, Rasch, Schölkopf and Smola (2012).
 
-Adding terms f(i) + f(j) to K changes no true MMD, and moving the origin of a linear or distance kernel does just that.
-Under unequal weights they would not cancel in the U-statistic. So that is taken of Kᵢⱼ − (Kᵢᵢ + Kⱼⱼ)/2, which is minus
-half the squared distance between two rows' features, and has no such terms.
-
 `Contrast._terms` gives the weighted entries, and `Contrast._of_features` the same sum in linear time at a low rank.
 `Contrast.mmd2_and_witness` also gives the witness function at the pooled rows.
 """
@@ -36,12 +32,13 @@ class Contrast:
 
     Attributes:
         signed: c, of shape (m + n,).
-        cancels_offsets: whether terms f(i) + f(j) cancel in the weighted sum of the entries.
+        centres: whether terms f(i) + f(j) may be taken from the matrix without changing the estimate.
     """
 
     def __init__(self, shares: Sequence[Array], estimator: Estimator, are_equal: bool = True) -> None:
         """`shares` holds w for x and for y, each with sum 1. They `are_equal` if the rows have no sampling weights."""
-        self.cancels_offsets = are_equal or estimator == "biased"
+        # Terms f(i) + f(j) would change the weighted unbiased estimator, since rows then count unequally as partners.
+        self.centres = are_equal or estimator == "biased"
         self.shares, self.is_biased = shares, estimator == "biased"
         self.signed = jnp.concatenate([shares[0], -shares[1]])
         self.gains = [1 / (1 - jnp.sum(share**2) if are_equal else share_of_pairs(share)) for share in shares]
@@ -75,12 +72,11 @@ class Contrast:
         return self._with_diagonal(total, entries), sums + self.signed * entries(Matched())
 
     def _levelled(self, gram: Gram) -> Entries:
-        """The entries less terms f(i) + f(j), which keeps digits."""
-        entries, offsets = gram.entries(), typical_offsets(gram)
-        if not self.cancels_offsets:  # only a constant may then be added to half the diagonal
-            half_diagonal = entries(Matched()) / 2
-            offsets = half_diagonal + typical(offsets - half_diagonal)
-        return less_offsets(entries, offsets)
+        """The entries less terms f(i) + f(j), which keeps digits. If those would matter, less only a constant."""
+        offsets = typical_offsets(gram)
+        if self.centres:
+            return less_offsets(gram.entries(), offsets)
+        return Entries.pointwise(jnp.subtract, gram.entries(), 2 * typical(offsets))
 
     def _terms(self, entries: Entries | float) -> Entries:
         """The entries, each times the weight of its pair of rows."""
@@ -103,7 +99,7 @@ class Contrast:
         """MMD², and the difference of the samples' mean features μ, of shape (rank,).
 
         The V-statistic is that difference's squared norm. The U-statistic subtracts, for each sample, its gain times
-        Σ wᵢ² times the variance Σ wᵢ‖fᵢ − μ‖². The features f are summed about the pooled mean, which keeps digits.
+        Σ wᵢ²(‖fᵢ‖² − ‖μ‖²). The features f are summed about the pooled mean, which keeps digits.
         """
         shares = block_diag(*self.shares).T  # it has a column for each sample
         (centre,) = jax.lax.stop_gradient(gram.means())
@@ -111,15 +107,18 @@ class Contrast:
         def of_block(rows: Array, used: Array) -> list[Array]:
             f = gram.at(rows) - centre
             w = used.T * rows_at(shares, rows)
-            return [einsum("rn,ns->rs", values, w) for values in (f, jnp.sum(f**2, axis=0)[None])]
+            factors = (f, w), (f, w**2), (jnp.sum(f**2, axis=0)[None], w**2)
+            return [einsum("rn,ns->rs", values, weights) for values, weights in factors]
 
-        means, mean_squares = gram.sum(of_block)
+        means, by_squares, norms = gram.sum(of_block)
         difference = means[:, 0] - means[:, 1]
         value = jnp.sum(difference**2)
         if self.is_biased:
             return value, difference
-        variances = mean_squares[0] - jnp.sum(means**2, axis=0)
-        return value - jnp.sum(jnp.stack(self.gains) * jnp.sum(shares**2, axis=0) * variances), difference
+        squares = jnp.sum(shares**2, axis=0)
+        # The term in `centre` undoes the centring. It is 0 if a sample's weights are equal.
+        bias = norms[0] + jnp.sum(2 * centre * (by_squares - squares * means) - squares * means**2, axis=0)
+        return value - jnp.sum(jnp.stack(self.gains) * bias), difference
 
 
 def _products(pairs: Pairs, values: Array) -> Array:

@@ -90,8 +90,7 @@ def mmd2(
         key: shuffles the rows before the linear estimator pairs them. Without one, rows that resemble their
             neighbours, as sorted ones do, are an error, or give NaN under a trace.
         mask_x, mask_y: booleans of shapes (m,) and (n,), true for the rows to use. They may be traced.
-        weights: a pair with one for each row of x and of y, as in `hsic`. Either may be None. "unbiased" is then taken
-            of k(a, b) − (k(a, a) + k(b, b))/2, which has the same MMD, so that the origin does not matter.
+        weights: a pair with one for each row of x and of y, as in `hsic`. Either may be None.
         rank, mesh, axis_name: as in `hsic`. `rank` needs the key. With `axis_name`, a sample that every device holds
             whole counts once.
         nan_policy: for missing or infinite values: "raise", "omit" their rows, or read them as values, "indicator".
@@ -256,7 +255,8 @@ def _compiled_mmd2(
     kernel = _with_held_bandwidths(kernel, pooled, count)
     used, shares, are_enough = zip(*map(_shares, samples, to_sum, weights), strict=True)
     contrast = Contrast(shares, estimator, are_equal=all_weights is None)
-    gram = Gram.of(kernel, stack_samples(used))
+    # Terms f(i) + f(j) cancel in all but the weighted U-statistic, so elsewhere the kernel may omit them.
+    gram = Gram.of(kernel, stack_samples(used), for_centring=contrast.centres)
     # These list all that each sample's own entries depend on, so that a gradient can skip a sample that is held fixed.
     # A user's network may close over traced values that no list would show, so it gets empty ones and none is skipped.
     of_x, of_y = (() if runs_users_code(kernel) else (kernel, *rows) for rows in zip(used, shares, strict=True))

@@ -110,7 +110,7 @@ def aligned(inner, k, m):
 def mmd2(matrix, weights=None, unbiased=False):
     n = len(matrix) // 2
     u, v = (jnp.ones(n) / n,) * 2 if weights is None else (weights / weights.sum(), weights[::-1] / weights.sum())
-    pairs, matrix = 1 - unbiased * jnp.eye(n), matrix - (jnp.diag(matrix) + jnp.diag(matrix)[:, None]) / 2
+    pairs = 1 - unbiased * jnp.eye(n)
     within = [w @ (block * pairs) @ w / (w @ pairs @ w) for w, block in ((u, matrix[:n, :n]), (v, matrix[n:, n:]))]
     return sum(within) - 2 * u @ matrix[:n, n:] @ v
 
@@ -190,7 +190,7 @@ OF_DISTANCES = {
     "dcor2": (lambda x, y, w, k: kd.dcor2(x, y), lambda x, y, w, k: aligned(hsic, distance(x), distance(y))),
 }
 # These need a kernel's own values, which far from the origin are too large for float32 to hold their differences.
-NEED_THE_ORIGIN = {"hsconic"}, {"Distance 2", "Linear", "Polynomial", "metric"}
+NEED_THE_ORIGIN = {"hsconic", "weighted unbiased mmd2"}, {"Distance 2", "Linear", "Polynomial", "metric"}
 
 
 def cases():
