@@ -173,7 +173,7 @@ def read_unranked(
     kernels = kernels_for(reading, [f"kernel_{name}" for name in data], given)
     for at, name in enumerate(data):
         if given[at] is not None and name in centred and len(sample := unmasked(reading.samples[at], reading.masks[0])):
-            _refuse_if_flat(name, kernels[at], sample)
+            refuse_if_flat(name, kernels[at], sample)
     variables = Variables(kernels, reading.samples, rank=None, key=None, default_z=has_z and given[2] is None)
     return variables._replace(weights=reading.sampling.weights), reading
 
@@ -217,7 +217,8 @@ def refuse_unresolved(epsilon: Any, least: Array) -> None:
         )
 
 
-def _refuse_if_flat(name: str, kernel: Kernel, sample: Sample) -> None:
+def refuse_if_flat(name: str, kernel: Kernel, sample: Sample) -> None:
+    """Raises if differences of the kernel's values on this sample would be mostly rounding errors."""
     is_flat = _is_flat(kernel, sample[scrambled(len(sample))[:TARGET_LANDMARKS]])
     if is_concrete(is_flat) and is_flat:
         raise ValueError(

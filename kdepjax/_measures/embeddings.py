@@ -13,6 +13,7 @@ from jax import Array
 
 from kdepjax._gram.arguments import read_two_samples, read_with_kernels, with_rank
 from kdepjax._gram.matrix import LowRank
+from kdepjax._gram.regularised import refuse_if_flat
 from kdepjax._inputs.cautions import unchecked
 from kdepjax._inputs.reading import read_paired
 from kdepjax._inputs.sample import Sample, stack_samples
@@ -124,8 +125,10 @@ def mmd_witness(
         >>> print(witness([0.0, 2.0]) > 0)
         [ True False]
     """
-    kernel, data = read_two_samples(x, y, kernel, nan_policy)
-    (kernel,) = with_rank([kernel], rank, key, centred=False)
+    checked, data = read_two_samples(x, y, kernel, nan_policy)
+    if kernel is not None:  # the default one is fitted to the rows, and so is never flat
+        refuse_if_flat("x and y", checked, stack_samples(data.samples))
+    (kernel,) = with_rank([checked], rank, key, centred=False)
     return _mmd_witness(kernel, data.samples)._replace(_column_names=data.column_names[0])
 
 

@@ -20,6 +20,7 @@ from jax import Array
 from kdepjax._gram.arguments import is_list, kernels_for, warn_if_slow, with_rank
 from kdepjax._gram.matrix import STORED_ROWS, LowRank
 from kdepjax._gram.products import Factor, constant_part, varying_parts
+from kdepjax._gram.regularised import refuse_if_flat
 from kdepjax._inputs.options import as_count, as_key
 from kdepjax._inputs.reading import Reading, numbered, read_paired
 from kdepjax._inputs.sample import Sample, join_columns, stack_samples
@@ -64,9 +65,11 @@ def dhsic(
         >>> print(f"{kd.dhsic(a, b, [0, 1, 1, 0], kernels=kd.kernels.Delta()):.3f}")
         0.125
     """
-    checked, (samples, _) = read_variables_with_kernels(variables, kernels, nan_policy)
-    warn_if_slow(checked := with_rank(checked, rank, key, centred=False), samples)
-    return _dhsic(checked, samples)
+    checked, reading = read_variables_with_kernels(variables, kernels, nan_policy)
+    if kernels is not None:
+        refuse_flat_factors(checked, reading)
+    warn_if_slow(checked := with_rank(checked, rank, key, centred=False), reading.samples)
+    return _dhsic(checked, reading.samples)
 
 
 def joint_mmd2(
@@ -122,6 +125,12 @@ def read_variables_with_kernels(
     if len(kernels) != count:
         raise ValueError(f"kernels must hold one kernel for each of the {count} variables, got {len(kernels)}")
     return kernels_for(reading, ["kernels"] * count, kernels), reading
+
+
+def refuse_flat_factors(kernels: list[Kernel], reading: Reading) -> None:
+    """A `Factor` takes its kernel's own values less their mean, so rounding must not have swamped their differences."""
+    for variable, kernel, sample in zip(reading.variables, kernels, reading.samples, strict=True):
+        refuse_if_flat(variable.name, kernel, sample)
 
 
 def to_dhsic(factors: Sequence[Factor], varying: Array) -> Array:

@@ -37,7 +37,7 @@ from kdepjax._inference.result import MUTUALLY_INDEPENDENT, TestResult, null_in_
 from kdepjax._inputs.options import as_key, as_resamples, check_choice
 from kdepjax._inputs.sample import Sample
 from kdepjax._inputs.types import Data, Key, NanPolicy
-from kdepjax._measures.joint import Kernels, read_variables_with_kernels, to_dhsic
+from kdepjax._measures.joint import Kernels, read_variables_with_kernels, refuse_flat_factors, to_dhsic
 from kdepjax._numerics.arithmetic import epsilon_of, positive_or_one, safe_divide
 from kdepjax._numerics.batching import batched_map
 from kdepjax._numerics.orders import nth_key, random_order
@@ -80,6 +80,8 @@ def dhsic_test(
     check_choice("null", null, ("permutation", "gamma"))
     checked, reading = read_variables_with_kernels(variables, kernels, nan_policy)
     samples = reading.samples
+    if kernels is not None and (null == "gamma" or len(samples) > 2):  # otherwise it is HSIC's test, with no `Factor`
+        refuse_flat_factors(checked, reading)
     key = as_key(key, None if null == "gamma" else f"null={null!r}")
     n_resamples = as_resamples(n_resamples)
     checked = with_rank(checked, rank, key, for_test=True, centred=len(samples) == 2)
