@@ -10,7 +10,7 @@ takes one of three paths:
 
 With weights, let wᵢ be row i's share of its sample's weight. The V-statistic is Σ ±wᵢwⱼKᵢⱼ over the pooled rows, with
 the minus for pairs across the samples. The U-statistic leaves out i = j, and divides the other terms within a sample by
-its 1 − Σ wᵢ².
+its 1 − Σ wᵢ². Under `Distance` it is that of minus half the distances, as in the energy distance's own formula.
 
 A core cannot raise an error, so it gives NaN for bad data. `sampling.marked` does that for invalid weights. A Gram
 matrix's `scale` is NaN for data that is not finite, 0 for constant data, and otherwise 1. `spread(core, devices, ...)`
@@ -46,9 +46,9 @@ from kdepjax._numerics.host import is_concrete
 from kdepjax._numerics.orders import ROW_STREAMS, nth_key, random_order, unmasked_first
 from kdepjax._numerics.pairs import Entries, InnerProducts, Matched
 from kdepjax._runtime import core
-from kdepjax.kernels import Kernel
+from kdepjax.kernels import Kernel, Linear, Polynomial
 from kdepjax.kernels._base import fit_kernel
-from kdepjax.kernels._features import Approximated, runs_users_code, runs_users_code_on_pairs
+from kdepjax.kernels._features import Approximated, contains, runs_users_code, runs_users_code_on_pairs
 from kdepjax.kernels._radial import with_changed_rules
 from kdepjax.operators._normal import Normal, NormalTerm
 
@@ -90,7 +90,8 @@ def mmd2(
         key: shuffles the rows before the linear estimator pairs them. Without one, rows that resemble their
             neighbours, as sorted ones do, are an error, or give NaN under a trace.
         mask_x, mask_y: booleans of shapes (m,) and (n,), true for the rows to use. They may be traced.
-        weights: a pair with one for each row of x and of y, as in `hsic`. Either may be None.
+        weights: a pair with one for each row of x and of y, as in `hsic`. Either may be None. Under a `Linear` kernel,
+            the weighted "unbiased" estimate grows noisier with the rows' distance from 0, so centre them first.
         rank, mesh, axis_name: as in `hsic`. `rank` needs the key. With `axis_name`, a sample that every device holds
             whole counts once.
         nan_policy: for missing or infinite values: "raise", "omit" their rows, or read them as values, "indicator".
@@ -255,8 +256,10 @@ def _compiled_mmd2(
     kernel = _with_held_bandwidths(kernel, pooled, count)
     used, shares, are_enough = zip(*map(_shares, samples, to_sum, weights), strict=True)
     contrast = Contrast(shares, estimator, are_equal=all_weights is None)
-    # Terms f(i) + f(j) cancel in all but the weighted U-statistic, so elsewhere the kernel may omit them.
-    gram = Gram.of(kernel, stack_samples(used), for_centring=contrast.centres)
+    # Terms f(i) + f(j) cancel in all but the weighted U-statistic. There too a distance kernel omits those of its
+    # arbitrary origin, but a dot product may not, since it would take its centre from a few of the rows.
+    for_centring = contrast.centres or not contains(kernel, Linear | Polynomial)
+    gram = Gram.of(kernel, stack_samples(used), for_centring=for_centring)
     # These list all that each sample's own entries depend on, so that a gradient can skip a sample that is held fixed.
     # A user's network may close over traced values that no list would show, so it gets empty ones and none is skipped.
     of_x, of_y = (() if runs_users_code(kernel) else (kernel, *rows) for rows in zip(used, shares, strict=True))

@@ -115,6 +115,11 @@ def mmd2(matrix, weights=None, unbiased=False):
     return sum(within) - 2 * u @ matrix[:n, n:] @ v
 
 
+def without_origin(matrix):
+    """Minus half the squared distances between the rows' features."""
+    return matrix - (jnp.diag(matrix) + jnp.diag(matrix)[:, None]) / 2
+
+
 def classes_of(n):
     return np.arange(n) % 5 // 2
 
@@ -191,6 +196,7 @@ OF_DISTANCES = {
 }
 # These need a kernel's own values, which far from the origin are too large for float32 to hold their differences.
 NEED_THE_ORIGIN = {"hsconic", "weighted unbiased mmd2"}, {"Distance 2", "Linear", "Polynomial", "metric"}
+WITH_DISTANCES = {"Distance", "Distance 1.5", "Distance 2", "sum", "metric"}
 
 
 def cases():
@@ -222,6 +228,8 @@ def derivatives(function, arguments, directions):
 @pytest.mark.crossed
 def test_derivatives_equal_those_of_the_dense_formula(measure, kernel, n, width, rng):
     (ours, formula), (build, matrix) = (MEASURES | OF_DISTANCES)[measure], KERNELS[kernel]
+    if measure == "weighted unbiased mmd2" and kernel in WITH_DISTANCES:
+        matrix = lambda z, w: without_origin(KERNELS[kernel][1](z, w))  # noqa: E731
     x, noise, dx, dy = np.round(rng.normal(size=(4, n, width)) * 2**12) / 2**12  # a shift by 1,024 is then exact
     y, weights = np.round((0.6 * x + noise + 0.5) * 2**12) / 2**12, rng.uniform(0.5, 2, n) * (np.arange(n) % 4 > 0)
     points = {

@@ -227,16 +227,14 @@ def test_a_weight_of_zero_leaves_out_any_row(rng):
 
 
 @pytest.mark.parametrize("origin", [0, 1e6])
-def test_weighted_unbiased_measures_do_not_depend_on_the_origin(origin, rng):
+def test_the_weighted_unbiased_energy_distance_does_not_depend_on_the_origin(origin, rng):
     (x, y), weights = rng.normal(size=(2, 30, 2)), rng.uniform(0.2, 2, (2, 30))
     y, (u, v) = y + 1, weights / weights.sum(axis=1, keepdims=True)
     distances, options = dense.distances(np.vstack([x, y])), {"weights": tuple(weights), "estimator": "unbiased"}
     within = u @ distances[:30, :30] @ u / (1 - u @ u) + v @ distances[30:, 30:] @ v / (1 - v @ v)
     energy = 2 * u @ distances[:30, 30:] @ v - within
     assert kd.energy_distance(x + origin, y + origin, **options) == near(energy, rel=1e-4)
-    of_noise = sum(w @ w * np.trace(np.cov(rows.T, aweights=w)) for rows, w in ((x, u), (y, v)))
-    of_means = np.sum((u @ x - v @ y) ** 2) - of_noise
-    assert kd.mmd2(x + origin, y + origin, kernel=Linear(), **options) == near(of_means, rel=1e-4)
+    assert kd.mmd2(x + origin, y + origin, kernel=Distance(), **options) == near(energy / 2, rel=1e-4)
 
 
 def test_weighted_unbiased_mmd2_of_features_equals_that_of_their_matrix(rng):
@@ -245,6 +243,27 @@ def test_weighted_unbiased_mmd2_of_features_equals_that_of_their_matrix(rng):
     measure = partial(kd.mmd2, weights=weights, estimator="unbiased")
     expected = measure(kernel.features(x), kernel.features(y + 0.2), kernel=Linear())
     assert measure(x, y + 0.2, kernel=kernel) == near(expected, rel=1e-4)
+
+
+def test_a_large_diagonal_has_no_part_in_the_weighted_unbiased_mmd2(rng):
+    x, y = rng.normal(size=(2, 100, 16))
+    measure = partial(kd.mmd2, x, y, kernel=kd.kernels.Exponential(), estimator="unbiased")
+    assert measure(weights=(np.ones(100), None)) == near(measure(), rel=1e-3)
+
+
+@pytest.mark.parametrize("unit", [1e-19, 1e19])
+def test_linear_measures_take_units_far_apart(unit, rng):
+    x, noise = rng.normal(size=(2, 30, 3))
+    for measure in (kd.hsic, kd.cka):
+        linear = partial(measure, kernel_x=Linear(), kernel_y=Linear(), estimator="biased")
+        assert linear(unit * x, (x + noise) / unit) == near(linear(x, x + noise), rel=1e-4)
+
+
+@pytest.mark.parametrize("function", [kd.dhsic, partial(kd.dhsic_test, null="gamma"), kd.mmd_witness])
+def test_a_linear_kernel_far_from_the_origin_is_refused_where_it_would_cancel(function, rng):
+    x, y = 2000 + rng.normal(size=(2, 100))
+    with pytest.raises(ValueError, match="varies too little"):
+        function(x, y, **{"kernel" if function is kd.mmd_witness else "kernels": Linear()})
 
 
 def test_energy_distance_takes_masks_and_weights(rng):
